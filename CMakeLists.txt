@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/plait/plait.h version_line REGEX "define PLAIT_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(plait VERSION ${version} LANGUAGES C CXX)
+
+option(PLAIT_TESTS "Build the C and C++ tests" ${PROJECT_IS_TOP_LEVEL})
+option(PLAIT_PYTHON "Build the Python extension" OFF)
+option(PLAIT_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+# Gives a target of ours the project's include paths and flags.
+function(plait_configure target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                               ${PROJECT_SOURCE_DIR}/src)
+  # A compiler that fused multiplies and adds on its own would round differently from loop to loop.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-fast-math -fno-math-errno -Wall
+                                           -Wextra $<$<BOOL:${PLAIT_WERROR}>:-Werror>)
+endfunction()
+
+add_subdirectory(src)
+if(PLAIT_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(PLAIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+include(cmake/install.cmake)

@@ -1,0 +1,224 @@
+/* Plait's C interface. docs/operators.md defines what each operator computes.
+ *
+ * Every struct starts with its own size, so that later releases can add fields at the end: start
+ * from zero (`plait_context context = {sizeof context};`) and set what you need. A call that fails
+ * leaves its outputs untouched. Every function may be called from many threads at once. */
+#ifndef PLAIT_PLAIT_H
+#define PLAIT_PLAIT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define PLAIT_VERSION "0.1.0"
+#define PLAIT_MAX_RANK 16
+#define PLAIT_MAX_STREAMS 16 /* of the dynamic operators; the static ones take any number */
+#define PLAIT_MAX_ITERATIONS 1000
+#define PLAIT_MAX_THREADS 1024
+
+#define PLAIT_API __attribute__((visibility("default")))
+
+/* C lets any integer into an enum. C++ does only if the enum has a fixed type. */
+#ifdef __cplusplus
+#define PLAIT_ENUM(name) enum name : int32_t
+extern "C" {
+#else
+#define PLAIT_ENUM(name) enum name
+#endif
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+typedef PLAIT_ENUM(plait_status){
+    PLAIT_OK = 0,           PLAIT_INVALID_VALUE = 1, /* a shape, size, device, overlap or option */
+    PLAIT_INVALID_TYPE = 2, PLAIT_OUT_OF_MEMORY = 3, PLAIT_RUNTIME_ERROR = 4,
+} plait_status;
+
+/* The message of the calling thread's latest failure, valid until its next one. */
+PLAIT_API const char* plait_last_error(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+typedef PLAIT_ENUM(plait_dtype){
+    PLAIT_FP32 = 1,
+    PLAIT_FP16 = 2,
+    PLAIT_BF16 = 3,
+} plait_dtype;
+
+typedef PLAIT_ENUM(plait_device){
+    PLAIT_CPU = 0,
+    PLAIT_CUDA = 1,
+} plait_device;
+
+/* A view of memory that the caller owns. Any strides and any alignment are accepted. */
+typedef struct plait_tensor {
+  size_t struct_size;
+  void* data;
+  plait_dtype dtype;
+  plait_device device;
+  int32_t device_index;
+  int32_t rank;
+  int64_t shape[PLAIT_MAX_RANK];
+  int64_t strides[PLAIT_MAX_RANK]; /* in elements */
+} plait_tensor;
+
+/* Describes a row-major array in host memory. The call that receives it reports a bad shape. */
+static inline plait_tensor plait_dense(const void* data, plait_dtype dtype, int32_t rank,
+                                       const int64_t* shape) {
+  plait_tensor tensor = {sizeof(plait_tensor), (void*)data, dtype, PLAIT_CPU, 0, rank, {0}, {0}};
+  uint64_t stride = 1;
+  for (int32_t axis = rank > 0 && rank <= PLAIT_MAX_RANK ? rank - 1 : -1; axis >= 0; --axis) {
+    tensor.shape[axis] = shape[axis];
+    tensor.strides[axis] = (int64_t)stride;
+    stride *= (uint64_t)shape[axis];
+  }
+  return tensor;
+}
+
+/* Asks for huge pages under a large buffer that nothing has written yet. An output that faults in
+ * 4 KiB at a time can take longer than the operator. */
+PLAIT_API void plait_advise_huge_pages(void* memory, size_t bytes);
+
+/* ---- Where a call runs ----------------------------------------------------------------------- */
+
+typedef void (*plait_task)(int64_t begin, int64_t end, void* argument);
+
+/* Someone else's threads. `run` calls `task` on ranges that cover [0, count) exactly once, and
+ * returns 0 when all have finished. It may run them one after another: no task waits for any. */
+typedef struct plait_executor {
+  size_t struct_size;
+  int32_t (*run)(void* state, int64_t count, plait_task task, void* argument);
+  void* state;
+  int32_t threads;
+} plait_executor;
+
+/* The last argument of every operator. NULL means the defaults. Nothing here changes a result. */
+typedef struct plait_context {
+  size_t struct_size;
+  const plait_executor* executor; /* NULL: Plait's own pool */
+  int64_t blocks; /* work blocks; 0, or more than there is work for, means automatic */
+} plait_context;
+
+/* Sizes Plait's own pool. The default is PLAIT_NUM_THREADS, or else the cores that affinity and
+ * cgroup limits allow. */
+PLAIT_API plait_status plait_set_num_threads(int32_t threads);
+PLAIT_API plait_status plait_get_num_threads(int32_t* threads);
+
+/* ---- Prepared weights ------------------------------------------------------------------------ */
+
+/* A snapshot of a weight matrix, laid out for the kernels. It gives the same bits as the matrix. */
+typedef struct plait_prepared plait_prepared;
+
+PLAIT_API plait_status plait_prepare(const plait_tensor* w, plait_prepared** prepared,
+                                     const plait_context* context);
+/* The tensor to pass in place of the matrix. It lives as long as `prepared`. */
+PLAIT_API const plait_tensor* plait_prepared_tensor(const plait_prepared* prepared);
+PLAIT_API void plait_prepared_free(plait_prepared* prepared);
+
+/* ---- Static mHC: x is [B*N, ...], and stream n of item b is row b*N + n ---------------------- */
+
+/* out[b] = sum over n of h[n] * x[b*N+n] */
+PLAIT_API plait_status plait_static_pre(const plait_tensor* x, const plait_tensor* h,
+                                        const plait_tensor* out, const plait_context* context);
+/* out[b*N+n] = h[n] * y[b] */
+PLAIT_API plait_status plait_static_post(const plait_tensor* y, const plait_tensor* h,
+                                         const plait_tensor* out, const plait_context* context);
+/* out[b*N+t] = sum over r of h[r,t] * x[b*N+r]. `out` may be x itself. */
+PLAIT_API plait_status plait_static_res(const plait_tensor* x, const plait_tensor* h,
+                                        const plait_tensor* out, const plait_context* context);
+
+/* ---- Dynamic mHC ------------------------------------------------------------------------------
+ * x and out are [..., n, D]; y and u are [..., D]; pre and post are [..., n]; comb is [..., n, n],
+ * indexed [source, target]. u and out have x's type; pre, post and comb are returned in fp32.
+ * Where comb is the identity, pass NULL for it. */
+
+typedef PLAIT_ENUM(plait_comb){
+    PLAIT_COMB_SINKHORN = 0,
+    PLAIT_COMB_SINKHORN_TRANSPOSED = 1, /* the logits are indexed [target, source] */
+    PLAIT_COMB_IDENTITY = 2,
+} plait_comb;
+
+typedef PLAIT_ENUM(plait_head){
+    PLAIT_HEAD_GATED = 0,
+    PLAIT_HEAD_MEAN = 1, /* takes no fn, scale or base */
+} plait_head;
+
+/* The choices in which models' mHC differ. */
+typedef struct plait_variant {
+  size_t struct_size;
+  plait_comb comb;
+  plait_head head;
+  int64_t iterations;
+  double eps;       /* added to pre, and throughout Sinkhorn */
+  double rms_eps;   /* under the root of the streams' mean square */
+  double post_gain; /* post = post_gain * sigmoid + post_eps */
+  double post_eps;
+} plait_variant;
+
+/* Fills in "deepseek_v4", "glm5", "hy4" or "paper". Set variant->struct_size first. */
+PLAIT_API plait_status plait_variant_named(const char* name, plait_variant* variant);
+
+/* One hyper-connection's parameters, each of any storage type. */
+typedef struct plait_mhc_params {
+  size_t struct_size;
+  const plait_tensor* fn;          /* [rows, n*D]: rows is 2n+n*n, 2n without comb, n in a head */
+  const plait_tensor* scale;       /* [3], [2] without comb, [1] in a head */
+  const plait_tensor* base;        /* [rows] */
+  const plait_variant* variant;    /* NULL: deepseek_v4 */
+  const plait_tensor* norm_weight; /* [D], to RMS-normalise u; or NULL */
+  const double* norm_eps;          /* NULL: the variant's rms_eps */
+} plait_mhc_params;
+
+PLAIT_API plait_status plait_mhc_weights(const plait_tensor* x, const plait_mhc_params* params,
+                                         const plait_tensor* pre, const plait_tensor* post,
+                                         const plait_tensor* comb, const plait_context* context);
+PLAIT_API plait_status plait_mhc_mix(const plait_tensor* x, const plait_tensor* pre,
+                                     const plait_tensor* u, const plait_context* context);
+/* plait_mhc_weights, then plait_mhc_mix. */
+PLAIT_API plait_status plait_mhc_pre(const plait_tensor* x, const plait_mhc_params* params,
+                                     const plait_tensor* u, const plait_tensor* post,
+                                     const plait_tensor* comb, const plait_context* context);
+/* `out` may be x itself. */
+PLAIT_API plait_status plait_mhc_post(const plait_tensor* y, const plait_tensor* x,
+                                      const plait_tensor* post, const plait_tensor* comb,
+                                      const plait_tensor* out, const plait_context* context);
+/* plait_mhc_post, then plait_mhc_pre of its result, in one pass and with the same bits. */
+PLAIT_API plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_tensor* x,
+                                          const plait_tensor* post, const plait_tensor* comb,
+                                          const plait_mhc_params* params, const plait_tensor* out,
+                                          const plait_tensor* u, const plait_tensor* next_post,
+                                          const plait_tensor* next_comb,
+                                          const plait_context* context);
+PLAIT_API plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_params* params,
+                                      const plait_tensor* u, const plait_context* context);
+/* logits is [..., n, n]. */
+PLAIT_API plait_status plait_sinkhorn(const plait_tensor* logits, const plait_variant* variant,
+                                      const plait_tensor* comb, const plait_context* context);
+
+/* ---- This build and this machine ------------------------------------------------------------- */
+
+PLAIT_API const char* plait_version(void);
+
+/* The strings live as long as the process. Lists are separated by spaces. */
+typedef struct plait_cpu_info {
+  size_t struct_size;
+  const char* model;
+  const char* features; /* those that matter to Plait */
+  const char* levels;   /* the instruction-set levels that this build can run here, best last */
+  const char* isa;      /* the level in use: the best one that PLAIT_ISA allows */
+} plait_cpu_info;
+
+PLAIT_API plait_status plait_get_cpu_info(plait_cpu_info* info);
+
+typedef PLAIT_ENUM(plait_limit){
+    PLAIT_LIMIT_READ = 0, /* bytes a second, beyond the caches */
+    PLAIT_LIMIT_COPY = 1, /* bytes read and written a second, beyond the caches */
+    PLAIT_LIMIT_FP32 = 2, /* floating-point operations a second, a multiply-add being two */
+} plait_limit;
+
+/* Measures one of the machine's limits on the context's threads, in under a second or so. */
+PLAIT_API plait_status plait_measure_limit(plait_limit limit, double* rate,
+                                           const plait_context* context);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,161 @@
+// Plait for C++: plait.h with references, defaults and exceptions.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+
+#include "plait/plait.h"
+
+namespace plait {
+
+class Error : public std::runtime_error {
+ public:
+  explicit Error(plait_status status) : std::runtime_error(plait_last_error()), status_(status) {}
+  [[nodiscard]] plait_status status() const { return status_; }
+
+ private:
+  plait_status status_;
+};
+
+inline void throw_on_error(plait_status status) {
+  if (status != PLAIT_OK) throw Error(status);
+}
+
+// A view of the caller's memory: row-major, until its strides are changed.
+struct Tensor : plait_tensor {
+  Tensor(const plait_tensor& tensor) : plait_tensor(tensor) {}
+  Tensor(const void* memory, plait_dtype type, std::span<const int64_t> sizes)
+      : plait_tensor(plait_dense(memory, type, static_cast<int32_t>(sizes.size()), sizes.data())) {}
+  Tensor(const void* memory, plait_dtype type, std::initializer_list<int64_t> sizes)
+      : Tensor(memory, type, std::span(sizes)) {}
+  Tensor(const float* memory, std::initializer_list<int64_t> sizes)
+      : Tensor(memory, PLAIT_FP32, sizes) {}
+};
+
+using OptionalTensor = std::optional<Tensor>;
+
+struct Variant : plait_variant {
+  Variant(const char* name = "deepseek_v4") : plait_variant{} {
+    struct_size = sizeof(plait_variant);
+    throw_on_error(plait_variant_named(name, this));
+  }
+};
+
+struct Context : plait_context {
+  Context() : plait_context{} { struct_size = sizeof(plait_context); }
+};
+
+struct MhcParams {
+  OptionalTensor fn{}, scale{}, base{};
+  Variant variant{};
+  OptionalTensor norm_weight{};
+  std::optional<double> norm_eps{};
+};
+
+namespace detail {
+
+template <class T>
+const T* pointer(const std::optional<T>& value) {
+  return value ? &*value : nullptr;
+}
+
+inline plait_mhc_params to_c(const MhcParams& params) {
+  return {sizeof(plait_mhc_params), pointer(params.fn), pointer(params.scale),
+          pointer(params.base),     &params.variant,    pointer(params.norm_weight),
+          pointer(params.norm_eps)};
+}
+
+}  // namespace detail
+
+// A snapshot of a weight matrix, accepted in its place.
+class Prepared {
+ public:
+  explicit Prepared(const Tensor& w, const Context& context = {}) {
+    plait_prepared* prepared = nullptr;
+    throw_on_error(plait_prepare(&w, &prepared, &context));
+    handle_.reset(prepared, plait_prepared_free);
+  }
+  [[nodiscard]] Tensor tensor() const { return *plait_prepared_tensor(handle_.get()); }
+
+ private:
+  std::shared_ptr<plait_prepared> handle_;
+};
+
+inline void set_num_threads(int threads) { throw_on_error(plait_set_num_threads(threads)); }
+
+inline int get_num_threads() {
+  int32_t threads = 0;
+  throw_on_error(plait_get_num_threads(&threads));
+  return threads;
+}
+
+inline plait_cpu_info cpu_info() {
+  plait_cpu_info info{};
+  info.struct_size = sizeof info;
+  throw_on_error(plait_get_cpu_info(&info));
+  return info;
+}
+
+inline void static_pre(const Tensor& x, const Tensor& h, const Tensor& out,
+                       const Context& context = {}) {
+  throw_on_error(plait_static_pre(&x, &h, &out, &context));
+}
+
+inline void static_post(const Tensor& y, const Tensor& h, const Tensor& out,
+                        const Context& context = {}) {
+  throw_on_error(plait_static_post(&y, &h, &out, &context));
+}
+
+inline void static_res(const Tensor& x, const Tensor& h, const Tensor& out,
+                       const Context& context = {}) {
+  throw_on_error(plait_static_res(&x, &h, &out, &context));
+}
+
+inline void mhc_weights(const Tensor& x, const MhcParams& params, const Tensor& pre,
+                        const Tensor& post, const OptionalTensor& comb,
+                        const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  throw_on_error(plait_mhc_weights(&x, &c_params, &pre, &post, detail::pointer(comb), &context));
+}
+
+inline void mhc_mix(const Tensor& x, const Tensor& pre, const Tensor& u,
+                    const Context& context = {}) {
+  throw_on_error(plait_mhc_mix(&x, &pre, &u, &context));
+}
+
+inline void mhc_pre(const Tensor& x, const MhcParams& params, const Tensor& u, const Tensor& post,
+                    const OptionalTensor& comb, const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  throw_on_error(plait_mhc_pre(&x, &c_params, &u, &post, detail::pointer(comb), &context));
+}
+
+inline void mhc_post(const Tensor& y, const Tensor& x, const Tensor& post,
+                     const OptionalTensor& comb, const Tensor& out, const Context& context = {}) {
+  throw_on_error(plait_mhc_post(&y, &x, &post, detail::pointer(comb), &out, &context));
+}
+
+inline void mhc_post_pre(const Tensor& y, const Tensor& x, const Tensor& post,
+                         const OptionalTensor& comb, const MhcParams& params, const Tensor& out,
+                         const Tensor& u, const Tensor& next_post, const OptionalTensor& next_comb,
+                         const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  throw_on_error(plait_mhc_post_pre(&y, &x, &post, detail::pointer(comb), &c_params, &out, &u,
+                                    &next_post, detail::pointer(next_comb), &context));
+}
+
+inline void mhc_head(const Tensor& x, const MhcParams& params, const Tensor& u,
+                     const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  throw_on_error(plait_mhc_head(&x, &c_params, &u, &context));
+}
+
+inline void sinkhorn(const Tensor& logits, const Variant& variant, const Tensor& comb,
+                     const Context& context = {}) {
+  throw_on_error(plait_sinkhorn(&logits, &variant, &comb, &context));
+}
+
+}  // namespace plait

@@ -1,0 +1,82 @@
+function(plait_shared_library target)
+  add_library(${target} SHARED ${ARGN})
+  plait_configure(${target})
+  set_target_properties(${target} PROPERTIES SOVERSION 0)
+endfunction()
+
+add_library(plait_core OBJECT core/cores.cpp core/memory.cpp core/overlap.cpp core/pool.cpp
+                              core/view.cpp)
+plait_configure(plait_core)
+
+# The whole library as objects, so that tests can also link it statically.
+add_library(
+  plait_objects OBJECT
+  cpu/dispatch.cpp
+  cpu/limits.cpp
+  cpu/mhc.cpp
+  cpu/staging.cpp
+  cpu/weights.cpp
+  ops/arguments.cpp
+  ops/guard.cpp
+  ops/machine.cpp
+  ops/mhc.cpp
+  ops/mhc_arguments.cpp
+  ops/prepare.cpp
+  ops/static_mhc.cpp
+  ops/variant.cpp)
+plait_configure(plait_objects)
+
+plait_shared_library(plait $<TARGET_OBJECTS:plait_core> $<TARGET_OBJECTS:plait_objects>)
+add_library(plait::plait ALIAS plait)
+target_link_libraries(plait PRIVATE Threads::Threads)
+target_include_directories(plait INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # The pool's threads run this library's code until the process ends.
+  target_link_options(plait PRIVATE LINKER:-z,nodelete)
+endif()
+
+# The same kernels, compiled for one more instruction-set level. They are always optimised: an
+# inline function left out of line could be shared with, and so leak into, a lower level.
+function(plait_level level header)
+  add_library(plait_${level} OBJECT cpu/kernels/table.cpp)
+  plait_configure(plait_${level})
+  target_compile_definitions(plait_${level} PRIVATE PLAIT_ISA=${level}
+                                                    PLAIT_ISA_HEADER="cpu/simd/${header}")
+  target_compile_options(plait_${level} PRIVATE -O3 ${ARGN})
+  target_sources(plait PRIVATE $<TARGET_OBJECTS:plait_${level}>)
+  set_property(TARGET plait APPEND PROPERTY PLAIT_LEVELS ${level})
+endfunction()
+
+plait_level(portable portable.h)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns of the deliberately undefined vectors inside its own AVX-512 intrinsics.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+             $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  plait_level(avx2 avx2.h ${avx2})
+  plait_level(avx512 avx512.h ${avx512})
+  plait_level(avx512_bf16 avx512.h ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  plait_level(neon neon.h)
+endif()
+
+plait_shared_library(plait_acl acl/kernels.cpp acl/memory.cpp acl/runtime.cpp acl/state.cpp)
+add_library(plait::acl ALIAS plait_acl)
+set_target_properties(plait_acl PROPERTIES EXPORT_NAME acl INSTALL_RPATH "$ORIGIN")
+target_link_libraries(plait_acl PUBLIC plait)
+target_include_directories(
+  plait_acl PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/plait/ascend>
+                   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/plait/ascend>)
+
+add_library(
+  plait_check STATIC EXCLUDE_FROM_ALL
+  check/array.cpp
+  check/check.cpp
+  check/dynamic_mhc.cpp
+  check/report.cpp
+  check/rounding.cpp
+  check/same_bits.cpp
+  check/static_mhc.cpp
+  reference/mhc.cpp)
+plait_configure(plait_check)

@@ -1,0 +1,118 @@
+// The device, and its contexts, streams and events.
+#include <utility>
+
+#include "acl/state.h"
+
+using namespace plait::acl;
+
+namespace {
+
+void require_device(int32_t device) {
+  if (device == 0) return;
+  throw Failure(ACL_ERROR_RT_INVALID_DEVICEID,
+                "deviceId is " + std::to_string(device) + "; the only device is 0");
+}
+
+void surface(std::optional<Failure>& pending) {
+  if (const auto failure = std::exchange(pending, std::nullopt)) throw Failure(*failure);
+}
+
+}  // namespace
+
+aclError aclInit(const char* /*configPath*/) { return ACL_SUCCESS; }
+aclError aclFinalize() { return ACL_SUCCESS; }
+
+aclError aclrtSetDevice(int32_t deviceId) {
+  return guard(__func__, [&] { require_device(deviceId); });
+}
+
+aclError aclrtResetDevice(int32_t deviceId) {
+  return guard(__func__, [&] { require_device(deviceId); });
+}
+
+aclError aclrtGetDeviceCount(uint32_t* count) {
+  return guard(__func__, [&] {
+    require(count != nullptr, "count is null");
+    *count = 1;
+  });
+}
+
+const char* aclrtGetSocName() { return "PlaitCPU"; }
+
+aclError aclrtSynchronizeDevice() {
+  return with_state(__func__, [](State& runtime) {
+    for (auto& [handle, pending] : runtime.streams) surface(pending);
+  });
+}
+
+aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId) {
+  return with_state(__func__, [&](State& runtime) {
+    require(context != nullptr, "context is null");
+    require_device(deviceId);
+    *context = *runtime.contexts.insert(runtime.new_handle()).first;
+  });
+}
+
+aclError aclrtDestroyContext(aclrtContext context) {
+  return with_state(__func__, [&](State& runtime) {
+    runtime.contexts.erase(find_handle(runtime.contexts, "context", context));
+  });
+}
+
+aclError aclrtCreateStream(aclrtStream* stream) {
+  return with_state(__func__, [&](State& runtime) {
+    require(stream != nullptr, "stream is null");
+    *stream = runtime.streams.try_emplace(runtime.new_handle()).first->first;
+  });
+}
+
+aclError aclrtDestroyStream(aclrtStream stream) {
+  return with_state(__func__, [&](State& runtime) {
+    require(stream != nullptr, "stream is null, and the default stream cannot be destroyed");
+    // A failure that nobody asked about must not vanish with its stream.
+    surface(runtime.streams.extract(find_handle(runtime.streams, "stream", stream)).mapped());
+  });
+}
+
+aclError aclrtSynchronizeStream(aclrtStream stream) {
+  return with_state(__func__, [&](State& runtime) {
+    surface(find_handle(runtime.streams, "stream", stream)->second);
+  });
+}
+
+aclError aclrtCreateEvent(aclrtEvent* event) {
+  return with_state(__func__, [&](State& runtime) {
+    require(event != nullptr, "event is null");
+    *event = runtime.events.try_emplace(runtime.new_handle()).first->first;
+  });
+}
+
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+  return with_state(__func__, [&](State& runtime) {
+    find_handle(runtime.streams, "stream", stream);
+    find_handle(runtime.events, "event", event)->second = std::chrono::steady_clock::now();
+  });
+}
+
+aclError aclrtSynchronizeEvent(aclrtEvent event) {
+  return with_state(__func__, [&](State& runtime) { find_handle(runtime.events, "event", event); });
+}
+
+aclError aclrtEventElapsedTime(float* ms, aclrtEvent startEvent, aclrtEvent endEvent) {
+  return with_state(__func__, [&](State& runtime) {
+    require(ms != nullptr, "ms is null");
+    const auto time_of = [&](const char* name, aclrtEvent event) {
+      const auto& time = find_handle(runtime.events, name, event)->second;
+      require(time.has_value(), name, " is ", event, ", which was never recorded");
+      return time.value_or(std::chrono::steady_clock::time_point{});
+    };
+    const auto start = time_of("startEvent", startEvent);
+    *ms = std::chrono::duration<float, std::milli>(time_of("endEvent", endEvent) - start).count();
+  });
+}
+
+aclError aclrtDestroyEvent(aclrtEvent event) {
+  return with_state(__func__, [&](State& runtime) {
+    runtime.events.erase(find_handle(runtime.events, "event", event));
+  });
+}

@@ -1,0 +1,16 @@
+#include "check/check.h"
+
+#include "check/report.h"
+
+namespace plait::check {
+
+std::vector<Result> run_all() {
+  Report report;
+  check_rounding(report);
+  check_static(report);
+  check_dynamic(report);
+  check_same_bits(report);
+  return report.results;
+}
+
+}  // namespace plait::check

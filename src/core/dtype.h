@@ -1,0 +1,81 @@
+// The three storage types, and their conversions one value at a time.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
+#include "plait/plait.h"
+
+namespace plait::core {
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// Kernels built for every instruction set include this file. Forced inlining leaves the linker no
+// copy with wide instructions that it could hand to the portable path.
+#define PLAIT_INLINE [[gnu::always_inline]] inline
+
+PLAIT_INLINE constexpr int64_t size_of(plait_dtype dtype) { return dtype == PLAIT_FP32 ? 4 : 2; }
+
+constexpr const char* name_of(plait_dtype dtype) {
+  if (dtype == PLAIT_FP32) return "fp32";
+  return dtype == PLAIT_FP16 ? "fp16" : "bf16";
+}
+
+// Calls `body.operator()<T>()` with the C++ type T that `dtype` names.
+template <class Body>
+PLAIT_INLINE void with_type(plait_dtype dtype, const Body& body) {
+  if (dtype == PLAIT_FP32) {
+    body.template operator()<float>();
+  } else if (dtype == PLAIT_FP16) {
+    body.template operator()<Half>();
+  } else {
+    body.template operator()<BFloat16>();
+  }
+}
+
+PLAIT_INLINE float to_float(float value) { return value; }
+
+PLAIT_INLINE float to_float(BFloat16 value) {
+  return std::bit_cast<float>(uint32_t{value.bits} << 16);
+}
+
+PLAIT_INLINE float to_float(Half value) {
+  const uint32_t sign = uint32_t{value.bits & 0x8000U} << 16;
+  const uint32_t magnitude = value.bits & 0x7fffU;
+  uint32_t bits = (magnitude << 13) + ((127 - 15) << 23);
+  if (magnitude >= 0x7c00) bits |= 0x7f800000;
+  if (magnitude < 0x0400) bits = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  return std::bit_cast<float>(sign | bits);
+}
+
+// Rounds to nearest, ties to even. A NaN stays a NaN whatever its payload.
+template <class T>
+PLAIT_INLINE T from_float(float value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = bits & 0x7fffffff;
+    const bool is_nan = magnitude > 0x7f800000;
+    uint32_t rounded = 0;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      rounded = is_nan ? 0x7fc0 : (magnitude + 0x7fff + ((magnitude >> 16) & 1)) >> 16;
+    } else if (magnitude >= std::bit_cast<uint32_t>(65520.0F)) {
+      rounded = is_nan ? 0x7e00 : 0x7c00;
+    } else if (magnitude < std::bit_cast<uint32_t>(0x1p-14F)) {
+      // Floats just above 0.5 are 2^-24 apart, as subnormal halves are, so the adder rounds for us.
+      rounded = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7ff;
+    } else {
+      rounded = (magnitude - ((127 - 15) << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    }
+    return T{static_cast<uint16_t>(((bits >> 16) & 0x8000) | rounded)};
+  }
+}
+
+}  // namespace plait::core

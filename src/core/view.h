@@ -1,0 +1,38 @@
+// A strided view of host memory whose extents are known to be sound.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "core/dtype.h"
+#include "core/shape.h"
+
+namespace plait::core {
+
+struct View {
+  const char* name = nullptr;  // the argument's, for messages
+  std::byte* data = nullptr;
+  plait_dtype dtype{};  // zero for an optional argument that was left out
+  Shape shape;
+  Shape strides;  // in elements
+
+  explicit operator bool() const { return dtype != plait_dtype{}; }
+  [[nodiscard]] int rank() const { return shape.size(); }
+  [[nodiscard]] int64_t count() const { return shape.product(); }
+  [[nodiscard]] bool is_aligned() const {
+    return reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0;
+  }
+
+  // The one stride that steps through axes [begin, end) in row-major order, if there is one.
+  // Axes that hold a single element between them have stride 1.
+  [[nodiscard]] std::optional<int64_t> flat_stride(int begin, int end) const;
+
+  // Where element `index`, in row-major order over the first `axes` axes, starts.
+  [[nodiscard]] std::byte* locate(int64_t index, int axes) const;
+};
+
+// A row-major view, whose rows start `row_stride` elements apart where that is given.
+View dense_view(void* data, plait_dtype dtype, const Shape& shape, int64_t row_stride = 0);
+
+}  // namespace plait::core

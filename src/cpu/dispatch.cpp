@@ -1,0 +1,129 @@
+#include "cpu/dispatch.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include "core/error.h"
+
+namespace plait::cpu {
+namespace {
+
+// What PLAIT_ISA may say. No kernel uses AMX, so that cap allows every x86 level.
+constexpr std::array<std::string_view, 6> kCaps = {"portable", "neon",        "avx2",
+                                                   "avx512",   "avx512_bf16", "amx"};
+
+struct Level {
+  const char* name;
+  const Kernels* kernels;
+};
+
+void add_word(std::string& list, std::string_view word) {
+  list.append(list.empty() ? "" : " ").append(word);
+}
+
+#ifdef __x86_64__
+
+std::string model_name() {
+  std::array<std::array<unsigned, 4>, 4> words{};  // the last row ends the string
+  for (unsigned part = 0; part < 3; ++part) {
+    auto& [a, b, c, d] = words[part];
+    __get_cpuid(0x80000002 + part, &a, &b, &c, &d);
+  }
+  std::string name = reinterpret_cast<const char*>(words.data());
+  name.erase(name.find_last_not_of(' ') + 1).erase(0, name.find_first_not_of(' '));
+  // Virtual machines often hide the product name, but not the generation.
+  unsigned signature = 0;
+  unsigned unused = 0;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+  const unsigned model = (signature >> 4 & 0xf) | (signature >> 12 & 0xf0);
+  return name + " (family " + std::to_string(family) + ", model " + std::to_string(model) + ")";
+}
+
+// The compiler's checks also ask whether the operating system saves the wide registers.
+void add_levels(std::vector<Level>& levels, std::string& features) {
+  const auto has = [&](std::string_view name, bool present) {
+    if (present) add_word(features, name);
+    return present;
+  };
+  unsigned extensions = 0;
+  unsigned unused = 0;
+  __get_cpuid(1, &unused, &unused, &extensions, &unused);
+  __builtin_cpu_init();
+  if (!has("avx2", __builtin_cpu_supports("avx2")) || !has("fma", __builtin_cpu_supports("fma")) ||
+      !has("f16c", (extensions & bit_F16C) != 0)) {
+    return;
+  }
+  levels.push_back({"avx2", &avx2::kKernels});
+  if (!has("avx512f", __builtin_cpu_supports("avx512f")) ||
+      !has("avx512bw", __builtin_cpu_supports("avx512bw")) ||
+      !has("avx512dq", __builtin_cpu_supports("avx512dq")) ||
+      !has("avx512vl", __builtin_cpu_supports("avx512vl"))) {
+    return;
+  }
+  levels.push_back({"avx512", &avx512::kKernels});
+  if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
+  levels.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+}
+
+#elif defined(__aarch64__)
+
+std::string model_name() { return "64-bit Arm"; }
+
+void add_levels(std::vector<Level>& levels, std::string& features) {
+  features = "neon";
+  levels.push_back({"neon", &neon::kKernels});
+}
+
+#else
+
+std::string model_name() { return "unknown"; }
+void add_levels(std::vector<Level>& /*levels*/, std::string& /*features*/) {}
+
+#endif
+
+auto read_cap() {
+  const char* setting = std::getenv("PLAIT_ISA");
+  if (setting == nullptr || *setting == '\0') return kCaps.end();
+  std::string name = setting;
+  for (char& letter : name) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  const auto* const cap = std::ranges::find(kCaps, name);
+  core::require(cap != kCaps.end(), "PLAIT_ISA is '", setting,
+                "'; expected portable, avx2, avx512, avx512_bf16, amx or neon");
+  return cap;
+}
+
+Machine inspect() {
+  Machine found;
+  found.model = model_name();
+  std::vector<Level> levels = {{"portable", &portable::kKernels}};
+  add_levels(levels, found.features);
+  const auto* const cap = read_cap();
+  for (const Level& level : levels) {
+    add_word(found.levels, level.name);
+    if (std::ranges::find(kCaps, level.name) <= cap) {
+      found.isa = level.name;
+      found.kernels = level.kernels;
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+const Machine& machine() {
+  static const Machine kMachine = inspect();
+  return kMachine;
+}
+
+}  // namespace plait::cpu

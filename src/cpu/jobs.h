@@ -1,0 +1,74 @@
+// What the kernels are given: plain pointers and strides, in the few layouts that they handle.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/calls.h"
+#include "core/range.h"
+
+namespace plait::cpu {
+
+using core::Range;
+
+// The projection sums this many columns of every stream at a time, then adds those sums in order.
+// It shapes the tree of sums, so it is a constant and never a knob.
+inline constexpr int64_t kChunk = 512;
+
+// The elementwise kernels work through this many columns at a time.
+inline constexpr int64_t kStrip = 512;
+
+// Rows of adjacent elements, one for each token and stream. `data` is null for an absent operand.
+struct Rows {
+  std::byte* data = nullptr;
+  plait_dtype dtype = PLAIT_FP32;
+  int64_t token_stride = 0;
+  int64_t stream_stride = 0;
+
+  template <class T = float>
+  [[nodiscard]] PLAIT_INLINE T* at(int64_t token, int64_t stream = 0) const {
+    return reinterpret_cast<T*>(data) + token * token_stride + stream * stream_stride;
+  }
+};
+
+struct MixJob {
+  Rows x, pre, u;
+  int64_t streams = 0;
+  int64_t width = 0;
+  const float* norm_weight = nullptr;
+  float norm_eps = 0;
+  bool bypass_cache = false;
+};
+
+struct PostJob {
+  Rows y, x, post, comb, out;
+  int64_t streams = 0;
+  int64_t width = 0;
+  bool bypass_cache = false;
+};
+
+struct PreJob {
+  const PostJob* first = nullptr;  // the fused post, which writes mix.x
+  MixJob mix;                      // where the caller wants no pre, mix.pre is absent
+  Rows fn;                         // its rows take the place of tokens
+  int64_t logits = 0;              // fn's row count
+  const float* scale = nullptr;
+  const float* base = nullptr;
+  core::Variant variant{};
+  Rows post, comb;
+};
+
+struct SinkhornJob {
+  Rows logits, comb;
+  int64_t streams = 0;
+  core::Variant variant{};
+};
+
+// One row of elements, at any stride and alignment.
+struct Strided {
+  std::byte* data;
+  plait_dtype dtype;
+  int64_t stride;
+};
+
+}  // namespace plait::cpu

@@ -1,0 +1,61 @@
+// The kernels of one instruction-set level. Kernels never allocate, throw or start threads.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/jobs.h"
+
+namespace plait::cpu {
+
+// The projection leaves, for each token and chunk, the products with fn's rows and then the sum of
+// squares, padded to whole vectors.
+PLAIT_INLINE constexpr int64_t sums_per_chunk(const PreJob& job) {
+  return core::round_up(job.logits + 1, 16);
+}
+PLAIT_INLINE constexpr int64_t chunks_of(const PreJob& job) {
+  return core::divide_up(job.mix.width, kChunk);
+}
+
+struct Kernels {
+  // The projection is fastest on multiples of this many tokens.
+  int64_t group_tokens;
+  // What a worker must bring as `scratch` to the kernels below.
+  int64_t (*scratch_floats)(int64_t streams, int64_t logits);
+
+  // With a norm, `columns` must be the whole width.
+  void (*mix)(const MixJob& job, Range tokens, Range columns);
+  void (*post)(const PostJob& job, Range tokens, Range columns, float* scratch);
+  void (*sinkhorn)(const SinkhornJob& job, Range tokens, float* scratch);
+
+  // A pre has two halves: the fused post and the projection, by chunks; then the weights and the
+  // mix, which need every chunk. `sums` starts at the first of `tokens`.
+  void (*project)(const PreJob& job, Range tokens, Range chunks, float* sums, float* scratch);
+  void (*finish)(const PreJob& job, Range tokens, const float* sums, float* scratch);
+
+  // `to` has the type of `from`, or is fp32.
+  void (*copy_row)(Strided from, Strided to, int64_t count);
+
+  // Probes of the machine's limits. Counts are multiples of 1024, and buffers are aligned.
+  float (*probe_read)(const float* data, int64_t count, int64_t ways);
+  void (*probe_copy)(const float* from, float* to, int64_t count, int64_t ways, bool bypass_cache);
+  float (*probe_arithmetic)(int64_t multiply_adds);
+};
+
+// kernels/table.cpp, compiled once for each level that the target has.
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx512_bf16 {
+extern const Kernels kKernels;
+}
+namespace neon {
+extern const Kernels kKernels;
+}
+
+}  // namespace plait::cpu

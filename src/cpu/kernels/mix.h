@@ -1,0 +1,63 @@
+// Collapses the streams into one row, and normalises it: mhc_mix and static pre.
+#pragma once
+
+#include "cpu/jobs.h"
+#include "cpu/kernels/streams.h"
+#include "cpu/simd/math.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+template <class T>
+void mix_row(const T* x, int64_t stream_stride, auto streams, const float* pre, T* u, Range columns,
+             bool bypass_cache) {
+  map_columns<T>(columns, u, bypass_cache, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+    Pair sum = splat(pre[0]) * access.read(x + column);
+    for (int64_t i = 1; i < streams; ++i) {
+      sum = fma(splat(pre[i]), access.read(x + i * stream_stride + column), sum);
+    }
+    access.write(u + column, sum);
+  });
+}
+
+template <class T>
+float sum_of_squares(const T* row, int64_t width) {
+  Pair total = {};
+  // A strip at a time keeps the chains of additions short, for accuracy and for overlap.
+  for (int64_t begin = 0; begin < width; begin += kStrip) {
+    Pair sum = {};
+    for_each_pair(core::up_to(begin, kStrip, width),
+                  [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+                    const Pair values = access.read(row + column);
+                    sum = fma(values, values, sum);
+                  });
+    total = {total.low + sum.low, total.high + sum.high};
+  }
+  return sum_lanes(total.low + total.high);
+}
+
+template <class T>
+void normalise_row(T* u, int64_t width, const float* weight, float eps) {
+  const Vec factor = splat(inverse_rms(sum_of_squares(u, width), width, eps));
+  for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+    access.write(u + column, factor * access.read(u + column) * access.read(weight + column));
+  });
+}
+
+inline void mix_token(const MixJob& job, int64_t token, const float* pre, Range columns) {
+  core::with_type(job.x.dtype, [&]<class T>() {
+    T* const u = job.u.at<T>(token);
+    with_streams(job.streams, [&](auto streams) {
+      mix_row(job.x.at<T>(token), job.x.stream_stride, streams, pre, u, columns, job.bypass_cache);
+    });
+    if (job.norm_weight != nullptr) normalise_row(u, job.width, job.norm_weight, job.norm_eps);
+  });
+}
+
+inline void mix(const MixJob& job, Range tokens, Range columns) {
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    mix_token(job, token, job.pre.at(token), columns);
+  }
+  if (job.bypass_cache) finish_bypassing();
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

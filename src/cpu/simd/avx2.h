@@ -1,0 +1,104 @@
+// The vector layer for AVX2 with FMA and F16C. simd.h describes the contract.
+#pragma once
+
+#include <immintrin.h>
+
+#include "core/dtype.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+using Vec = __m256;
+struct Pair {
+  Vec low, high;
+};
+
+// 12 sums, 3 weights and one input fill the 16 registers.
+inline constexpr int kTileTokens = 4;
+inline constexpr int kTileRows = 3;
+
+PLAIT_INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
+PLAIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Instructions that work within 128-bit halves leave the quarters as a0 b0 a1 b1.
+PLAIT_INLINE __m256i order_quarters(__m256i mixed) { return _mm256_permute4x64_epi64(mixed, 0xd8); }
+
+PLAIT_INLINE Vec add_neighbours(Vec a, Vec b) {
+  const Vec sums = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  return _mm256_castsi256_ps(order_quarters(_mm256_castps_si256(sums)));
+}
+
+PLAIT_INLINE Vec load(const float* from) { return _mm256_loadu_ps(from); }
+
+PLAIT_INLINE Vec load(const core::Half* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+// The load unit broadcasts for free, which leaves one shuffle in place of a widening and a shift.
+PLAIT_INLINE Vec load(const core::BFloat16* from) {
+  const __m256i both =
+      _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  const __m256i to_high_halves = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                                   0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(both, to_high_halves));
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store_bits(void* to, __m256i bits) {
+  if constexpr (kBypassCache) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), bits);
+  } else {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), bits);
+  }
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store(float* to, Pair pair) {
+  store_bits<kBypassCache>(to, _mm256_castps_si256(pair.low));
+  store_bits<kBypassCache>(to + 8, _mm256_castps_si256(pair.high));
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store(core::Half* to, Pair pair) {
+  store_bits<kBypassCache>(
+      to, _mm256_setr_m128i(_mm256_cvtps_ph(pair.low, 0), _mm256_cvtps_ph(pair.high, 0)));
+}
+
+// Rounds sixteen values to bf16 at once, given the halves to keep and those to drop.
+PLAIT_INLINE __m256i round_halves(__m256i kept, __m256i dropped) {
+  // Round up past the half-way point 0x8000. An odd `kept` tips a tie over it.
+  const __m256i one = _mm256_set1_epi16(1);
+  const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(dropped | (kept & one), one), 15);
+  // The NaNs 0x7fff and 0xffff must not wrap: the minimum guards one, saturation the other.
+  return _mm256_adds_epu16(_mm256_min_epi16(kept, _mm256_set1_epi16(0x7ffe)), carry);
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
+  const __m256i separate = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302,
+                                              0x0d0c090805040100, 0x0f0e0b0a07060302);
+  const __m256i low = _mm256_shuffle_epi8(_mm256_castps_si256(pair.low), separate);
+  const __m256i high = _mm256_shuffle_epi8(_mm256_castps_si256(pair.high), separate);
+  store_bits<kBypassCache>(to, order_quarters(round_halves(_mm256_unpackhi_epi64(low, high),
+                                                           _mm256_unpacklo_epi64(low, high))));
+}
+
+#define PLAIT_HAS_EVEN_ODD
+
+PLAIT_INLINE Pair load_even_odd(const core::BFloat16* from) {
+  const __m256i both = _mm256_lddqu_si256(reinterpret_cast<const __m256i*>(from));
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(both, 16)),
+          _mm256_castsi256_ps(both & _mm256_set1_epi32(-0x10000))};
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store_even_odd(core::BFloat16* to, Pair pair) {
+  const __m256i even = _mm256_castps_si256(pair.low);
+  const __m256i odd = _mm256_castps_si256(pair.high);
+  store_bits<kBypassCache>(
+      to, round_halves(_mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xaa),
+                       _mm256_blend_epi16(even, _mm256_slli_epi32(odd, 16), 0xaa)));
+}
+
+PLAIT_INLINE void finish_bypassing() { _mm_sfence(); }
+
+}  // namespace plait::cpu::PLAIT_ISA

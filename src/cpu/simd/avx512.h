@@ -1,0 +1,91 @@
+// The vector layer for AVX-512 (F, BW, DQ, VL), with or without its bf16 instructions. simd.h
+// describes the contract.
+#pragma once
+
+#include <immintrin.h>
+
+#include "core/dtype.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+using Vec = __m512;
+struct Pair {
+  Vec low, high;
+};
+
+// 24 sums, 6 weights and one input, of 32 registers.
+inline constexpr int kTileTokens = 4;
+inline constexpr int kTileRows = 6;
+
+PLAIT_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
+PLAIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+PLAIT_INLINE Vec add_neighbours(Vec a, Vec b) {
+  const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  const __m512i odd = _mm512_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+  return _mm512_permutex2var_ps(a, even, b) + _mm512_permutex2var_ps(a, odd, b);
+}
+
+PLAIT_INLINE __m256i load_half_vector(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+}
+
+PLAIT_INLINE Vec load(const float* from) { return _mm512_loadu_ps(from); }
+PLAIT_INLINE Vec load(const core::Half* from) { return _mm512_cvtph_ps(load_half_vector(from)); }
+PLAIT_INLINE Vec load(const core::BFloat16* from) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_half_vector(from)), 16));
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store_bits(void* to, __m512i bits) {
+  if constexpr (kBypassCache) {
+    _mm512_stream_si512(static_cast<__m512i*>(to), bits);
+  } else {
+    _mm512_storeu_si512(to, bits);
+  }
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store(float* to, Pair pair) {
+  store_bits<kBypassCache>(to, _mm512_castps_si512(pair.low));
+  store_bits<kBypassCache>(to + 16, _mm512_castps_si512(pair.high));
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store(core::Half* to, Pair pair) {
+  const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(pair.low, 0));
+  store_bits<kBypassCache>(to, _mm512_inserti64x4(low, _mm512_cvtps_ph(pair.high, 0), 1));
+}
+
+// The method of avx2.h, which explains it, on 32 values.
+PLAIT_INLINE __m512i round_to_bf16_by_integers(Pair pair) {
+  const __m512i separate = _mm512_set4_epi64(0x0f0e0b0a07060302, 0x0d0c090805040100,
+                                             0x0f0e0b0a07060302, 0x0d0c090805040100);
+  const __m512i low = _mm512_shuffle_epi8(_mm512_castps_si512(pair.low), separate);
+  const __m512i high = _mm512_shuffle_epi8(_mm512_castps_si512(pair.high), separate);
+  const __m512i dropped =
+      _mm512_permutex2var_epi64(low, _mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14), high);
+  const __m512i kept =
+      _mm512_permutex2var_epi64(low, _mm512_setr_epi64(1, 3, 5, 7, 9, 11, 13, 15), high);
+  const __m512i one = _mm512_set1_epi16(1);
+  const __m512i carry = _mm512_srli_epi16(_mm512_subs_epu16(dropped | (kept & one), one), 15);
+  return _mm512_adds_epu16(_mm512_min_epi16(kept, _mm512_set1_epi16(0x7ffe)), carry);
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
+#ifdef __AVX512BF16__
+  // The instruction flushes subnormals to zero, so those rare vectors take the long way.
+  constexpr int kSubnormal = 0x20;
+  if (_kortestz_mask16_u8(_mm512_fpclass_ps_mask(pair.low, kSubnormal),
+                          _mm512_fpclass_ps_mask(pair.high, kSubnormal)) != 0) [[likely]] {
+    store_bits<kBypassCache>(to, std::bit_cast<__m512i>(_mm512_cvtne2ps_pbh(pair.high, pair.low)));
+    return;
+  }
+#endif
+  store_bits<kBypassCache>(to, round_to_bf16_by_integers(pair));
+}
+
+PLAIT_INLINE void finish_bypassing() { _mm_sfence(); }
+
+}  // namespace plait::cpu::PLAIT_ISA

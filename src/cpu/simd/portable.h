@@ -1,0 +1,43 @@
+// The vector layer for any CPU, in the compiler's generic vectors. simd.h describes the contract.
+#pragma once
+
+#include <cstring>
+
+#include "core/dtype.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+using Vec = float __attribute__((vector_size(16)));
+struct Pair {
+  Vec low, high;
+};
+
+inline constexpr int kTileTokens = 3;
+inline constexpr int kTileRows = 3;
+
+PLAIT_INLINE Vec splat(float value) { return Vec{value, value, value, value}; }
+PLAIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+PLAIT_INLINE Vec add_neighbours(Vec a, Vec b) {
+  return Vec{a[0], a[2], b[0], b[2]} + Vec{a[1], a[3], b[1], b[3]};
+}
+
+template <class T>
+PLAIT_INLINE Vec load(const T* from) {
+  T values[4];
+  std::memcpy(values, from, sizeof values);
+  using core::to_float;
+  return Vec{to_float(values[0]), to_float(values[1]), to_float(values[2]), to_float(values[3])};
+}
+
+template <bool kBypassCache, class T>
+PLAIT_INLINE void store(T* to, Pair pair) {
+  float values[8];
+  std::memcpy(values, &pair, sizeof values);
+  T rounded[8];
+  for (int i = 0; i < 8; ++i) rounded[i] = core::from_float<T>(values[i]);
+  std::memcpy(to, rounded, sizeof rounded);
+}
+
+PLAIT_INLINE void finish_bypassing() {}
+
+}  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,72 @@
+// Brings operands of any layout to kernels that handle only one.
+//
+// Kernels want adjacent, aligned elements and one stride from token to token. Nearly every operand
+// has that, and is used where it lies. The others pass through a buffer, a slab of tokens at a
+// time, so that memory does not grow with the batch.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/executor.h"
+#include "core/memory.h"
+#include "core/view.h"
+#include "cpu/jobs.h"
+
+namespace plait::cpu {
+
+// Copies a matrix or vector of any layout into `to`, which has its shape, and its type or fp32.
+void copy_matrix(const core::View& from, const core::View& to, const core::Executor& executor);
+
+class Staging {
+ public:
+  // The first `token_axes` axes of `like`, and of every operand, are the tokens. One or two follow.
+  Staging(const core::View& like, int token_axes, const core::Executor& executor);
+
+  // Each of these keeps `rows` pointing at the current slab of `view`, unless that is absent.
+  void read(Rows& rows, const core::View& view) { add(rows, view, view.dtype, false); }
+  void read_as_fp32(Rows& rows, const core::View& view) { add(rows, view, PLAIT_FP32, false); }
+  void write(Rows& rows, const core::View& view) { add(rows, view, view.dtype, true); }
+
+  // A vector that all tokens share, as adjacent fp32. Null if it is absent.
+  const float* shared_vector(const core::View& view);
+
+  // Calls body(tokens) for each slab. The rows number a slab's tokens from zero.
+  template <class Body>
+  void for_each_slab(const Body& body) {
+    const int64_t slab = make_buffers();
+    for (int64_t first = 0; first < tokens_; first += slab) {
+      const Range tokens = core::up_to(first, slab, tokens_);
+      enter(tokens);
+      body(length(tokens));
+      transfer(tokens, true);
+    }
+  }
+
+  [[nodiscard]] int64_t tokens() const { return tokens_; }
+  core::Scratch& scratch() { return scratch_; }
+
+ private:
+  struct Operand {
+    Rows* rows;
+    const core::View* view;
+    bool is_output;
+    bool is_buffered;
+  };
+
+  void add(Rows& rows, const core::View& view, plait_dtype dtype, bool is_output);
+  int64_t make_buffers();
+  void enter(Range tokens);
+  void transfer(Range tokens, bool outputs) const;
+  void transfer_token(const Operand& operand, int64_t token, int64_t slot) const;
+
+  int token_axes_;
+  int64_t tokens_;
+  const core::Executor& executor_;
+  core::Scratch scratch_;
+  std::array<Operand, 16> operands_{};
+  int count_ = 0;
+  int64_t buffered_bytes_ = 0;  // for each token
+};
+
+}  // namespace plait::cpu

@@ -1,0 +1,113 @@
+#include "ops/arguments.h"
+
+#include "core/overlap.h"
+
+namespace plait::ops {
+namespace {
+
+using core::require;
+using core::View;
+
+// More than any address space holds, and small enough that no sum or product of ours overflows.
+constexpr int64_t kMaxElements = int64_t{1} << 48;
+
+void require_sound_extents(const View& view) {
+  int64_t count = 1;
+  int64_t reach = 0;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    const int64_t extent = view.shape[axis];
+    const int64_t stride = view.strides[axis];
+    require(extent >= 0, view.name, " has shape ", view.shape, "; a size cannot be negative");
+    if (extent <= 1) continue;
+    require(!__builtin_mul_overflow(count, extent, &count) && count <= kMaxElements, view.name,
+            " has shape ", view.shape, ", which overflows the limit of 2^48 elements");
+    int64_t step = 0;
+    const bool fits = !__builtin_mul_overflow(stride, extent - 1, &step) && step >= -kMaxElements &&
+                      step <= kMaxElements;
+    reach += fits ? std::abs(step) : 0;
+    require(fits && reach <= kMaxElements, view.name, " has shape ", view.shape, " and strides ",
+            view.strides, ", which overflow the limit of 2^48 elements");
+  }
+}
+
+}  // namespace
+
+View view_of(const char* name, const plait_tensor* tensor) {
+  require_struct(name, tensor);
+  if (tensor->dtype != PLAIT_FP32 && tensor->dtype != PLAIT_FP16 && tensor->dtype != PLAIT_BF16) {
+    core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", tensor->dtype,
+               "; expected PLAIT_FP32, PLAIT_FP16 or PLAIT_BF16");
+  }
+  require(tensor->device != PLAIT_CUDA, name, " is on device cuda:", tensor->device_index,
+          "; this build of Plait runs on the CPU only");
+  require(tensor->device == PLAIT_CPU, name, " is on unknown device ", tensor->device);
+  require(tensor->rank >= 0 && tensor->rank <= PLAIT_MAX_RANK, name, " has ", tensor->rank,
+          " dimensions; the limit is ", PLAIT_MAX_RANK);
+  View view{name,
+            static_cast<std::byte*>(tensor->data),
+            tensor->dtype,
+            {tensor->shape, tensor->rank},
+            {tensor->strides, tensor->rank}};
+  require_sound_extents(view);
+  require(view.data != nullptr || view.count() == 0, name, " has shape ", view.shape,
+          " but its data is null");
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.shape[axis] <= 1) view.strides[axis] = 0;  // frameworks leave anything there
+  }
+  return view;
+}
+
+View view_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
+             const View& because) {
+  View view = view_of(name, tensor);
+  require(view.shape == shape, name, " has shape ", view.shape, "; expected ", shape, ", as ",
+          because.name, " has shape ", because.shape);
+  return view;
+}
+
+View output_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
+               plait_dtype dtype, const View& because) {
+  View view = view_of(name, tensor, shape, because);
+  if (view.dtype != dtype) {
+    core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", core::name_of(view.dtype), "; expected ",
+               core::name_of(dtype));
+  }
+  require(!core::overlaps_itself(view), name, " has shape ", view.shape, " and strides ",
+          view.strides, ", so its elements overlap each other");
+  return view;
+}
+
+void require_disjoint(Views outputs, Views inputs, const View* in_place) {
+  const auto require_apart = [](const View& output, const View& other, const char* advice) {
+    require(!output || !other || !core::overlaps(output, other), output.name, " (at ",
+            static_cast<void*>(output.data), ") overlaps ", other.name, " (at ",
+            static_cast<void*>(other.data), ")", advice);
+  };
+  for (const View* const* output = outputs.begin(); output != outputs.end(); ++output) {
+    for (const View* input : inputs) {
+      if (output != outputs.begin() || input != in_place) {
+        require_apart(**output, *input, "");
+      } else if (!core::is_same_view(**output, *input)) {
+        require_apart(**output, *input, " without being exactly the same view");
+      }
+    }
+    for (const View* const* other = outputs.begin(); other != output; ++other) {
+      require_apart(**output, **other, "");
+    }
+  }
+}
+
+core::Context context_of(const plait_context* context) {
+  if (context == nullptr) return {};
+  require_struct("context", context);
+  require(context->blocks >= 0, "context.blocks is ", context->blocks, "; expected 0 or more");
+  const plait_executor* const executor = context->executor;
+  if (executor == nullptr) return {{}, context->blocks};
+  require_struct("executor", executor);
+  require(executor->run != nullptr, "executor.run is missing");
+  require(executor->threads >= 1 && executor->threads <= PLAIT_MAX_THREADS, "executor.threads is ",
+          executor->threads, "; expected 1 to ", PLAIT_MAX_THREADS);
+  return {core::Executor(*executor), context->blocks};
+}
+
+}  // namespace plait::ops

@@ -1,0 +1,40 @@
+// Checks that every operator makes of its tensors and context. Each throws core::Error.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/error.h"
+#include "core/executor.h"
+#include "core/view.h"
+
+namespace plait::ops {
+
+// Every struct still has its first layout. A later field must count as zero where `struct_size`
+// ends before it.
+template <class Struct>
+void require_struct(const char* name, const Struct* value) {
+  core::require(value != nullptr, name, " is missing");
+  core::require(value->struct_size >= sizeof(Struct), name, ".struct_size is ", value->struct_size,
+                "; expected ", sizeof(Struct));
+}
+
+// A tensor whose type, device, sizes and strides are sound.
+core::View view_of(const char* name, const plait_tensor* tensor);
+
+// The same, and of a given shape. `because` names the view that the shape follows from.
+core::View view_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
+                   const core::View& because);
+
+// An output, which must also have a given type, and give each element memory of its own.
+core::View output_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
+                     plait_dtype dtype, const core::View& because);
+
+using Views = std::initializer_list<const core::View*>;
+
+// No output may overlap an input or another output, except that the first output may be exactly
+// `in_place`.
+void require_disjoint(Views outputs, Views inputs, const core::View* in_place = nullptr);
+
+core::Context context_of(const plait_context* context);
+
+}  // namespace plait::ops

@@ -1,0 +1,36 @@
+// Prepared weights.
+#include <algorithm>
+#include <memory>
+
+#include "cpu/backend.h"
+#include "ops/arguments.h"
+#include "ops/guard.h"
+
+using namespace plait;
+using namespace plait::ops;
+
+struct plait_prepared {
+  cpu::Prepared copy;
+  plait_tensor tensor;
+};
+
+plait_status plait_prepare(const plait_tensor* w, plait_prepared** prepared,
+                           const plait_context* context) {
+  return guard("prepare", [&] {
+    const core::View weights = view_of("w", w);
+    core::require(weights.rank() == 2, "w has shape ", weights.shape, "; expected a matrix");
+    core::require(prepared != nullptr, "prepared is missing");
+    auto result = std::make_unique<plait_prepared>();
+    result->copy = cpu::prepare(weights, context_of(context).executor);
+    const core::View& view = result->copy.view;
+    result->tensor = plait_dense(view.data, view.dtype, view.rank(), view.shape.begin());
+    std::ranges::copy(view.strides, result->tensor.strides);
+    *prepared = result.release();
+  });
+}
+
+const plait_tensor* plait_prepared_tensor(const plait_prepared* prepared) {
+  return prepared == nullptr ? nullptr : &prepared->tensor;
+}
+
+void plait_prepared_free(plait_prepared* prepared) { delete prepared; }

@@ -1,0 +1,12 @@
+function(plait_test_program name source)
+  add_executable(${name} ${source})
+  plait_configure(${name})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()
+
+plait_test_program(run_checks run_checks.cpp plait_check plait::plait)
+get_target_property(levels plait PLAIT_LEVELS)
+foreach(level ${levels})
+  add_test(NAME checks_${level} COMMAND run_checks ${level})
+  set_tests_properties(checks_${level} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
