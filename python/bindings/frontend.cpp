@@ -1,0 +1,56 @@
+#include "frontend.h"
+
+#include <algorithm>
+
+namespace plait::python {
+namespace {
+
+std::string describe(nb::handle array, const char* attribute) {
+  return nb::str(nb::getattr(array, attribute, nb::str("unknown"))).c_str();
+}
+
+plait_dtype dtype_of(const char* name, nb::handle array, nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, int bits) {
+    return dtype.code == static_cast<uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
+  };
+  if (is(Code::Float, 32)) return PLAIT_FP32;
+  if (is(Code::Float, 16)) return PLAIT_FP16;
+  if (is(Code::Bfloat, 16)) return PLAIT_BF16;
+  refuse_dtype(name, array);
+}
+
+}  // namespace
+
+void refuse_dtype(const char* name, nb::handle array) {
+  throw nb::type_error((std::string(name) + " has dtype " + describe(array, "dtype") +
+                        "; expected float32, float16 or bfloat16")
+                           .c_str());
+}
+
+void refuse_object(const char* name, nb::handle object, const char* expected) {
+  const std::string what =
+      object.is_none() ? "None" : "of type " + describe(object.type(), "__name__");
+  throw nb::type_error((std::string(name) + " is " + what + "; expected " + expected).c_str());
+}
+
+plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor) {
+  const int32_t device = tensor.device.device_type;
+  const bool is_host = device == nb::device::cpu::value || device == nb::device::cuda_host::value;
+  if (!is_host && device != nb::device::cuda::value) {
+    throw nb::value_error(
+        (std::string(name) + " is on device " + describe(array, "device") + "; expected the CPU")
+            .c_str());
+  }
+  std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  plait_tensor result =
+      plait_dense(data, dtype_of(name, array, tensor.dtype), tensor.ndim, tensor.shape);
+  result.device = is_host ? PLAIT_CPU : PLAIT_CUDA;
+  result.device_index = tensor.device.device_id;
+  if (tensor.strides != nullptr && tensor.ndim <= PLAIT_MAX_RANK) {
+    std::copy_n(tensor.strides, tensor.ndim, result.strides);
+  }
+  return result;
+}
+
+}  // namespace plait::python

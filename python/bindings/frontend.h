@@ -1,0 +1,47 @@
+// What differs between array libraries: how to read an array, how to make one, and whose threads
+// to run on. The operators' bindings are written once over this.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <string>
+
+#include "plait/plait.hpp"
+
+namespace plait::python {
+
+namespace nb = nanobind;
+
+enum class Access : uint8_t { kRead, kWrite };
+
+// An array as the C interface sees it, and whatever keeps that view valid.
+struct Borrowed {
+  plait_tensor tensor;
+  nb::object owner;
+};
+
+class Frontend {
+ public:
+  Frontend() = default;
+  Frontend(const Frontend&) = delete;
+  Frontend& operator=(const Frontend&) = delete;
+  virtual ~Frontend() = default;
+
+  [[nodiscard]] virtual Borrowed borrow(const char* name, nb::handle array, Access access) const = 0;
+  [[nodiscard]] virtual nb::object empty(const nb::tuple& shape, plait_dtype dtype) const = 0;
+  // Leaves `run` null for Plait's own pool.
+  [[nodiscard]] virtual plait_executor executor() const = 0;
+};
+
+// Checks what the C interface has no way to express: other types, other devices, too many axes.
+plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor);
+[[noreturn]] void refuse_dtype(const char* name, nb::handle array);
+[[noreturn]] void refuse_object(const char* name, nb::handle object, const char* expected);
+
+void bind_numpy_frontend(nb::module_& module);
+void bind_torch_frontend(nb::module_& module);
+void bind_mhc(nb::class_<Frontend>& frontend);
+void bind_machine(nb::module_& module, nb::class_<Frontend>& frontend);
+
+}  // namespace plait::python

@@ -1,0 +1,57 @@
+// plait._core: the private extension under plait and plait.torch.
+#include "mhc_arguments.h"
+
+namespace plait::python {
+namespace {
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyErr_SetString(error.status() == PLAIT_INVALID_VALUE  ? PyExc_ValueError
+                    : error.status() == PLAIT_INVALID_TYPE ? PyExc_TypeError
+                                                           : PyExc_RuntimeError,
+                    error.what());
+  }
+}
+
+VariantFields variant_named(const char* name) {
+  const Variant variant(name);
+  return {static_cast<double>(variant.comb),
+          static_cast<double>(variant.head),
+          static_cast<double>(variant.iterations),
+          variant.eps,
+          variant.rms_eps,
+          variant.post_gain,
+          variant.post_eps};
+}
+
+// The snapshot as a DLPack capsule that shares its memory.
+auto export_snapshot(const Prepared& prepared) {
+  const Tensor tensor = prepared.tensor();
+  const std::array shape = {static_cast<size_t>(tensor.shape[0]),
+                            static_cast<size_t>(tensor.shape[1])};
+  using Code = nb::dlpack::dtype_code;
+  const nb::dlpack::dtype dtype = {
+      static_cast<uint8_t>(tensor.dtype == PLAIT_BF16 ? Code::Bfloat : Code::Float),
+      static_cast<uint8_t>(tensor.dtype == PLAIT_FP32 ? 32 : 16), 1};
+  return nb::ndarray<>(tensor.data, 2, shape.data(), nb::find(prepared), tensor.strides, dtype,
+                       nb::device::cpu::value);
+}
+
+}  // namespace
+}  // namespace plait::python
+
+NB_MODULE(_core, module) {
+  using namespace plait::python;
+  nb::set_leak_warnings(false);  // torch's dispatcher keeps our frontend until the process ends
+  nb::register_exception_translator(translate_error);
+  module.def("variant_named", &variant_named);
+  nb::class_<plait::Prepared>(module, "Snapshot").def("to_dlpack", &export_snapshot);
+
+  nb::class_<Frontend> frontend(module, "Frontend");
+  bind_numpy_frontend(module);
+  bind_torch_frontend(module);
+  bind_mhc(frontend);
+  bind_machine(module, frontend);
+}

@@ -1,0 +1,116 @@
+// Takes NumPy arrays and any DLPack array, and returns NumPy arrays.
+#include <array>
+
+#include "frontend.h"
+
+namespace plait::python {
+namespace {
+
+// What `__array_struct__` points to. NumPy exports bfloat16 this way and no other.
+struct ArrayInterface {
+  int two;
+  int rank;
+  char kind;
+  int item_size;
+  int flags;
+  const Py_ssize_t* shape;
+  const Py_ssize_t* strides;  // in bytes
+  void* data;
+};
+constexpr int kNativeByteOrder = 0x200;
+constexpr int kWritable = 0x400;
+
+[[noreturn]] void refuse_to_write(const char* name, const char* reason) {
+  throw nb::value_error((std::string(name) + " cannot be written: " + reason).c_str());
+}
+
+class NumpyFrontend final : public Frontend {
+ public:
+  NumpyFrontend() {
+    const nb::module_ numpy = nb::module_::import_("numpy");
+    ndarray_ = numpy.attr("ndarray");
+    empty_ = numpy.attr("empty");
+    dtypes_[PLAIT_FP32] = numpy.attr("dtype")("float32");
+    dtypes_[PLAIT_FP16] = numpy.attr("dtype")("float16");
+    dtypes_[PLAIT_BF16] = numpy.attr("dtype")(nb::module_::import_("ml_dtypes").attr("bfloat16"));
+  }
+
+  [[nodiscard]] Borrowed borrow(const char* name, nb::handle array, Access access) const override {
+    if (!nb::isinstance(array, ndarray_)) return borrow_by_dlpack(name, array, access);
+    Borrowed borrowed = {{}, nb::borrow(array)};
+    if (describe(name, array, access, borrowed.tensor)) return borrowed;
+    // A field of a packed record array, say.
+    if (access == Access::kWrite) refuse_to_write(name, "its strides are not whole elements");
+    borrowed.owner = array.attr("copy")();
+    describe(name, borrowed.owner, access, borrowed.tensor);
+    return borrowed;
+  }
+
+  [[nodiscard]] nb::object empty(const nb::tuple& shape, plait_dtype dtype) const override {
+    return empty_(shape, dtypes_[dtype]);
+  }
+
+  [[nodiscard]] plait_executor executor() const override { return {}; }
+
+ private:
+  // Returns whether the strides are whole elements.
+  bool describe(const char* name, nb::handle array, Access access, plait_tensor& tensor) const {
+    const auto capsule = nb::cast<nb::capsule>(array.attr("__array_struct__"));
+    const auto& view = *static_cast<const ArrayInterface*>(capsule.data());
+    plait_dtype dtype = view.item_size == 4 ? PLAIT_FP32 : PLAIT_FP16;
+    if (view.kind != 'f' || view.item_size > 4 || view.item_size < 2) {
+      if (!dtypes_[PLAIT_BF16].equal(array.attr("dtype"))) refuse_dtype(name, array);
+      dtype = PLAIT_BF16;
+    }
+    if ((view.flags & kNativeByteOrder) == 0) refuse_dtype(name, array);
+    if (access == Access::kWrite && (view.flags & kWritable) == 0) {
+      refuse_to_write(name, "it is read-only");
+    }
+    tensor = {sizeof tensor, view.data, dtype, PLAIT_CPU, 0, view.rank, {}, {}};
+    for (int axis = 0; axis < view.rank && axis < PLAIT_MAX_RANK; ++axis) {
+      if (view.shape[axis] > 1 && view.strides[axis] % view.item_size != 0) return false;
+      tensor.shape[axis] = view.shape[axis];
+      tensor.strides[axis] = view.strides[axis] / view.item_size;
+    }
+    return true;
+  }
+
+  static Borrowed borrow_by_dlpack(const char* name, nb::handle array, Access access) {
+    if (!nb::hasattr(array, "__dlpack__")) refuse_object(name, array, "a NumPy or DLPack array");
+    // Nothing here would carry a gradient, and nanobind would not ask.
+    if (nb::getattr(array, "requires_grad", nb::none()).is(Py_True)) {
+      throw nb::value_error(
+          (std::string(name) + " requires a gradient; use plait.torch, or detach it").c_str());
+    }
+    nb::ndarray<nb::ro> imported;
+    if (!nb::try_cast(array, imported, false)) {
+      refuse_object(name, array, "an array that DLPack can export");
+    }
+    if (nb::ndarray<> writable; access == Access::kWrite && !nb::try_cast(array, writable, false)) {
+      refuse_to_write(name, "it is read-only");
+    }
+    const nb::dlpack::dltensor tensor = {
+        .data = const_cast<void*>(imported.data()),
+        .device = {imported.device_type(), imported.device_id()},
+        .ndim = static_cast<int32_t>(imported.ndim()),
+        .dtype = imported.dtype(),
+        .shape = const_cast<int64_t*>(imported.shape_ptr()),
+        .strides = const_cast<int64_t*>(imported.stride_ptr())};
+    return {from_dlpack(name, array, tensor),
+            nb::capsule(new nb::ndarray<nb::ro>(imported), [](void* held) noexcept {
+              delete static_cast<nb::ndarray<nb::ro>*>(held);
+            })};
+  }
+
+  nb::object ndarray_;
+  nb::object empty_;
+  std::array<nb::object, 4> dtypes_;
+};
+
+}  // namespace
+
+void bind_numpy_frontend(nb::module_& module) {
+  nb::class_<NumpyFrontend, Frontend>(module, "NumpyFrontend").def(nb::init<>());
+}
+
+}  // namespace plait::python

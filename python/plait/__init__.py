@@ -1,0 +1,42 @@
+"""Fast, bit-reproducible kernels for the work between a transformer's sublayers.
+
+These functions take NumPy arrays (bfloat16 through ml_dtypes) or any DLPack array, and return
+NumPy arrays. `plait.torch` has the same functions for tensors.
+"""
+
+from plait import _core
+from plait._mhc import (
+    mhc_head,
+    mhc_mix,
+    mhc_post,
+    mhc_post_pre,
+    mhc_pre,
+    mhc_weights,
+    sinkhorn,
+    static_post,
+    static_pre,
+    static_res,
+)
+from plait._numpy import get_num_threads, prepare, set_num_threads
+from plait._prepared import Prepared
+from plait._variant import Variant
+
+__version__ = _core.version()
+
+__all__ = [
+    "Prepared",
+    "Variant",
+    "get_num_threads",
+    "mhc_head",
+    "mhc_mix",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
+    "mhc_weights",
+    "prepare",
+    "set_num_threads",
+    "sinkhorn",
+    "static_post",
+    "static_pre",
+    "static_res",
+]

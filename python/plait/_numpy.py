@@ -1,0 +1,44 @@
+"""What the operators on NumPy and DLPack arrays share."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from plait import _core
+from plait._prepared import Prepared
+
+
+class DLPackArray(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+Array = NDArray[Any]
+Input = Array | DLPackArray
+
+FRONTEND = _core.NumpyFrontend()
+
+
+def prepare(w: Input) -> Prepared:
+    """Copies the matrix `w` into the kernels' own layout, to be passed in its place."""
+    return Prepared(FRONTEND.prepare(w))
+
+
+def unwrap(weights: Input | Prepared | None) -> object:
+    return weights._snapshot if isinstance(weights, Prepared) else weights
+
+
+def set_num_threads(n: int) -> None:
+    """Sizes Plait's pool. `plait.torch` follows `torch.set_num_threads` instead."""
+    if not hasattr(n, "__index__"):
+        raise TypeError(f"n is {n!r}; expected a whole number of threads")
+    if abs(n) >= 2**31:
+        raise ValueError(f"n is {n}; that is no number of threads")
+    _core.set_num_threads(operator.index(n))
+
+
+def get_num_threads() -> int:
+    """The pool's size: as set, or `PLAIT_NUM_THREADS`, or the cores that this process may use."""
+    return _core.get_num_threads()

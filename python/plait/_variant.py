@@ -1,0 +1,102 @@
+"""The choices in which models' mHC differ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from plait import _core
+
+Comb = Literal["sinkhorn", "sinkhorn_transposed", "identity"]
+Head = Literal["gated", "mean"]
+
+# In the order of the C enumerations.
+_COMBS: tuple[Comb, ...] = ("sinkhorn", "sinkhorn_transposed", "identity")
+_HEADS: tuple[Head, ...] = ("gated", "mean")
+
+# A variant as the extension and torch's schemas carry it: the fields of plait_variant, in order.
+Fields = tuple[float, ...]
+
+_NAMED = {
+    name: tuple(_core.variant_named(name)) for name in ("deepseek_v4", "glm5", "hy4", "paper")
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """Accepted wherever a variant's name is. The defaults are those of "deepseek_v4".
+
+    Attributes:
+        iterations: Rounds of Sinkhorn, from 1 to 1000.
+        eps: Added to pre, and throughout Sinkhorn.
+        rms_eps: Added to the streams' mean square.
+        post_gain: post is `post_gain * sigmoid + post_eps`.
+        post_eps: See `post_gain`.
+        comb: "sinkhorn"; "sinkhorn_transposed", whose logits are indexed [target, source]; or
+            "identity", which has no logits and makes comb None.
+        head: "gated"; or "mean", which takes None for its parameters.
+    """
+
+    iterations: int = 20
+    eps: float = 1e-6
+    rms_eps: float = 1e-6
+    post_gain: float = 2.0
+    post_eps: float = 0.0
+    comb: Comb = "sinkhorn"
+    head: Head = "gated"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.iterations, Integral):
+            raise TypeError(f"iterations is {self.iterations!r}; expected a whole number")
+        for name in ("eps", "rms_eps", "post_gain", "post_eps"):
+            if not isinstance(getattr(self, name), Real):
+                raise TypeError(f"{name} is {getattr(self, name)!r}; expected a number")
+        for name, choices in (("comb", _COMBS), ("head", _HEADS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; expected one of {choices}")
+
+    @staticmethod
+    def named(name: str, **changes: Any) -> Variant:
+        """Returns "deepseek_v4", "glm5", "hy4" or "paper", with any fields changed."""
+        comb, head, iterations, eps, rms_eps, post_gain, post_eps = fields_of(name)
+        variant = Variant(
+            iterations=int(iterations),
+            eps=eps,
+            rms_eps=rms_eps,
+            post_gain=post_gain,
+            post_eps=post_eps,
+            comb=_COMBS[int(comb)],
+            head=_HEADS[int(head)],
+        )
+        return replace(variant, **changes)
+
+
+def fields_of(variant: str | Variant) -> Fields:
+    if isinstance(variant, str):
+        if variant not in _NAMED:
+            raise ValueError(f"variant is {variant!r}; expected one of {tuple(_NAMED)}")
+        return _NAMED[variant]
+    if not isinstance(variant, Variant):
+        raise TypeError(f"variant is {variant!r}; expected a name or a plait.Variant")
+    return (
+        float(_COMBS.index(variant.comb)),
+        float(_HEADS.index(variant.head)),
+        float(variant.iterations),
+        float(variant.eps),
+        float(variant.rms_eps),
+        float(variant.post_gain),
+        float(variant.post_eps),
+    )
+
+
+def has_comb(fields: Fields) -> bool:
+    return fields[0] != _COMBS.index("identity")
+
+
+def epsilon_of(norm_eps: float | None) -> float | None:
+    if norm_eps is None or type(norm_eps) is float:
+        return norm_eps
+    if not isinstance(norm_eps, Real):
+        raise TypeError(f"norm_eps is {norm_eps!r}; expected a number or None")
+    return float(norm_eps)

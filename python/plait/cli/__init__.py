@@ -1,0 +1,29 @@
+"""The `plait` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import plait
+from plait.cli import bench, check, config, info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__.splitlines()[0])
+    parser.add_argument("--version", action="version", version=plait.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (info, config, check, bench):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(argv)
+    try:
+        return int(options.run(options))
+    except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
+        print(f"plait: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

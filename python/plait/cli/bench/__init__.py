@@ -1,0 +1,45 @@
+"""Time the kernels against this machine's limits, and beside PyTorch where it is installed."""
+
+from __future__ import annotations
+
+import argparse
+
+from plait.cli.bench import mhc, static
+from plait.cli.bench.harness import DTYPES, Harness, positive
+from plait.cli.info import describe_machine
+from plait.cli.output import add_json_flag, print_json
+
+_SUITES = {"mhc": mhc, "static": static}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suite", nargs="?", choices=_SUITES, help="default: all of them")
+    parser.add_argument("--dtype", nargs="+", choices=DTYPES, help="default: the suite's own")
+    parser.add_argument("--threads", type=positive(int, 1024), help="default: all usable cores")
+    parser.add_argument(
+        "--seconds", type=positive(float, 3600), default=0.5, help="for each figure (default: 0.5)"
+    )
+    parser.add_argument("--no-torch", action="store_true", help="time plait on NumPy, alone")
+    add_json_flag(parser)
+    for name, suite in _SUITES.items():
+        suite.add_arguments(parser.add_argument_group(name))
+
+
+def run(options: argparse.Namespace) -> int:
+    harness = Harness(options.threads, options.seconds, with_torch=not options.no_torch)
+    limits = harness.limits
+    report = {**describe_machine(), "torch": harness.torch_version, "limits": limits}
+    if not options.json:
+        print(f"{report['cpu']}, {report['isa']} kernels, {report['threads']} threads")
+        print(
+            f"read {limits['read'] / 1e9:.1f} GB/s, copy {limits['copy'] / 1e9:.1f} GB/s, "
+            f"fp32 peak {limits['fp32'] / 1e9:.0f} GFLOP/s"
+        )
+        print(f"beside torch {harness.torch_version}" if harness.torch else "without PyTorch")
+    for name in [options.suite] if options.suite else _SUITES:
+        report[name] = _SUITES[name].measure(harness, options)
+        if not options.json:
+            _SUITES[name].show(report[name])
+    if options.json:
+        print_json(report)
+    return 0

@@ -1,0 +1,131 @@
+"""What the benchmark suites share: the library under test, data, timing and the machine's limits."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+
+import plait
+from plait._numpy import FRONTEND
+
+DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+_ROUNDS = 9
+
+Row = dict[str, Any]
+
+
+def positive(kind: Callable[[str], Any], most: int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        value = kind(text)
+        if not 0 < value <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most {most}")
+        return value
+
+    return number
+
+
+def with_progress(cases: Sequence[Any], description: str) -> Any:
+    # No refresh thread: it would take a core from the kernels.
+    console = Console(stderr=True)
+    return track(
+        cases,
+        description,
+        auto_refresh=False,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+
+
+def require_memory(what: str, needed: int) -> None:
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > available:
+        raise ValueError(
+            f"{what} needs about {needed / 1e9:.0f} GB; this machine has {available / 1e9:.0f} GB"
+        )
+
+
+def format_time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def format_ratio(theirs: float | None, ours: float) -> str:
+    return "-" if theirs is None else f"{theirs / ours:.2f}x"
+
+
+def relative_error(got: NDArray[np.float64], expected: Sequence[float]) -> float:
+    """The largest error, over the largest expected value."""
+    return float(np.abs(got.ravel() - expected).max() / np.abs(expected).max())
+
+
+class Harness:
+    """Runs plait.torch where there is a torch, so that both sides share tensors and threads."""
+
+    def __init__(self, threads: int | None, seconds: float, *, with_torch: bool) -> None:
+        plait.set_num_threads(threads or plait.get_num_threads())
+        self._seconds = seconds
+        self._random = np.random.default_rng(0)
+        self.torch: Any = None
+        self.torch_version: str | None = None
+        self.plait: Any = plait
+        frontend: Any = FRONTEND
+        if with_torch and importlib.util.find_spec("torch"):
+            self.torch = importlib.import_module("torch")
+            self.torch.set_num_threads(plait.get_num_threads())
+            self.torch_version = str(self.torch.__version__)
+            self.plait = importlib.import_module("plait.torch")
+            frontend = importlib.import_module("plait.torch._operator").FRONTEND
+        # The best of several, as a neighbour on the machine can only lower a limit.
+        runs = [frontend.measure_limits() for _ in range(3)]
+        self.limits: dict[str, float] = {name: max(run[name] for run in runs) for name in runs[0]}
+
+    def array(self, values: NDArray[Any], dtype: str = "fp32") -> Any:
+        if self.torch is None:
+            return values.astype(DTYPES[dtype])
+        target = getattr(self.torch, np.dtype(DTYPES[dtype]).name)
+        return self.torch.from_numpy(values).to(target, copy=True)
+
+    def normal(self, shape: Sequence[int], dtype: str = "fp32", deviation: float = 1) -> Any:
+        values = self._random.standard_normal(shape, dtype=np.float32)
+        return self.array(values * np.float32(deviation), dtype)
+
+    def float64(self, array: Any) -> NDArray[np.float64]:
+        return np.asarray(array.detach().double() if self.torch else array, dtype=np.float64)
+
+    def values(self, array: Any) -> list[float]:
+        return list(self.float64(array).ravel().tolist())
+
+    def floor(self, moved_bytes: int, flops: int, bandwidth: str = "copy") -> float:
+        """The least time that the machine's limits allow."""
+        return max(moved_bytes / self.limits[bandwidth], flops / self.limits["fp32"])
+
+    def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+        """Each one's median seconds a call. They take turns, so that noise falls on all alike."""
+        samples: dict[str, list[float]] = {name: [] for name in contenders}
+        for function in contenders.values():
+            function()  # compiles, and touches fresh memory
+        for _ in range(_ROUNDS):
+            for name, function in contenders.items():
+                deadline = time.perf_counter() + self._seconds / _ROUNDS
+                end = -math.inf
+                while end < deadline:
+                    start = time.perf_counter()
+                    function()
+                    end = time.perf_counter()
+                    samples[name].append(end - start)
+        return {name: statistics.median(times) for name, times in samples.items()}

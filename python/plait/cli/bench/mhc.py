@@ -1,0 +1,169 @@
+"""`plait bench mhc`: the dynamic operators."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from plait import _core
+from plait.cli.bench.harness import (
+    DTYPES,
+    Harness,
+    Row,
+    format_ratio,
+    format_time,
+    positive,
+    relative_error,
+    require_memory,
+    with_progress,
+)
+from plait.cli.output import print_table
+
+# DeepSeek-V4-Flash has two hyper-connections in each of 43 layers.
+WEIGHT_SETS = 86
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    size = positive(int, 1 << 24)
+    group.add_argument("--tokens", nargs="+", type=size, default=[1, 16, 2048])
+    group.add_argument("--dim", nargs="+", type=size, default=[4096, 7168])
+    group.add_argument("--streams", type=positive(int, 16), default=4)
+
+
+class Problem:
+    """The arguments of one `mhc_post_pre`, and the least that it must move and compute."""
+
+    def __init__(self, harness: Harness, tokens: int, n: int, dim: int, dtype: str) -> None:
+        rows = n * (n + 2)
+        size = np.dtype(DTYPES[dtype]).itemsize
+        self.label = {"dtype": dtype, "tokens": tokens, "streams": n, "dim": dim}
+        self.harness = harness
+        self.y = harness.normal((tokens, dim), dtype)
+        self.x = harness.normal((tokens, n, dim), dtype)
+        self.params = (self.new_fn(), harness.normal((3,)), harness.normal((rows,)))
+        _, self.post, self.comb = harness.plait.mhc_pre(self.x, *self.params)
+        self.inputs = (self.y, self.x, self.post, self.comb)
+
+        streams_bytes, row_bytes, fn_bytes = n * dim * size, dim * size, rows * n * dim * 4
+        post_flops, pre_flops = 2 * (n + 1) * n * dim, 2 * (rows + 2) * n * dim
+        self.floors = {
+            "post": harness.floor(tokens * (2 * streams_bytes + row_bytes), tokens * post_flops),
+            "pre": harness.floor(
+                tokens * (streams_bytes + row_bytes) + fn_bytes, tokens * pre_flops
+            ),
+            "post_pre": harness.floor(
+                tokens * 2 * (streams_bytes + row_bytes) + fn_bytes,
+                tokens * (post_flops + pre_flops),
+            ),
+        }
+
+    def new_fn(self) -> Any:
+        n, dim = self.x.shape[1:]
+        return self.harness.normal((n * (n + 2), n * dim), deviation=(n * dim) ** -0.5)
+
+    def errors(self) -> dict[str, float]:
+        """Of the last token, against float64."""
+        harness = self.harness
+        results = harness.plait.mhc_post_pre(*self.inputs, *self.params)
+        x, u, post, comb = (harness.float64(result[-1]) for result in results)
+        streams = _core.reference_post(*(harness.values(given[-1]) for given in self.inputs))
+        rounded = x.ravel().tolist()
+        pre, *weights = _core.reference_weights(
+            rounded, x.shape[0], *(harness.values(parameter) for parameter in self.params)
+        )
+        return {
+            "streams_error": relative_error(x, streams),
+            "u_error": relative_error(u, _core.reference_mix(rounded, pre)),
+            "weights_error": float(np.abs(np.append(post, comb) - np.concatenate(weights)).max()),
+        }
+
+
+def compiled_peer(harness: Harness) -> Callable[..., Any]:
+    """Compiled afresh for one shape, which is when torch.compile is at its best."""
+    harness.torch.compiler.reset()
+    peer = importlib.import_module("plait.cli.bench.peers").mhc_post_pre
+    compiled: Callable[..., Any] = harness.torch.compile(peer, dynamic=False, fullgraph=True)
+    return compiled
+
+
+def _measure(problem: Problem) -> list[Row]:
+    harness, inputs, params = problem.harness, problem.inputs, problem.params
+    plait = harness.plait
+    out = plait.mhc_post(*inputs)
+    contenders: dict[str, Callable[[], object]] = {
+        "post_pre": lambda: plait.mhc_post_pre(*inputs, *params),
+        "post_pre out=": lambda: plait.mhc_post_pre(*inputs, *params, out=out),
+        "pre": lambda: plait.mhc_pre(problem.x, *params),
+        "post out=": lambda: plait.mhc_post(*inputs, out=out),
+    }
+    if harness.torch:
+        peer = compiled_peer(harness)
+        contenders["torch post_pre"] = lambda: peer(*inputs, *params)
+    if problem.label["tokens"] == 1:
+        sets = itertools.cycle([problem.new_fn() for _ in range(WEIGHT_SETS)])
+        contenders["post_pre cold"] = lambda: plait.mhc_post_pre(*inputs, next(sets), *params[1:])
+        if harness.torch:
+            contenders["torch post_pre cold"] = lambda: peer(*inputs, next(sets), *params[1:])
+    times = harness.time(contenders)
+    errors = problem.errors()
+    return [
+        {
+            "call": name,
+            **problem.label,
+            "seconds": seconds,
+            "floor_seconds": problem.floors[name.split()[0]],
+            "torch_compile_seconds": times.get(f"torch {name}"),
+            **(errors if name == "post_pre" else {}),
+        }
+        for name, seconds in times.items()
+        if not name.startswith("torch")
+    ]
+
+
+def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
+    n = options.streams
+    tokens, dim = max(options.tokens), max(options.dim)
+    sets = WEIGHT_SETS if 1 in options.tokens else 1
+    require_memory(
+        f"{tokens} tokens of {n} streams by {dim}", 4 * n * dim * (8 * tokens + sets * n * (n + 2))
+    )
+    cases = list(itertools.product(options.dtype or ["bf16"], options.dim, options.tokens))
+    return [
+        row
+        for dtype, dim, tokens in with_progress(cases, "mHC")
+        for row in _measure(Problem(harness, tokens, n, dim, dtype))
+    ]
+
+
+def show(rows: list[Row]) -> None:
+    def error(row: Row, *names: str) -> str:
+        return f"{max(row[name] for name in names):.0e}" if names[0] in row else ""
+
+    print(f"\nDynamic mHC, {rows[0]['streams']} streams\n")
+    headers = ["call", "type", "D", "tokens", "time", "of limit", "torch.compile", "gain"]
+    print_table(
+        [*headers, "error: x, u", "post, comb"],
+        [
+            (
+                *(str(row[name]) for name in ("call", "dtype", "dim", "tokens")),
+                format_time(row["seconds"]),
+                f"{row['floor_seconds'] / row['seconds']:.0%}",
+                format_time(row["torch_compile_seconds"]),
+                format_ratio(row["torch_compile_seconds"], row["seconds"]),
+                error(row, "streams_error", "u_error"),
+                error(row, "weights_error"),
+            )
+            for row in rows
+        ],
+        labels=2,
+    )
+    print(
+        "\nThe limit is compulsory bytes over copy bandwidth, or arithmetic over the fp32 peak if"
+        f" that is longer.\nData in cache can beat it. 'cold' cycles through {WEIGHT_SETS} sets of"
+        " weights. Errors are against float64."
+    )

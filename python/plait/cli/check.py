@@ -1,0 +1,47 @@
+"""Run every operator's edge cases against the float64 reference, on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections import defaultdict
+
+from plait import _core
+from plait.cli.output import add_json_flag, print_json, print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_json_flag(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    isa = _core.cpu_info()["isa"]
+    results = _core.run_checks()
+    failures = [(subject, case, error) for subject, case, error in results if error > 1]
+    if options.json:
+        cases = [
+            {
+                "subject": subject,
+                "case": case,
+                "passed": error <= 1,
+                "share_of_tolerance": error if math.isfinite(error) else None,
+            }
+            for subject, case, error in results
+        ]
+        print_json({"isa": isa, "failed": len(failures), "cases": cases})
+        return 1 if failures else 0
+
+    errors: dict[str, list[float]] = defaultdict(list)
+    for subject, _, error in results:
+        errors[subject].append(error)
+    print_table(
+        ["", "cases", "worst error / tolerance"],
+        [
+            (subject, str(len(found)), f"{max(found):.3f}" if max(found) else "exact")
+            for subject, found in errors.items()
+        ],
+    )
+    for subject, case, error in failures:
+        print(f"FAILED {subject}, {case}: {error:.3g} times the tolerance")
+    print(f"{isa}: {len(results) - len(failures)} passed, {len(failures)} failed")
+    return 1 if failures else 0
