@@ -37,13 +37,14 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 # The same kernels, compiled for one more instruction-set level. They are always optimised: an
-# inline function left out of line could be shared with, and so leak into, a lower level.
+# inline function left out of line could be shared with, and so leak into, a lower level. They
+# take turns with one scratch buffer, each as its own type.
 function(plait_level level header)
   add_library(plait_${level} OBJECT cpu/kernels/table.cpp)
   plait_configure(plait_${level})
   target_compile_definitions(plait_${level} PRIVATE PLAIT_ISA=${level}
                                                     PLAIT_ISA_HEADER="cpu/simd/${header}")
-  target_compile_options(plait_${level} PRIVATE -O3 ${ARGN})
+  target_compile_options(plait_${level} PRIVATE -O3 -fno-strict-aliasing ${ARGN})
   target_sources(plait PRIVATE $<TARGET_OBJECTS:plait_${level}>)
   set_property(TARGET plait APPEND PROPERTY PLAIT_LEVELS ${level})
 endfunction()

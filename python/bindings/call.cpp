@@ -11,16 +11,12 @@ Result Call::result(const MaybeShape& shape, plait_dtype dtype, nb::handle out) 
   if (!shape) return {};
   // An expanded input can be vast at no cost. Refuse its result here, with the sizes.
   double bytes = static_cast<double>(core::size_of(dtype));
-  nb::list sizes;
-  for (const int64_t size : *shape) {
-    bytes *= static_cast<double>(size);
-    sizes.append(size);
-  }
+  for (const int64_t size : *shape) bytes *= static_cast<double>(size);
   if (bytes > 0x1p47) {
     throw nb::value_error(
-        nb::str("a result of shape {} overflows the address space").format(sizes).c_str());
+        nb::str("a result of shape {} overflows the address space").format(to_tuple(*shape)).c_str());
   }
-  nb::object array = frontend_.empty(nb::tuple(sizes), dtype);
+  nb::object array = frontend_.empty(*shape, dtype);
   const plait_tensor* const tensor = keep(frontend_.borrow("result", array, Access::kWrite));
   plait_advise_huge_pages(tensor->data, static_cast<size_t>(bytes));
   return {std::move(array), tensor};

@@ -4,12 +4,9 @@
 #include <array>
 #include <optional>
 
-#include "core/shape.h"
 #include "frontend.h"
 
 namespace plait::python {
-
-using core::Shape;
 
 // Nothing where the shape cannot be worked out. The C interface then finds the faulty input first,
 // and says what is wrong with it.

@@ -22,6 +22,14 @@ plait_dtype dtype_of(const char* name, nb::handle array, nb::dlpack::dtype dtype
 
 }  // namespace
 
+nb::tuple to_tuple(const Shape& shape) {
+  auto sizes = nb::steal<nb::tuple>(PyTuple_New(shape.size()));
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    PyTuple_SetItem(sizes.ptr(), axis, nb::int_(shape[axis]).release().ptr());
+  }
+  return sizes;
+}
+
 void refuse_dtype(const char* name, nb::handle array) {
   throw nb::type_error((std::string(name) + " has dtype " + describe(array, "dtype") +
                         "; expected float32, float16 or bfloat16")

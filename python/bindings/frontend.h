@@ -7,11 +7,13 @@
 
 #include <string>
 
+#include "core/shape.h"
 #include "plait/plait.hpp"
 
 namespace plait::python {
 
 namespace nb = nanobind;
+using core::Shape;
 
 enum class Access : uint8_t { kRead, kWrite };
 
@@ -29,10 +31,12 @@ class Frontend {
   virtual ~Frontend() = default;
 
   [[nodiscard]] virtual Borrowed borrow(const char* name, nb::handle array, Access access) const = 0;
-  [[nodiscard]] virtual nb::object empty(const nb::tuple& shape, plait_dtype dtype) const = 0;
+  [[nodiscard]] virtual nb::object empty(const Shape& shape, plait_dtype dtype) const = 0;
   // Leaves `run` null for Plait's own pool.
   [[nodiscard]] virtual plait_executor executor() const = 0;
 };
+
+nb::tuple to_tuple(const Shape& shape);
 
 // Checks what the C interface has no way to express: other types, other devices, too many axes.
 plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor);

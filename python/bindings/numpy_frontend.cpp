@@ -46,8 +46,8 @@ class NumpyFrontend final : public Frontend {
     return borrowed;
   }
 
-  [[nodiscard]] nb::object empty(const nb::tuple& shape, plait_dtype dtype) const override {
-    return empty_(shape, dtypes_[dtype]);
+  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype) const override {
+    return empty_(to_tuple(shape), dtypes_[dtype]);
   }
 
   [[nodiscard]] plait_executor executor() const override { return {}; }

@@ -22,25 +22,39 @@ struct ExchangeApi {
   int (*view_from_python)(void* object, nb::dlpack::dltensor* out);
 };
 
-template <class Function>
-void find_symbol(void* library, const char* name, Function*& function) {
-  function = library == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(library, name));
-  if (function == nullptr) {
-    throw nb::import_error(
-        (std::string("plait.torch needs torch 2.10 or later: there is no ") + name).c_str());
+// The part of torch's stable C interface that we use. Each function returns 0 on success.
+struct StableApi {
+  explicit StableApi(const std::string& path) {
+    void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    const auto find = [&]<class Function>(const char* name, Function*& function) {
+      if (library != nullptr) function = reinterpret_cast<Function*>(dlsym(library, name));
+      return function != nullptr;
+    };
+    if (!find("torch_parallel_for", parallel_for) || !find("torch_get_num_threads", num_threads) ||
+        !find("aoti_torch_empty_strided", empty_strided) ||
+        !find("aoti_torch_delete_tensor_object", release)) {
+      throw nb::import_error("plait.torch needs torch 2.10 or later");
+    }
+    find("torch_tensor_to_pyobject", to_python);
   }
-}
+
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, plait_task, void*) = nullptr;
+  int32_t (*num_threads)(uint32_t* threads) = nullptr;
+  int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
+                           int32_t device, int32_t device_index, void** tensor) = nullptr;
+  int32_t (*release)(void* tensor) = nullptr;
+  int32_t (*to_python)(void* tensor, void* type, void** object) = nullptr;  // from torch 2.14
+};
 
 class TorchFrontend final : public Frontend {
  public:
-  TorchFrontend() {
-    const nb::module_ torch = nb::module_::import_("torch");
-    const auto path = nb::cast<std::string>(torch.attr("_C").attr("__file__"));
-    void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-    find_symbol(library, "torch_parallel_for", parallel_for_);
-    find_symbol(library, "torch_get_num_threads", get_num_threads_);
+  TorchFrontend() : TorchFrontend(nb::module_::import_("torch")) {}
 
+  explicit TorchFrontend(const nb::module_& torch)
+      : stable_(nb::cast<std::string>(torch.attr("_C").attr("__file__"))) {
     tensor_type_ = torch.attr("Tensor");
+    parameter_type_ = torch.attr("nn").attr("Parameter");
+    is_neg_ = tensor_type_.attr("is_neg");
     const auto table = nb::cast<nb::capsule>(tensor_type_.attr("__dlpack_c_exchange_api__"));
     exchange_ = static_cast<const ExchangeApi*>(table.data());
     while (exchange_ != nullptr && exchange_->major != 1) exchange_ = exchange_->older;
@@ -48,7 +62,7 @@ class TorchFrontend final : public Frontend {
       throw nb::import_error("this torch does not offer version 1 of DLPack's C exchange API");
     }
 
-    // new_empty is quicker to parse than torch.empty, and ignores the default device.
+    // Unlike torch.empty, new_empty ignores the default device.
     const auto maker = [&](const char* dtype) -> nb::object {
       return torch.attr("empty")(0, nb::arg("dtype") = torch.attr(dtype), nb::arg("device") = "cpu")
           .attr("new_empty");
@@ -58,7 +72,7 @@ class TorchFrontend final : public Frontend {
 
   [[nodiscard]] Borrowed borrow(const char* name, nb::handle array,
                                 Access /*access*/) const override {
-    if (PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) == 0) {
+    if (!is_tensor(array)) {
       refuse_object(name, array, "a torch.Tensor");
     }
     nb::dlpack::dltensor tensor;
@@ -71,33 +85,69 @@ class TorchFrontend final : public Frontend {
     return {from_dlpack(name, array, tensor), nb::borrow(array)};
   }
 
-  [[nodiscard]] nb::object empty(const nb::tuple& shape, plait_dtype dtype) const override {
-    return new_empty_[dtype](shape);
+  // Through Python, one token's four results would take a fifth of the whole call.
+  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype) const override {
+    constexpr std::array kScalarTypes = {0, 6, 5, 15};  // torch's numbers for ours
+    Shape strides = shape;
+    for (int64_t axis = shape.size() - 1, stride = 1; axis >= 0; --axis) {
+      strides[static_cast<int>(axis)] = stride;
+      stride *= std::max<int64_t>(shape[static_cast<int>(axis)], 1);
+    }
+    void* tensor = nullptr;
+    void* object = nullptr;
+    if (stable_.to_python != nullptr &&
+        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(), kScalarTypes[dtype], 0,
+                              0, &tensor) == 0) {
+      stable_.to_python(tensor, nullptr, &object);
+      stable_.release(tensor);
+    }
+    // Python's route also turns a failure into the exception that torch's users expect.
+    return object != nullptr ? nb::steal(static_cast<PyObject*>(object))
+                             : new_empty_[dtype](to_tuple(shape));
   }
 
   // Two spinning pools on the same cores would ruin both.
   [[nodiscard]] plait_executor executor() const override {
     uint32_t threads = 1;
-    get_num_threads_(&threads);
+    stable_.num_threads(&threads);
     const auto run = [](void* self, int64_t count, plait_task task, void* argument) {
-      return static_cast<const TorchFrontend*>(self)->parallel_for_(0, count, 1, task, argument);
+      return static_cast<const TorchFrontend*>(self)->stable_.parallel_for(0, count, 1, task, argument);
     };
     return {sizeof(plait_executor), run, const_cast<TorchFrontend*>(this),
             static_cast<int32_t>(std::clamp<uint32_t>(threads, 1, PLAIT_MAX_THREADS))};
   }
 
+ // Whether every tensor among `arguments` is an ordinary one that needs no gradient, and the first
+  // is on the CPU. The kernels refuse any later one that is not.
+  [[nodiscard]] bool are_plain(const nb::tuple& arguments, bool recording) const {
+    const auto holds = [](const nb::object& answer) { return answer.is(Py_True); };
+    return std::all_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
+      if (!is_tensor(value)) return true;
+      return (value.type().is(tensor_type_) || value.type().is(parameter_type_)) &&
+             !(recording && holds(value.attr(requires_grad_))) &&
+             !holds(is_neg_(value));
+    }) && (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)));
+  }
+
  private:
-  int32_t (*parallel_for_)(int64_t begin, int64_t end, int64_t grain, plait_task, void*) = nullptr;
-  int32_t (*get_num_threads_)(uint32_t* threads) = nullptr;
+  [[nodiscard]] bool is_tensor(nb::handle value) const {
+    return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+  }
+
+  StableApi stable_;
   const ExchangeApi* exchange_ = nullptr;
   nb::object tensor_type_;
+  nb::object parameter_type_;
+  nb::object is_neg_;
+  nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+  nb::object is_cpu_ = nb::steal(PyUnicode_InternFromString("is_cpu"));
   std::array<nb::object, 4> new_empty_;
 };
 
 }  // namespace
 
 void bind_torch_frontend(nb::module_& module) {
-  nb::class_<TorchFrontend, Frontend>(module, "TorchFrontend").def(nb::init<>());
+  nb::class_<TorchFrontend, Frontend>(module, "TorchFrontend").def(nb::init<>()).def("are_plain", &TorchFrontend::are_plain);
 }
 
 }  // namespace plait::python

@@ -37,6 +37,7 @@ struct Kernels {
 
   // Probes of the machine's limits. Counts are multiples of 1024, and buffers are aligned.
   float (*probe_read)(const float* data, int64_t count, int64_t ways);
+  // Without `from`, it only writes.
   void (*probe_copy)(const float* from, float* to, int64_t count, int64_t ways, bool bypass_cache);
   float (*probe_arithmetic)(int64_t multiply_adds);
 };

@@ -43,12 +43,13 @@ double bandwidth(plait_limit limit, const core::Executor& executor) {
                       }));
       continue;
     }
-    constexpr int64_t kHalf = kMemoryTasks / 2;
+    const int64_t parts = limit == PLAIT_LIMIT_COPY ? 2 : 1;
     for (const bool bypass_cache : {false, true}) {
-      best = std::max(best, 2 * tasks_per_second(kHalf, executor, [&](int64_t task) {
-                              kernel.probe_copy(part(task), part(kHalf + task), kTaskFloats, ways,
-                                                bypass_cache);
-                            }));
+      const double rate = tasks_per_second(kMemoryTasks / parts, executor, [&](int64_t task) {
+        const float* const from = parts == 2 ? part(kMemoryTasks / 2 + task) : nullptr;
+        kernel.probe_copy(from, part(task), kTaskFloats, ways, bypass_cache);
+      });
+      best = std::max(best, static_cast<double>(parts) * rate);
     }
   }
   return best * task_bytes;

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+from torch import _C, Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.autograd import forward_ad, profiler
 
 from plait import _core
 
@@ -17,26 +18,17 @@ _LIBRARY = torch.library.Library("plait", "DEF")
 Results = tuple[Tensor | None, ...]
 
 
-def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
-    """Whether anything in torch wants to see this call. Going round it saves a third of a token."""
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd._profiler_enabled()
+def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
+    """Whether anything in torch wants to see this call. Going round it matters for one token."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
-    ):
-        return True
-    recording = torch.is_grad_enabled()
-    for value in arguments:
-        kind = type(value)
-        if kind is Tensor or kind is torch.nn.Parameter:
-            if (recording and value.requires_grad) or not value.is_cpu or value.is_neg():
-                return True
-        elif value is not None and issubclass(kind, Tensor):
-            return True
-    return False
+        or not FRONTEND.are_plain(arguments, _C.is_grad_enabled())
+    )
 
 
 class Operator:
@@ -78,11 +70,11 @@ class Operator:
     def __call__(self, *arguments: Any) -> Any:
         """Takes the kernel's arguments, `out` last if it has one."""
         out = arguments[-1] if self._takes_out else None
-        if torch.compiler.is_compiling() or _needs_dispatcher(arguments):
+        if is_dynamo_compiling() or _needs_dispatcher(arguments):
             return self._dispatch(arguments[: len(self._parameters)], out)
         results = self._kernel(*arguments)
         if out is not None:
-            torch.autograd.graph.increment_version(out)
+            _C._increment_version((out,))
         return results
 
     def _dispatch(self, arguments: Sequence[Any], out: Tensor | None) -> Any:
@@ -91,7 +83,7 @@ class Operator:
             return self.op(*arguments)
         rest = self.out_op(*arguments, out)
         if not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(out)
+            _C._increment_version((out,))
         return out if rest is None else (out, *rest)
 
     def _check(self, arguments: Sequence[Any], out: Tensor | None) -> None:

@@ -34,16 +34,16 @@ struct Dots {
 };
 
 template <int kTokens, int kRows, class W>
-PLAIT_INLINE void dot_step(const float* panel, const W* weights, int64_t weights_stride,
+PLAIT_INLINE void dot_step(const float* panel, const W* const (&rows)[kRows], int64_t column,
                            Vec (&sums)[kTokens][kRows]) {
-  Vec row_values[kRows];
+  Vec weights[kRows];
   PLAIT_UNROLL
-  for (int r = 0; r < kRows; ++r) row_values[r] = load(weights + r * weights_stride);
+  for (int r = 0; r < kRows; ++r) weights[r] = load(rows[r] + column);
   PLAIT_UNROLL
   for (int t = 0; t < kTokens; ++t) {
-    const Vec token_values = load(panel + t * kPanelStride);
+    const Vec values = load(panel + t * kPanelStride + column);
     PLAIT_UNROLL
-    for (int r = 0; r < kRows; ++r) sums[t][r] = fma(token_values, row_values[r], sums[t][r]);
+    for (int r = 0; r < kRows; ++r) accumulate(sums[t][r], values, weights[r]);
   }
 }
 
@@ -55,23 +55,33 @@ template <int kTokens, int kRows, class W>
   constexpr int kPieces = kTokens * kRows > 12 ? 3 : kTokens > 1 ? 2 : 0;
   const std::byte* pieces[kPieces + 1];
   for (int p = 0; p < kPieces; ++p) pieces[p] = lookahead.take();
+  const W* rows[kRows];
+  PLAIT_UNROLL
+  for (int r = 0; r < kRows; ++r) rows[r] = dots.weights + r * dots.weights_stride;
+  Vec* const memory = dots.sums;
+  const int64_t stride = dots.sums_stride;
 
   Vec sums[kTokens][kRows];
   PLAIT_UNROLL
   for (int k = 0; k < kTokens * kRows; ++k) {
-    sums[k / kRows][k % kRows] = dots.sums[k / kRows * dots.sums_stride + k % kRows];
+    sums[k / kRows][k % kRows] = memory[k / kRows * stride + k % kRows];
   }
-  for (int64_t step = 0; step < dots.width / kDotStep; ++step) {
-    for (int p = 0; p < kPieces; ++p) prefetch(pieces[p] + step * 64);
+  const float* const end = dots.panel + dots.width / kDotStep * kDotStep;
+  for (const float* panel = dots.panel; panel < end; panel += kDotStep) {
     PLAIT_UNROLL
-    for (int64_t within = 0; within < kDotStep; within += kLanes) {
-      const int64_t column = step * kDotStep + within;
-      dot_step(dots.panel + column, dots.weights + column, dots.weights_stride, sums);
+    for (int64_t column = 0; column < kDotStep; column += kLanes) {
+      dot_step(panel, rows, column, sums);
+    }
+    PLAIT_UNROLL
+    for (int r = 0; r < kRows; ++r) advance(rows[r], kDotStep);
+    for (int p = 0; p < kPieces; ++p) {
+      prefetch(pieces[p]);
+      pieces[p] += 64;
     }
   }
   PLAIT_UNROLL
   for (int k = 0; k < kTokens * kRows; ++k) {
-    dots.sums[k / kRows * dots.sums_stride + k % kRows] = sums[k / kRows][k % kRows];
+    memory[k / kRows * stride + k % kRows] = sums[k / kRows][k % kRows];
   }
 }
 

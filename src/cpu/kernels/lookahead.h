@@ -41,7 +41,4 @@ class Lookahead {
   int taken_ = 0;
 };
 
-// Into the second-level cache, as the first is busy.
-PLAIT_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
-
 }  // namespace plait::cpu::PLAIT_ISA

@@ -41,23 +41,21 @@ void post_without_comb(const PostJob& job, int64_t token, Range columns) {
   });
 }
 
-// Four streams fit in registers.
+// Four streams fit in registers. `out` is where the first of `columns` goes.
 template <class T, class Y, bool kHasY>
-void post_four_streams(const PostJob& job, int64_t token, Range columns) {
+void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out,
+                        int64_t out_stride) {
   constexpr int kStreams = 4;
-  const Y* const y = job.y.at<Y>(token);
-  const T* const x = job.x.at<T>(token);
-  T* const out = job.out.at<T>(token);
+  const Y* const y = kHasY ? job.y.at<Y>(token) + columns.begin : nullptr;
+  const T* const x = job.x.at<T>(token) + columns.begin;
   const int64_t x_stride = job.x.stream_stride;
-  const int64_t out_stride = job.out.stream_stride;
   Vec post[kStreams] = {};
   Vec comb[kStreams][kStreams];
   for (int i = 0; i < kStreams; ++i) {
     if constexpr (kHasY) post[i] = splat(job.post.at(token)[i]);
     for (int j = 0; j < kStreams; ++j) comb[i][j] = splat(job.comb.at(token, i)[j]);
   }
-  const bool bypass_cache = job.bypass_cache && out_stride % kPairLanes == 0;
-  map_columns<Y>(columns, out, bypass_cache, [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+  const auto body = [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
     Pair sums[kStreams];
     PLAIT_UNROLL
     for (int i = 0; i < kStreams; ++i) {
@@ -74,11 +72,49 @@ void post_four_streams(const PostJob& job, int64_t token, Range columns) {
     }
     PLAIT_UNROLL
     for (int j = 0; j < kStreams; ++j) access.write(out + j * out_stride + column, sums[j]);
-  });
+  };
+  map_columns<Y>({0, length(columns)}, out, false, body);
 }
 
 // Padded, so that the streams' copies fall into different cache sets.
-inline constexpr int64_t kStripStride = kStrip + 16;
+inline constexpr int64_t kStripStride = kStrip + 32;
+
+// Copies past the cache. Reads would stand still meanwhile, so it fetches as much from `upcoming`.
+template <class T>
+void write_past_cache(const T* from, T* to, int64_t count, const T* upcoming) {
+  constexpr int64_t kStep = 32 * sizeof(float) / sizeof(T);
+  const int64_t head = core::smaller(count, -reinterpret_cast<uintptr_t>(to) % 64 / sizeof(T));
+  std::memcpy(to, from, head * sizeof(T));
+  int64_t at = head;
+  for (; at + kStep <= count; at += kStep) {
+    prefetch(upcoming + at);
+    prefetch(upcoming + at + kStep / 2);
+    for (int64_t k = 0; k < 32; k += kPairLanes) {
+      const Pair bits = Whole{}.read(reinterpret_cast<const float*>(from + at) + k);
+      Whole<true>{}.write(reinterpret_cast<float*>(to + at) + k, bits);
+    }
+  }
+  std::memcpy(to + at, from + at, (count - at) * sizeof(T));
+}
+
+template <class T, class Y, bool kHasY>
+void post_four_streams(const PostJob& job, int64_t token, Range columns, float* scratch) {
+  T* const out = job.out.at<T>(token);
+  const int64_t stride = job.out.stream_stride;
+  if (!job.bypass_cache) {
+    blend_four_streams<T, Y, kHasY>(job, token, columns, out + columns.begin, stride);
+    return;
+  }
+  // Four streams of part-written lines would overwhelm the write-combining buffers.
+  T* const staged = reinterpret_cast<T*>(scratch);
+  for_each_strip(columns, out, [&](Range strip) {
+    blend_four_streams<T, Y, kHasY>(job, token, strip, staged, kStripStride);
+    for (int64_t j = 0; j < 4; ++j) {
+      write_past_cache(staged + j * kStripStride, out + j * stride + strip.begin, length(strip),
+                       job.x.at<T>(token, j) + strip.end);
+    }
+  });
+}
 
 // Any other number waits in scratch memory, a strip at a time.
 template <class T, class Y, bool kHasY>
@@ -117,7 +153,7 @@ void post_tokens(const PostJob& job, Range tokens, Range columns, float* scratch
     } else if (job.comb.data == nullptr) {
       post_without_comb<T, Y, true>(job, token, columns);
     } else if (job.streams == 4) {
-      post_four_streams<T, Y, kHasY>(job, token, columns);
+      post_four_streams<T, Y, kHasY>(job, token, columns, scratch);
     } else {
       post_any_streams<T, Y, kHasY>(job, token, columns, scratch);
     }

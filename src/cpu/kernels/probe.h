@@ -29,7 +29,7 @@ inline void probe_copy(const float* from, float* to, int64_t count, int64_t ways
       for (int64_t way = 0; way < ways; ++way) {
         const int64_t first = way * (count / ways) + at;
         for (int64_t k = first; k < first + kProbeStep; k += kPairLanes) {
-          access.write(to + k, access.read(from + k));
+          access.write(to + k, from == nullptr ? Pair{splat(1), splat(2)} : access.read(from + k));
         }
       }
     }

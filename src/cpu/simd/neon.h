@@ -18,6 +18,7 @@ inline constexpr int kTileRows = 6;
 
 PLAIT_INLINE Vec splat(float value) { return vdupq_n_f32(value); }
 PLAIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+PLAIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 PLAIT_INLINE Vec add_neighbours(Vec a, Vec b) { return vpaddq_f32(a, b); }
 
 PLAIT_INLINE Vec load(const float* from) { return vld1q_f32(from); }

@@ -17,6 +17,7 @@ inline constexpr int kTileRows = 3;
 
 PLAIT_INLINE Vec splat(float value) { return Vec{value, value, value, value}; }
 PLAIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+PLAIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 PLAIT_INLINE Vec add_neighbours(Vec a, Vec b) {
   return Vec{a[0], a[2], b[0], b[2]} + Vec{a[1], a[3], b[1], b[3]};
 }

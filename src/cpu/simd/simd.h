@@ -3,6 +3,8 @@
 //   Vec, Pair                 fp32 lanes with the usual operators, and two of those side by side
 //   kTileTokens, kTileRows    the projection's register tile
 //   splat, fma                the compiler never fuses a multiply and an add by itself
+//   accumulate(sum, a, b)     an fma into the register of `sum`. Left a choice of forms, x86
+//                             compilers shuffle a full tile around until it spills
 //   add_neighbours(a, b)      a0+a1, a2+a3, ..., b0+b1, b2+b3, ...
 //   load(T*)                  one Vec from any storage type, at any address
 //   store<bypass>(T*, Pair)   rounds to nearest even; to bypass the cache it must be aligned
@@ -101,6 +103,17 @@ struct Partial {
     std::memcpy(to, padded, count * sizeof(T));
   }
 };
+
+// Into the second-level cache, as the first is busy.
+PLAIT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
+// Steps a pointer where the compiler cannot see it, which would otherwise work out several rows'
+// addresses afresh from one base at every load.
+template <class T>
+PLAIT_INLINE void advance(T*& pointer, int64_t count) {
+  pointer += count;
+  asm("" : "+r"(pointer));
+}
 
 #define PLAIT_INLINE_LAMBDA __attribute__((always_inline))
 #define PLAIT_UNROLL _Pragma("GCC unroll 32")

@@ -32,7 +32,8 @@ def run(options: argparse.Namespace) -> int:
     if not options.json:
         print(f"{report['cpu']}, {report['isa']} kernels, {report['threads']} threads")
         print(
-            f"read {limits['read'] / 1e9:.1f} GB/s, copy {limits['copy'] / 1e9:.1f} GB/s, "
+            f"read {limits['read'] / 1e9:.1f} GB/s, write {limits['write'] / 1e9:.1f} GB/s, "
+            f"copy {limits['copy'] / 1e9:.1f} GB/s, "
             f"fp32 peak {limits['fp32'] / 1e9:.0f} GFLOP/s"
         )
         print(f"beside torch {harness.torch_version}" if harness.torch else "without PyTorch")

@@ -110,9 +110,12 @@ class Harness:
     def values(self, array: Any) -> list[float]:
         return list(self.float64(array).ravel().tolist())
 
-    def floor(self, moved_bytes: int, flops: int, bandwidth: str = "copy") -> float:
+    def floor(self, moved_bytes: int, flops: int, written_bytes: int = 0) -> float:
         """The least time that the machine's limits allow."""
-        return max(moved_bytes / self.limits[bandwidth], flops / self.limits["fp32"])
+        limits = self.limits
+        return max(
+            moved_bytes / limits["copy"], flops / limits["fp32"], written_bytes / limits["write"]
+        )
 
     def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         """Each one's median seconds a call. They take turns, so that noise falls on all alike."""

@@ -81,7 +81,7 @@ def _measure(harness: Harness, shape: Sequence[int], dtype: str) -> list[Row]:
                 "seconds": ours,
                 "seconds_with_out": with_out,
                 "bytes": moved,
-                "floor_seconds": harness.floor(moved, flops),
+                "floor_seconds": harness.floor(moved, flops, out.nbytes),
                 "torch_seconds": times,
                 "error": _error(harness, operator, data, h, out),
             }
@@ -131,4 +131,7 @@ def show(rows: list[Row]) -> None:
     print("\nStatic mHC\n")
     headers = ["", "type", "B S D N", "time", "with out=", "GB/s", "of limit"]
     print_table([*headers, "over einsum", "over torch's best", "error"], map(line, rows), labels=3)
-    print("\nGB/s and the share of copy bandwidth are with out=. Data in cache can pass 100%.")
+    print(
+        "\nGB/s and the share of the limit are with out=. The limit is copy bandwidth, or write"
+        " bandwidth where\nthat binds first, as it can for post. Data in cache can pass 100%."
+    )
