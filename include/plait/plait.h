@@ -209,10 +209,10 @@ typedef struct plait_cpu_info {
 PLAIT_API plait_status plait_get_cpu_info(plait_cpu_info* info);
 
 typedef PLAIT_ENUM(plait_limit){
-    PLAIT_LIMIT_READ = 0, /* bytes a second, beyond the caches */
+    PLAIT_LIMIT_READ = 0,  /* bytes a second, beyond the caches */
     PLAIT_LIMIT_WRITE = 1, /* likewise */
-    PLAIT_LIMIT_COPY = 2, /* bytes read and written a second, beyond the caches */
-    PLAIT_LIMIT_FP32 = 3, /* floating-point operations a second, a multiply-add being two */
+    PLAIT_LIMIT_COPY = 2,  /* bytes read and written a second, beyond the caches */
+    PLAIT_LIMIT_FP32 = 3,  /* floating-point operations a second, a multiply-add being two */
 } plait_limit;
 
 /* Measures one of the machine's limits on the context's threads, in under a second or so. */

@@ -13,8 +13,9 @@ Result Call::result(const MaybeShape& shape, plait_dtype dtype, nb::handle out) 
   double bytes = static_cast<double>(core::size_of(dtype));
   for (const int64_t size : *shape) bytes *= static_cast<double>(size);
   if (bytes > 0x1p47) {
-    throw nb::value_error(
-        nb::str("a result of shape {} overflows the address space").format(to_tuple(*shape)).c_str());
+    throw nb::value_error(nb::str("a result of shape {} overflows the address space")
+                              .format(to_tuple(*shape))
+                              .c_str());
   }
   nb::object array = frontend_.empty(*shape, dtype);
   const plait_tensor* const tensor = keep(frontend_.borrow("result", array, Access::kWrite));

@@ -30,7 +30,8 @@ class Frontend {
   Frontend& operator=(const Frontend&) = delete;
   virtual ~Frontend() = default;
 
-  [[nodiscard]] virtual Borrowed borrow(const char* name, nb::handle array, Access access) const = 0;
+  [[nodiscard]] virtual Borrowed borrow(const char* name, nb::handle array,
+                                        Access access) const = 0;
   [[nodiscard]] virtual nb::object empty(const Shape& shape, plait_dtype dtype) const = 0;
   // Leaves `run` null for Plait's own pool.
   [[nodiscard]] virtual plait_executor executor() const = 0;

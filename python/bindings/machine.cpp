@@ -21,7 +21,8 @@ nb::dict cpu_info_dict() {
 nb::dict measure_limits(const Frontend& frontend) {
   nb::dict result;
   for (const auto& [name, limit] : {std::pair{"read", PLAIT_LIMIT_READ},
-                                    {"write", PLAIT_LIMIT_WRITE}, {"copy", PLAIT_LIMIT_COPY},
+                                    {"write", PLAIT_LIMIT_WRITE},
+                                    {"copy", PLAIT_LIMIT_COPY},
                                     {"fp32", PLAIT_LIMIT_FP32}}) {
     double rate = 0;
     Call(frontend).run(plait_measure_limit, limit, &rate);

@@ -60,7 +60,8 @@ nb::tuple pre(const Frontend& frontend, handle x, handle fn, handle scale, handl
   return nb::make_tuple(u.array, post.array, comb.array);
 }
 
-nb::object post(const Frontend& frontend, handle y, handle x, handle post, handle comb, handle out) {
+nb::object post(const Frontend& frontend, handle y, handle x, handle post, handle comb,
+                handle out) {
   Call call(frontend);
   const Streams streams(call, "x", x);
   const Result next = call.result(streams.all, streams.tensor->dtype, out);
@@ -69,9 +70,9 @@ nb::object post(const Frontend& frontend, handle y, handle x, handle post, handl
   return next.array;
 }
 
-nb::tuple post_pre(const Frontend& frontend, handle y, handle x, handle post, handle comb, handle fn,
-                   handle scale, handle base, const VariantFields& variant, handle norm_weight,
-                   Epsilon norm_eps, handle out) {
+nb::tuple post_pre(const Frontend& frontend, handle y, handle x, handle post, handle comb,
+                   handle fn, handle scale, handle base, const VariantFields& variant,
+                   handle norm_weight, Epsilon norm_eps, handle out) {
   Call call(frontend);
   const Streams streams(call, "x", x);
   const Params params(call, fn, scale, base, variant, norm_weight, norm_eps);

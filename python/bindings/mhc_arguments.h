@@ -18,8 +18,14 @@ inline plait_variant variant_from(const VariantFields& fields) {
   const auto whole = [&](size_t index) {
     return static_cast<int32_t>(std::max(-2e9, std::min(2e9, fields[index])));
   };
-  return {sizeof(plait_variant), static_cast<plait_comb>(whole(0)),
-          static_cast<plait_head>(whole(1)), whole(2), fields[3], fields[4], fields[5], fields[6]};
+  return {sizeof(plait_variant),
+          static_cast<plait_comb>(whole(0)),
+          static_cast<plait_head>(whole(1)),
+          whole(2),
+          fields[3],
+          fields[4],
+          fields[5],
+          fields[6]};
 }
 
 // The streams [..., n, D], and the shapes that follow from them.

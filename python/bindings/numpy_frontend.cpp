@@ -89,13 +89,12 @@ class NumpyFrontend final : public Frontend {
     if (nb::ndarray<> writable; access == Access::kWrite && !nb::try_cast(array, writable, false)) {
       refuse_to_write(name, "it is read-only");
     }
-    const nb::dlpack::dltensor tensor = {
-        .data = const_cast<void*>(imported.data()),
-        .device = {imported.device_type(), imported.device_id()},
-        .ndim = static_cast<int32_t>(imported.ndim()),
-        .dtype = imported.dtype(),
-        .shape = const_cast<int64_t*>(imported.shape_ptr()),
-        .strides = const_cast<int64_t*>(imported.stride_ptr())};
+    const nb::dlpack::dltensor tensor = {.data = const_cast<void*>(imported.data()),
+                                         .device = {imported.device_type(), imported.device_id()},
+                                         .ndim = static_cast<int32_t>(imported.ndim()),
+                                         .dtype = imported.dtype(),
+                                         .shape = const_cast<int64_t*>(imported.shape_ptr()),
+                                         .strides = const_cast<int64_t*>(imported.stride_ptr())};
     return {from_dlpack(name, array, tensor),
             nb::capsule(new nb::ndarray<nb::ro>(imported), [](void* held) noexcept {
               delete static_cast<nb::ndarray<nb::ro>*>(held);

@@ -40,8 +40,9 @@ struct StableApi {
 
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, plait_task, void*) = nullptr;
   int32_t (*num_threads)(uint32_t* threads) = nullptr;
-  int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
-                           int32_t device, int32_t device_index, void** tensor) = nullptr;
+  int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides,
+                           int32_t dtype, int32_t device, int32_t device_index,
+                           void** tensor) = nullptr;
   int32_t (*release)(void* tensor) = nullptr;
   int32_t (*to_python)(void* tensor, void* type, void** object) = nullptr;  // from torch 2.14
 };
@@ -77,10 +78,9 @@ class TorchFrontend final : public Frontend {
     }
     nb::dlpack::dltensor tensor;
     if (exchange_->view_from_python(array.ptr(), &tensor) != 0) {
-      nb::python_error cause;
-      nb::raise_from(cause, PyExc_ValueError,
-                     "%s has layout %s on device %s; expected a dense tensor on the CPU", name,
-                     nb::str(array.attr("layout")).c_str(), nb::str(array.attr("device")).c_str());
+      PyErr_Clear();  // torch's message names no argument
+      const char* const format = "{0} has layout {1.layout} on device {1.device}; expected {2}";
+      throw nb::value_error(nb::str(format).format(name, array, "a dense CPU tensor").c_str());
     }
     return {from_dlpack(name, array, tensor), nb::borrow(array)};
   }
@@ -111,27 +111,31 @@ class TorchFrontend final : public Frontend {
     uint32_t threads = 1;
     stable_.num_threads(&threads);
     const auto run = [](void* self, int64_t count, plait_task task, void* argument) {
-      return static_cast<const TorchFrontend*>(self)->stable_.parallel_for(0, count, 1, task, argument);
+      return static_cast<const TorchFrontend*>(self)->stable_.parallel_for(0, count, 1, task,
+                                                                           argument);
     };
     return {sizeof(plait_executor), run, const_cast<TorchFrontend*>(this),
             static_cast<int32_t>(std::clamp<uint32_t>(threads, 1, PLAIT_MAX_THREADS))};
   }
 
- // Whether every tensor among `arguments` is an ordinary one that needs no gradient, and the first
+  // Whether every tensor among `arguments` is an ordinary one that needs no gradient, and the first
   // is on the CPU. The kernels refuse any later one that is not.
   [[nodiscard]] bool are_plain(const nb::tuple& arguments, bool recording) const {
     const auto holds = [](const nb::object& answer) { return answer.is(Py_True); };
-    return std::all_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
-      if (!is_tensor(value)) return true;
-      return (value.type().is(tensor_type_) || value.type().is(parameter_type_)) &&
-             !(recording && holds(value.attr(requires_grad_))) &&
-             !holds(is_neg_(value));
-    }) && (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)));
+    return std::all_of(
+               arguments.begin(), arguments.end(),
+               [&](nb::handle value) {
+                 if (!is_tensor(value)) return true;
+                 return (value.type().is(tensor_type_) || value.type().is(parameter_type_)) &&
+                        !(recording && holds(value.attr(requires_grad_))) && !holds(is_neg_(value));
+               }) &&
+           (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)));
   }
 
  private:
   [[nodiscard]] bool is_tensor(nb::handle value) const {
-    return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+    return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) !=
+           0;
   }
 
   StableApi stable_;
@@ -147,7 +151,9 @@ class TorchFrontend final : public Frontend {
 }  // namespace
 
 void bind_torch_frontend(nb::module_& module) {
-  nb::class_<TorchFrontend, Frontend>(module, "TorchFrontend").def(nb::init<>()).def("are_plain", &TorchFrontend::are_plain);
+  nb::class_<TorchFrontend, Frontend>(module, "TorchFrontend")
+      .def(nb::init<>())
+      .def("are_plain", &TorchFrontend::are_plain);
 }
 
 }  // namespace plait::python

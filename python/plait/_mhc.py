@@ -58,7 +58,7 @@ def mhc_pre(
 ) -> tuple[Array, Array, Array | None]:
     """Returns a sublayer's input u, and the post and comb that `mhc_post` needs after it.
 
-    With `norm_weight`, u is RMS-normalised and scaled; `norm_eps` defaults to the variant's rms_eps.
+    With `norm_weight`, u is RMS-normalised and scaled. `norm_eps` defaults to rms_eps.
     """
     return FRONTEND.mhc_pre(
         x, unwrap(fn), scale, base, fields_of(variant), norm_weight, epsilon_of(norm_eps)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
 
 from plait import _core
 

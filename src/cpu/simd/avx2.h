@@ -18,7 +18,9 @@ inline constexpr int kTileRows = 3;
 
 PLAIT_INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
 PLAIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-PLAIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) { asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)); }
+PLAIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
 
 // Instructions that work within 128-bit halves leave the quarters as a0 b0 a1 b1.
 PLAIT_INLINE __m256i order_quarters(__m256i mixed) { return _mm256_permute4x64_epi64(mixed, 0xd8); }

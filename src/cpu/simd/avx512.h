@@ -19,7 +19,9 @@ inline constexpr int kTileRows = 6;
 
 PLAIT_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
 PLAIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-PLAIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) { asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+PLAIT_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
 
 PLAIT_INLINE Vec add_neighbours(Vec a, Vec b) {
   const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);

@@ -1,4 +1,4 @@
-"""What the benchmark suites share: the library under test, data, timing and the machine's limits."""
+"""What the benchmark suites share: the library under test, data, timing and the limits."""
 
 from __future__ import annotations
 

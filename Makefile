@@ -1,0 +1,71 @@
+# `make demo` and `make test` set up all that they need, in the active Python environment or else
+# in .venv. Set PYTHON to choose the interpreter that makes .venv.
+
+PYTHON ?= python3
+ENV := $(or $(VIRTUAL_ENV),$(CONDA_PREFIX),$(CURDIR)/.venv)
+BIN := $(ENV)/bin
+export PATH := $(BIN):$(PATH)
+
+BUILD := build/python
+SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '*.hpp' \
+                                                       -o -name '*.c' -o -name '*.cpp')
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+INSTALL := $(BIN)/python -m pip install --quiet
+# Tests that depend on the kernels, and so run on every instruction-set level.
+KERNEL_TESTS := tests/python/kernels
+
+.PHONY: demo test develop lint format test-native test-arm test-python clean
+.NOTPARALLEL:
+
+demo: $(BIN)/python
+	$(INSTALL) .
+	$(BIN)/plait info
+	$(BIN)/plait check
+	$(BIN)/plait bench mhc --dim 4096
+
+test: develop lint test-native test-arm test-python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(ENV)
+
+# An editable install, whose build folder also holds the C++ tests and the compilation database.
+develop: $(BIN)/python
+	$(INSTALL) --upgrade pip
+	$(INSTALL) cmake ninja 'nanobind>=3.0' 'scikit-build-core>=1.0'
+	$(INSTALL) --no-build-isolation --editable '.[test]' -Cbuild-dir=$(BUILD) \
+	    -Ccmake.define.PLAIT_TESTS=ON -Ccmake.define.PLAIT_WERROR=ON \
+	    -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+lint:
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/ruff check --quiet
+	$(BIN)/mypy
+	@echo clang-tidy; printf '%s\n' $(filter %.c %.cpp,$(SOURCES)) | \
+	    xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+
+format:
+	@$(BIN)/clang-format -i $(SOURCES)
+	$(BIN)/ruff check --quiet --fix-only
+	$(BIN)/ruff format --quiet
+
+test-native:
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
+
+test-arm:
+ifeq ($(and $(shell command -v aarch64-linux-gnu-g++),$(shell command -v qemu-aarch64)),)
+	@echo "skipped: the NEON tests need aarch64-linux-gnu-g++ and qemu-aarch64"
+else
+	$(BIN)/cmake --preset aarch64 --log-level=WARNING
+	$(BIN)/cmake --build --preset aarch64 -- --quiet
+	$(BIN)/clang-tidy --quiet -p build/aarch64 src/cpu/kernels/table.cpp
+	$(BIN)/ctest --preset aarch64 -j $(JOBS)
+endif
+
+test-python:
+	for level in $$($(BIN)/python -c 'import plait; print(*plait._core.cpu_info()["levels"][:-1])'); \
+	do PLAIT_ISA=$$level $(BIN)/python -m pytest -q $(KERNEL_TESTS) || exit; done
+	$(BIN)/python -m pytest -q
+
+clean:
+	rm -rf build

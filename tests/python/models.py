@@ -1,0 +1,90 @@
+"""transformers' own mHC models, tiny, with random weights and unusual mHC settings."""
+
+import torch
+import transformers
+
+LAYERS = 3
+FAMILIES = ["deepseek_v4", "glm5", "hy4"]
+
+_COMMON = {
+    "vocab_size": 96,
+    "hidden_size": 48,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 2,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "q_lora_rank": 16,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "index_topk": 32,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    # Far from the defaults, so that a setting that `patch` failed to read would show.
+    "hc_eps": 1e-2,
+    "rms_norm_eps": 1e-2,
+}
+_LATENT = {
+    "intermediate_size": 32,
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+}
+
+
+def _build(family):
+    if family == "deepseek_v4":
+        config = transformers.DeepseekV4Config(
+            **_COMMON,
+            head_dim=32,
+            o_groups=2,
+            o_lora_rank=16,
+            hc_sinkhorn_iters=3,
+            mlp_layer_types=["hash_moe", "moe", "moe"],
+        )
+        return transformers.DeepseekV4ForCausalLM(config)
+    if family == "hy4":
+        config = transformers.HYV4Config(**_COMMON, **_LATENT, qk_rope_head_dim=8, hc_magnitude=1.5)
+        return transformers.HYV4ForCausalLM(config)
+    text = {
+        **_COMMON,
+        **_LATENT,
+        "linear_head_dim": 16,
+        "linear_num_heads": 2,
+        "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+        "hc_sinkhorn_iters": 3,
+    }
+    vision = {
+        "depth": 1,
+        "hidden_size": 16,
+        "num_heads": 2,
+        "intermediate_size": 16,
+        "out_hidden_size": 48,
+        "projection_intermediate_size": 16,
+    }
+    config = transformers.Glm5NextConfig(text_config=text, vision_config=vision)
+    return transformers.Glm5NextForConditionalGeneration(config)
+
+
+def tiny_model(family):
+    model = _build(family).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith(("scale", "layernorm.weight")):
+                parameter.uniform_(0.5, 1.5)
+            elif name.endswith("base"):
+                parameter.normal_()
+            elif name.endswith("fn"):
+                parameter.normal_(std=parameter.shape[1] ** -0.5)
+    return model
+
+
+def layers_of(model):
+    return getattr(model.model, "language_model", model.model).layers
+
+
+def token_ids():
+    return torch.randint(3, 96, (2, 9), generator=torch.Generator().manual_seed(1))

@@ -1,0 +1,99 @@
+"""The `plait` command, and the programs that are built with its flags."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+CLIENTS = ROOT.parent / "shared" / "clients"
+
+
+def run(*command, status=0, **environment):
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout if status == 0 else done.stderr
+
+
+def plait(arguments, **options):
+    return run(sys.executable, "-m", "plait", *arguments.split(), **options)
+
+
+def test_info_follows_the_environment():
+    info = json.loads(plait("info --json", PLAIT_ISA="Portable", PLAIT_NUM_THREADS="3"))
+    assert (info["isa"], info["threads"]) == ("portable", 3)
+    assert f"kernels   {info['levels'][-1]} " in plait("info", PLAIT_ISA="amx")
+
+
+@pytest.mark.parametrize(("name", "value"), [("PLAIT_ISA", "sse9"), ("PLAIT_NUM_THREADS", "2x")])
+def test_a_bad_setting_is_named(name, value):
+    assert f"{name} is '{value}'" in plait("info", status=1, **{name: value})
+
+
+def test_check():
+    report = json.loads(plait("check --json"))
+    assert report["failed"] == 0
+    assert {"mhc_post_pre", "static_res"} <= {case["subject"] for case in report["cases"]}
+    assert plait("check").endswith(f"{len(report['cases'])} passed, 0 failed\n")
+
+
+SMALL = "--seconds 0.01 --tokens 1 --dim 64 --shape 2 3 16 4 --dtype bf16"
+
+
+def test_bench_beside_torch():
+    report = json.loads(plait(f"bench {SMALL} --json"))
+    fused = next(row for row in report["mhc"] if row["call"] == "post_pre")
+    assert fused["torch_compile_seconds"] > 0
+    assert 0 < fused["u_error"] < 2**-8
+    assert fused["weights_error"] < 5e-5
+    assert [row["operator"] for row in report["static"]] == ["pre", "post", "res"]
+    assert all(
+        row["error"] < 2**-8 and "einsum" in row["torch_seconds"] for row in report["static"]
+    )
+
+
+def test_bench_without_torch():
+    text = plait(f"bench {SMALL} --no-torch")
+    assert all(words in text for words in ("without PyTorch", "post_pre cold", "Static mHC"))
+
+
+def test_bench_refuses_what_cannot_fit():
+    assert "16000000 tokens" in plait("bench mhc --no-torch --tokens 16000000", status=1)
+    assert "0 is not above 0" in plait("bench mhc --tokens 0", status=2)
+
+
+def test_config_builds_a_c_program(tmp_path):
+    flags = shlex.split(plait("config --cflags --libs"))
+    run("cc", ROOT / "examples" / "sublayer.c", *flags, "-o", tmp_path / "program")
+    assert run(tmp_path / "program") == "x[0][1][0] = 3.000\n"
+    assert "--cflags" in plait("config", status=1)
+
+
+def test_config_leads_cmake_to_the_package(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(user C)\nfind_package(plait 0.1 REQUIRED)\n"
+        f'add_executable(program "{ROOT}/examples/sublayer.c")\n'
+        "target_link_libraries(program plait::plait)\n"
+    )
+    folder = plait("config --cmake-dir").strip()
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-Dplait_DIR={folder}")
+    run("cmake", "--build", tmp_path / "build")
+    assert run(tmp_path / "build" / "program") == "x[0][1][0] = 3.000\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("pre_edge_cases", "ALL PASS"), ("post_sweep", "Sweep Complete")]
+)
+def test_programs_written_for_the_ascend_runtime(name, words, tmp_path):
+    source = CLIENTS / f"{name}.cpp"
+    if not source.exists():
+        pytest.skip(f"{source} is someone else's program, and is not here")
+    flags = shlex.split(plait("config --acl --cflags --libs"))
+    run("g++", "-O2", source, *flags, "-o", tmp_path / name)
+    assert words in run(tmp_path / name)

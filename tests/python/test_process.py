@@ -1,0 +1,84 @@
+"""How the library behaves in a process: imports, threads, forks and memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import plait
+import pytest
+import torch
+from support import make_inputs, make_params, run_python, to_numpy
+
+
+def test_plait_never_imports_torch():
+    assert run_python("import plait, plait.cli, sys; print('torch' in sys.modules)") == "False\n"
+
+
+def test_any_dlpack_array_is_accepted():
+    x, h = torch.randn(4, 6).bfloat16(), torch.randn(4, 4)
+    expected = plait.static_res(to_numpy(x), to_numpy(h))
+    np.testing.assert_array_equal(plait.static_res(x, h), expected)
+    assert plait.static_res(x, h, out=x) is x
+    np.testing.assert_array_equal(to_numpy(x), expected)
+
+
+def test_the_default_variant_is_deepseeks():
+    assert plait.Variant() == plait.Variant.named("deepseek_v4")
+
+
+def test_prepared_weights_are_a_snapshot_and_plain_ones_are_never_cached():
+    x, (fn, *rest) = torch.randn(4, 64).numpy(), map(to_numpy, make_params(4, 64))
+    prepared, before = plait.prepare(fn), plait.mhc_pre(x, fn, *rest)[0]
+    fn *= -1
+    np.testing.assert_array_equal(plait.mhc_pre(x, prepared, *rest)[0], before)
+    after = plait.mhc_pre(x, fn, *rest)[0]
+    np.testing.assert_array_equal(after, plait.mhc_pre(x, fn.copy(), *rest)[0])
+    assert (after != before).any()
+
+
+def test_calls_from_many_threads():
+    arguments = [to_numpy(t) for t in (*make_inputs([9], 4, 2048), *make_params(4, 2048))]
+    expected = plait.mhc_post_pre(*arguments)[1].tobytes()
+    with ThreadPoolExecutor(6) as pool:
+        results = pool.map(lambda _: plait.mhc_post_pre(*arguments)[1].tobytes(), range(200))
+    assert set(results) == {expected}
+
+
+def test_the_pool_survives_fork():
+    source = """
+        import os, numpy as np, plait
+        call = lambda: plait.static_pre(np.ones((4, 1 << 18), "f4"), np.ones(4, "f4")).min()
+        call()
+        if os.fork() == 0:
+            os._exit(int(call()) + 10 * (len(os.listdir("/proc/self/task")) >= 3))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(source, PLAIT_NUM_THREADS="3") == "14\n"
+
+
+def test_threads_follow_affinity():
+    source = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import plait
+        print(plait.get_num_threads())
+    """
+    assert run_python(source, PLAIT_NUM_THREADS="") == "1\n"
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_scratch_memory_does_not_grow_with_the_tokens(step):
+    source = f"""
+        import resource, numpy as np, plait
+        def call(tokens):
+            x = np.broadcast_to(np.ones((4, 1024 * {step}), "f4")[:, ::{step}], (tokens, 4, 1024))
+            if {step} == 2:  # every token its own, so that each must be staged
+                memory = np.ones(8192 + tokens, "f4")
+                x = np.lib.stride_tricks.as_strided(memory, x.shape, (4, 8192, 8))
+            plait.mhc_weights(x, np.ones((8, 4096), "f4"), np.ones(2, "f4"), np.ones(8, "f4"),
+                              variant="hy4")
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        few = call(1000)
+        print(call(50000) - few)
+    """
+    results_and_slack_kib = 50000 * 36 // 1024 + 1024  # 128 bytes of scratch a token would show
+    assert int(run_python(source, PLAIT_NUM_THREADS="2")) < results_and_slack_kib

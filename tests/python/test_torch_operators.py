@@ -1,0 +1,121 @@
+"""The operators as citizens of torch."""
+
+import plait.torch as pt
+import pytest
+import torch
+from plait._variant import fields_of
+from support import as_tuple, assert_same_bits, make_inputs, make_params
+from torch.autograd import forward_ad
+
+
+def schema_arguments(name, variant):
+    y, x, post, comb = inputs = make_inputs([2, 3], 4, 24, torch.float32, variant)
+    params = (*make_params(4, 24, variant), list(fields_of(variant)))
+    head = [None] * 3 if variant == "glm5" else make_params(4, 24, head=True)
+    norm = (torch.randn(24), 1e-3)
+    return {
+        "static_pre": (x, torch.randn(2)),
+        "static_post": (y, torch.randn(3)),
+        "static_res": (x, torch.randn(2, 2)),
+        "mhc_weights": (x, *params),
+        "mhc_mix": (x, post),
+        "mhc_pre": (x, *params, *norm),
+        "mhc_post": inputs,
+        "mhc_post_pre": (*inputs, *params, *norm),
+        "mhc_head": (x, *head, params[-1], *norm),
+        "sinkhorn": (comb, params[-1]),
+    }[name]
+
+
+WITH_OUT = ["static_pre", "static_post", "static_res", "mhc_post", "mhc_post_pre"]
+NAMES = [*WITH_OUT, "mhc_weights", "mhc_mix", "mhc_pre", "mhc_head", "sinkhorn"]
+CASES = [(name, "deepseek_v4") for name in NAMES] + [("mhc_post_pre", "hy4"), ("mhc_head", "glm5")]
+
+
+@pytest.mark.parametrize(("name", "variant"), CASES)
+def test_opcheck(name, variant):
+    operator, arguments = getattr(torch.ops.plait, name).default, schema_arguments(name, variant)
+    torch.library.opcheck(operator, arguments)
+    if name in WITH_OUT:
+        out = torch.empty_like(as_tuple(operator(*arguments))[0])
+        torch.library.opcheck(getattr(torch.ops.plait, f"{name}_out").default, (*arguments, out))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_every_operator_compiles_whole_with_the_same_bits(dynamic):
+    params, hy4, head = make_params(4, 24), make_params(4, 24, "hy4"), make_params(4, 24, head=True)
+    prepared, weight, h = pt.prepare(params[0]), torch.randn(24), torch.randn(2, 2)
+
+    def chain(y, x, post, comb):
+        variant = pt.Variant(iterations=3, post_gain=1.5)
+        x, u, post, comb = pt.mhc_post_pre(
+            y, x, post, comb, prepared, *params[1:], variant=variant, norm_weight=weight
+        )
+        pt.mhc_post(u, x, post, pt.sinkhorn(comb, variant="paper"), out=x)
+        u, post, none = pt.mhc_pre(x, *hy4, variant="hy4", norm_weight=weight, norm_eps=0.1)
+        _, u, post, comb = pt.mhc_post_pre(u, x, post, none, *params, out=x)
+        u = pt.mhc_mix(x, pt.mhc_weights(x, *params)[0])
+        u = pt.static_pre(pt.static_res(pt.static_post(u, h[0]), h), h[1])
+        return u, pt.mhc_head(x, *head), post, comb
+
+    torch.compiler.reset()
+    compiled = torch.compile(chain, fullgraph=True, dynamic=dynamic)
+    for tokens in (3, 5):
+        inputs = make_inputs([tokens], 4, 24)
+        assert_same_bits(compiled(*inputs), chain(*inputs))
+
+
+def test_options_hold_on_every_route():
+    x, params = torch.randn(3, 4, 24), make_params(4, 24)
+    options = {"variant": pt.Variant(post_gain=0.5), "norm_weight": torch.randn(24), "norm_eps": 1}
+    direct = pt.mhc_pre(x, *params, **options)
+    assert direct[1].max() < 0.5
+    with torch.inference_mode():
+        assert_same_bits(pt.mhc_pre(x, *params, **options), direct)
+    with torch.autocast("cpu"):
+        assert_same_bits(pt.mhc_pre(x, *params, **options), direct)
+    with torch.profiler.profile() as profile:
+        assert_same_bits(pt.mhc_pre(x, *params, **options), direct)
+    assert "plait::mhc_pre" in {event.name for event in profile.events()}
+    assert_same_bits(pt.mhc_pre(x.requires_grad_(), *params, **options), direct)
+
+
+def test_meta_tensors_give_shapes():
+    arguments = [t.to("meta") for t in (*make_inputs([5], 4, 24), *make_params(4, 24))]
+    shapes = [tuple(result.shape) for result in pt.mhc_post_pre(*arguments)]
+    assert shapes == [(5, 4, 24), (5, 24), (5, 4), (5, 4, 4)]
+
+
+def test_results_are_ordinary_tensors():
+    u = pt.mhc_mix(torch.ones(4, 8), torch.ones(4))
+    assert u.resize_(100)[:8].tolist() == [4] * 8
+
+
+def test_out_is_refused_while_gradients_are_recorded():
+    y, x, post, comb = make_inputs([3], 4, 24)
+    with pytest.raises(ValueError, match=r"out= cannot be used .* y requires"):
+        pt.mhc_post(y.requires_grad_(), x, post, comb, out=x)
+    with torch.no_grad():
+        assert pt.mhc_post(y, x, post, comb, out=x) is x
+
+
+def test_autograd_notices_a_write_to_out():
+    x, factor = torch.randn(4, 8), torch.randn(8, requires_grad=True)
+    product = (x * factor).sum()
+    pt.static_res(x, torch.randn(4, 4), out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_a_gradient_is_never_silently_zero():
+    u = pt.mhc_mix(torch.randn(4, 8, requires_grad=True), torch.ones(4))
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        u.sum().backward()
+
+
+def test_a_tangent_is_never_silently_dropped():
+    x, pre = torch.randn(4, 8), torch.ones(4)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="x has a tangent"):
+        pt.mhc_mix(forward_ad.make_dual(x, x), pre)
+    with pytest.raises(NotImplementedError, match="x has a tangent"):
+        torch.func.jvp(lambda x: pt.mhc_mix(x, pre), (x,), (x,))
