@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from plait._prepared import Prepared
 from plait.torch._operator import FRONTEND
@@ -21,6 +22,6 @@ def unwrap(weights: Tensor | Prepared | None) -> Tensor | None:
         return weights
     if weights._tensor is None:
         with torch.inference_mode(False):
-            weights._tensor = torch.from_dlpack(weights._snapshot.to_dlpack())
+            weights._tensor = from_dlpack(weights._snapshot.to_dlpack())
     tensor: Tensor = weights._tensor
     return tensor

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex, cast
 
 from torch import nn
 
@@ -31,12 +31,12 @@ class Patched(nn.Module):
 
 
 @functools.cache
-def _subclass(original: type[nn.Module], replacement: type[Patched]) -> type[Patched]:
+def _subclass(original: Any, replacement: Any) -> type[Patched]:
     namespace = {"_plait_original": original, "_plait_replacement": replacement}
     return type(original.__name__, (replacement, original), {**namespace, "__module__": __name__})
 
 
-def blank(original: type[nn.Module], replacement: type[Patched]) -> Patched:
+def blank(original: Any, replacement: Any) -> Patched:
     return object.__new__(_subclass(original, replacement))
 
 
@@ -48,8 +48,8 @@ def _set_class(module: nn.Module, new: type[nn.Module]) -> None:
             vars(module)[name] = types.MethodType(new.forward, module)
 
 
-def adopt(module: nn.Module, replacement: type[Patched]) -> Patched:
-    _set_class(module, _subclass(type(module), replacement))
+def adopt(module: nn.Module, replacement: Any) -> Patched:
+    _set_class(module, _subclass(cast(Any, type(module)), replacement))
     assert isinstance(module, Patched)
     return module
 

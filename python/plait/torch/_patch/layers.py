@@ -97,7 +97,7 @@ class Layer(Patched):
         x, u, post, matrix = connection(x, plait_fused=(previous, options))
         return Entry(x, u if folds_norm else norm(u), post, matrix)
 
-    def _plait_can_fold(self, norm: Any, x: Tensor) -> bool:
+    def _plait_can_fold(self: Any, norm: Any, x: Tensor) -> bool:
         return (
             type(norm) is self._plait_norm_class
             and watchers.is_bare(norm)
