@@ -38,6 +38,7 @@ PLAIT_API const char* plait_last_error(void);
 /* ---- Tensors --------------------------------------------------------------------------------- */
 
 typedef PLAIT_ENUM(plait_dtype){
+    PLAIT_NO_DTYPE = 0, /* so that a tensor left zeroed is refused */
     PLAIT_FP32 = 1,
     PLAIT_FP16 = 2,
     PLAIT_BF16 = 3,

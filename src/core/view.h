@@ -13,11 +13,11 @@ namespace plait::core {
 struct View {
   const char* name = nullptr;  // the argument's, for messages
   std::byte* data = nullptr;
-  plait_dtype dtype{};  // zero for an optional argument that was left out
+  plait_dtype dtype = PLAIT_NO_DTYPE;  // until set, an optional argument that was left out
   Shape shape;
   Shape strides;  // in elements
 
-  explicit operator bool() const { return dtype != plait_dtype{}; }
+  explicit operator bool() const { return dtype != PLAIT_NO_DTYPE; }
   [[nodiscard]] int rank() const { return shape.size(); }
   [[nodiscard]] int64_t count() const { return shape.product(); }
   [[nodiscard]] bool is_aligned() const {

@@ -42,9 +42,7 @@ class Layout {
   }
 
   [[nodiscard]] View for_every_token(View weights) const {
-    Shape zeros = tokens_;
-    for (int axis = 0; axis < zeros.size(); ++axis) zeros[axis] = 0;
-    weights.strides = zeros + weights.strides;
+    for (int axis = 0; axis < merged_from_; ++axis) weights.strides = Shape{0} + weights.strides;
     weights.shape = tokens_ + weights.shape;
     return weights;
   }
