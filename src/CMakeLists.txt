@@ -14,6 +14,8 @@ add_library(
   cpu/dispatch.cpp
   cpu/limits.cpp
   cpu/mhc.cpp
+  cpu/mhc_backward.cpp
+  cpu/param_grads.cpp
   cpu/staging.cpp
   cpu/weights.cpp
   ops/arguments.cpp
@@ -21,6 +23,7 @@ add_library(
   ops/machine.cpp
   ops/mhc.cpp
   ops/mhc_arguments.cpp
+  ops/mhc_backward.cpp
   ops/prepare.cpp
   ops/static_mhc.cpp
   ops/variant.cpp)
@@ -75,6 +78,7 @@ add_library(
   check/array.cpp
   check/check.cpp
   check/dynamic_mhc.cpp
+  check/gradients.cpp
   check/report.cpp
   check/rounding.cpp
   check/same_bits.cpp

@@ -166,6 +166,8 @@ typedef struct plait_mhc_params {
   const plait_variant* variant;    /* NULL: deepseek_v4 */
   const plait_tensor* norm_weight; /* [D], to RMS-normalise u; or NULL */
   const double* norm_eps;          /* NULL: the variant's rms_eps */
+  /* For training: fp32 [..., rows + 1]. A forward call fills it, and its backward call reads it. */
+  const plait_tensor* saved;
 } plait_mhc_params;
 
 PLAIT_API plait_status plait_mhc_weights(const plait_tensor* x, const plait_mhc_params* params,
@@ -193,6 +195,73 @@ PLAIT_API plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_par
 /* logits is [..., n, n]. */
 PLAIT_API plait_status plait_sinkhorn(const plait_tensor* logits, const plait_variant* variant,
                                       const plait_tensor* comb, const plait_context* context);
+
+/* ---- Gradients --------------------------------------------------------------------------------
+ * Each call takes the gradients of an operator's results, then its inputs, then where to put the
+ * inputs' gradients, which it overwrites. A gradient has the shape and type of what it belongs to.
+ * NULL for one that goes in means zero, where the operator has several results; NULL for one that
+ * comes out means that it is not wanted. None of those that come out may overlap anything. */
+
+typedef struct plait_mhc_param_grads {
+  size_t struct_size;
+  const plait_tensor* fn;
+  const plait_tensor* scale;
+  const plait_tensor* base;
+  const plait_tensor* norm_weight;
+} plait_mhc_param_grads;
+
+PLAIT_API plait_status plait_static_pre_backward(const plait_tensor* grad_out,
+                                                 const plait_tensor* x, const plait_tensor* h,
+                                                 const plait_tensor* grad_x,
+                                                 const plait_tensor* grad_h,
+                                                 const plait_context* context);
+PLAIT_API plait_status plait_static_post_backward(const plait_tensor* grad_out,
+                                                  const plait_tensor* y, const plait_tensor* h,
+                                                  const plait_tensor* grad_y,
+                                                  const plait_tensor* grad_h,
+                                                  const plait_context* context);
+PLAIT_API plait_status plait_static_res_backward(const plait_tensor* grad_out,
+                                                 const plait_tensor* x, const plait_tensor* h,
+                                                 const plait_tensor* grad_x,
+                                                 const plait_tensor* grad_h,
+                                                 const plait_context* context);
+PLAIT_API plait_status plait_mhc_weights_backward(
+    const plait_tensor* grad_pre, const plait_tensor* grad_post, const plait_tensor* grad_comb,
+    const plait_tensor* x, const plait_mhc_params* params, const plait_tensor* grad_x,
+    const plait_mhc_param_grads* param_grads, const plait_context* context);
+PLAIT_API plait_status plait_mhc_mix_backward(const plait_tensor* grad_u, const plait_tensor* x,
+                                              const plait_tensor* pre, const plait_tensor* grad_x,
+                                              const plait_tensor* grad_pre,
+                                              const plait_context* context);
+PLAIT_API plait_status plait_mhc_pre_backward(
+    const plait_tensor* grad_u, const plait_tensor* grad_post, const plait_tensor* grad_comb,
+    const plait_tensor* x, const plait_mhc_params* params, const plait_tensor* grad_x,
+    const plait_mhc_param_grads* param_grads, const plait_context* context);
+PLAIT_API plait_status plait_mhc_post_backward(const plait_tensor* grad_out, const plait_tensor* y,
+                                               const plait_tensor* x, const plait_tensor* post,
+                                               const plait_tensor* comb, const plait_tensor* grad_y,
+                                               const plait_tensor* grad_x,
+                                               const plait_tensor* grad_post,
+                                               const plait_tensor* grad_comb,
+                                               const plait_context* context);
+/* `out` is the streams that the forward call returned. */
+PLAIT_API plait_status plait_mhc_post_pre_backward(
+    const plait_tensor* grad_out, const plait_tensor* grad_u, const plait_tensor* grad_next_post,
+    const plait_tensor* grad_next_comb, const plait_tensor* y, const plait_tensor* x,
+    const plait_tensor* post, const plait_tensor* comb, const plait_mhc_params* params,
+    const plait_tensor* out, const plait_tensor* grad_y, const plait_tensor* grad_x,
+    const plait_tensor* grad_post, const plait_tensor* grad_comb,
+    const plait_mhc_param_grads* param_grads, const plait_context* context);
+PLAIT_API plait_status plait_mhc_head_backward(const plait_tensor* grad_u, const plait_tensor* x,
+                                               const plait_mhc_params* params,
+                                               const plait_tensor* grad_x,
+                                               const plait_mhc_param_grads* param_grads,
+                                               const plait_context* context);
+PLAIT_API plait_status plait_sinkhorn_backward(const plait_tensor* grad_comb,
+                                               const plait_tensor* logits,
+                                               const plait_variant* variant,
+                                               const plait_tensor* grad_logits,
+                                               const plait_context* context);
 
 /* ---- This build and this machine ------------------------------------------------------------- */
 

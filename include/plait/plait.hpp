@@ -54,6 +54,11 @@ struct MhcParams {
   Variant variant{};
   OptionalTensor norm_weight{};
   std::optional<double> norm_eps{};
+  OptionalTensor saved{};
+};
+
+struct MhcParamGrads {
+  OptionalTensor fn{}, scale{}, base{}, norm_weight{};
 };
 
 namespace detail {
@@ -64,9 +69,14 @@ const T* pointer(const std::optional<T>& value) {
 }
 
 inline plait_mhc_params to_c(const MhcParams& params) {
-  return {sizeof(plait_mhc_params), pointer(params.fn), pointer(params.scale),
-          pointer(params.base),     &params.variant,    pointer(params.norm_weight),
-          pointer(params.norm_eps)};
+  return {sizeof(plait_mhc_params), pointer(params.fn),   pointer(params.scale),
+          pointer(params.base),     &params.variant,      pointer(params.norm_weight),
+          pointer(params.norm_eps), pointer(params.saved)};
+}
+
+inline plait_mhc_param_grads to_c(const MhcParamGrads& grads) {
+  return {sizeof(plait_mhc_param_grads), pointer(grads.fn), pointer(grads.scale),
+          pointer(grads.base), pointer(grads.norm_weight)};
 }
 
 }  // namespace detail
@@ -156,6 +166,97 @@ inline void mhc_head(const Tensor& x, const MhcParams& params, const Tensor& u,
 inline void sinkhorn(const Tensor& logits, const Variant& variant, const Tensor& comb,
                      const Context& context = {}) {
   throw_on_error(plait_sinkhorn(&logits, &variant, &comb, &context));
+}
+
+inline void static_pre_backward(const Tensor& grad_out, const Tensor& x, const Tensor& h,
+                                const OptionalTensor& grad_x, const OptionalTensor& grad_h,
+                                const Context& context = {}) {
+  throw_on_error(plait_static_pre_backward(&grad_out, &x, &h, detail::pointer(grad_x),
+                                           detail::pointer(grad_h), &context));
+}
+
+inline void static_post_backward(const Tensor& grad_out, const Tensor& y, const Tensor& h,
+                                 const OptionalTensor& grad_y, const OptionalTensor& grad_h,
+                                 const Context& context = {}) {
+  throw_on_error(plait_static_post_backward(&grad_out, &y, &h, detail::pointer(grad_y),
+                                            detail::pointer(grad_h), &context));
+}
+
+inline void static_res_backward(const Tensor& grad_out, const Tensor& x, const Tensor& h,
+                                const OptionalTensor& grad_x, const OptionalTensor& grad_h,
+                                const Context& context = {}) {
+  throw_on_error(plait_static_res_backward(&grad_out, &x, &h, detail::pointer(grad_x),
+                                           detail::pointer(grad_h), &context));
+}
+
+inline void mhc_weights_backward(const OptionalTensor& grad_pre, const OptionalTensor& grad_post,
+                                 const OptionalTensor& grad_comb, const Tensor& x,
+                                 const MhcParams& params, const OptionalTensor& grad_x,
+                                 const MhcParamGrads& param_grads, const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
+  throw_on_error(plait_mhc_weights_backward(detail::pointer(grad_pre), detail::pointer(grad_post),
+                                            detail::pointer(grad_comb), &x, &c_params,
+                                            detail::pointer(grad_x), &c_grads, &context));
+}
+
+inline void mhc_mix_backward(const Tensor& grad_u, const Tensor& x, const Tensor& pre,
+                             const OptionalTensor& grad_x, const OptionalTensor& grad_pre,
+                             const Context& context = {}) {
+  throw_on_error(plait_mhc_mix_backward(&grad_u, &x, &pre, detail::pointer(grad_x),
+                                        detail::pointer(grad_pre), &context));
+}
+
+inline void mhc_pre_backward(const OptionalTensor& grad_u, const OptionalTensor& grad_post,
+                             const OptionalTensor& grad_comb, const Tensor& x,
+                             const MhcParams& params, const OptionalTensor& grad_x,
+                             const MhcParamGrads& param_grads, const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
+  throw_on_error(plait_mhc_pre_backward(detail::pointer(grad_u), detail::pointer(grad_post),
+                                        detail::pointer(grad_comb), &x, &c_params,
+                                        detail::pointer(grad_x), &c_grads, &context));
+}
+
+inline void mhc_post_backward(const Tensor& grad_out, const Tensor& y, const Tensor& x,
+                              const Tensor& post, const OptionalTensor& comb,
+                              const OptionalTensor& grad_y, const OptionalTensor& grad_x,
+                              const OptionalTensor& grad_post, const OptionalTensor& grad_comb,
+                              const Context& context = {}) {
+  throw_on_error(plait_mhc_post_backward(
+      &grad_out, &y, &x, &post, detail::pointer(comb), detail::pointer(grad_y),
+      detail::pointer(grad_x), detail::pointer(grad_post), detail::pointer(grad_comb), &context));
+}
+
+inline void mhc_post_pre_backward(const OptionalTensor& grad_out, const OptionalTensor& grad_u,
+                                  const OptionalTensor& grad_next_post,
+                                  const OptionalTensor& grad_next_comb, const Tensor& y,
+                                  const Tensor& x, const Tensor& post, const OptionalTensor& comb,
+                                  const MhcParams& params, const Tensor& out,
+                                  const OptionalTensor& grad_y, const OptionalTensor& grad_x,
+                                  const OptionalTensor& grad_post, const OptionalTensor& grad_comb,
+                                  const MhcParamGrads& param_grads, const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
+  throw_on_error(plait_mhc_post_pre_backward(
+      detail::pointer(grad_out), detail::pointer(grad_u), detail::pointer(grad_next_post),
+      detail::pointer(grad_next_comb), &y, &x, &post, detail::pointer(comb), &c_params, &out,
+      detail::pointer(grad_y), detail::pointer(grad_x), detail::pointer(grad_post),
+      detail::pointer(grad_comb), &c_grads, &context));
+}
+
+inline void mhc_head_backward(const Tensor& grad_u, const Tensor& x, const MhcParams& params,
+                              const OptionalTensor& grad_x, const MhcParamGrads& param_grads,
+                              const Context& context = {}) {
+  const plait_mhc_params c_params = detail::to_c(params);
+  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
+  throw_on_error(
+      plait_mhc_head_backward(&grad_u, &x, &c_params, detail::pointer(grad_x), &c_grads, &context));
+}
+
+inline void sinkhorn_backward(const Tensor& grad_comb, const Tensor& logits, const Variant& variant,
+                              const Tensor& grad_logits, const Context& context = {}) {
+  throw_on_error(plait_sinkhorn_backward(&grad_comb, &logits, &variant, &grad_logits, &context));
 }
 
 }  // namespace plait

@@ -9,6 +9,12 @@ namespace {
 using nb::handle;
 using Epsilon = std::optional<double>;
 
+// For training, the results end with what the backward pass needs.
+template <bool kSaves, class... Arrays>
+nb::tuple results(const nb::object& saved, const Arrays&... arrays) {
+  return kSaves ? nb::make_tuple(arrays..., saved) : nb::make_tuple(arrays...);
+}
+
 enum class Rows : uint8_t { kCollapsed, kExpanded, kKept };
 
 template <auto kFunction, Rows kRows>
@@ -28,16 +34,18 @@ nb::object static_operator(const Frontend& frontend, handle data, handle h, hand
   return result.array;
 }
 
-nb::tuple weights(const Frontend& frontend, handle x, handle fn, handle scale, handle base,
-                  const VariantFields& variant) {
+template <bool kSaves>
+nb::object weights(const Frontend& frontend, handle x, handle fn, handle scale, handle base,
+                   const VariantFields& variant) {
   Call call(frontend);
   const Streams streams(call, "x", x);
-  const Params params(call, fn, scale, base, variant, nb::none(), std::nullopt);
+  Params params(call, fn, scale, base, variant, nb::none(), std::nullopt);
+  const nb::object saved = kSaves ? params.save(call, streams) : nb::none();
   const Result pre = call.result(streams.gates, PLAIT_FP32);
   const Result post = call.result(streams.gates, PLAIT_FP32);
   const Result comb = params.comb(call, streams);
   call.run(plait_mhc_weights, streams.tensor, params.get(), pre.tensor, post.tensor, comb.tensor);
-  return nb::make_tuple(pre.array, post.array, comb.array);
+  return results<kSaves>(saved, pre.array, post.array, comb.array);
 }
 
 nb::object mix(const Frontend& frontend, handle x, handle pre) {
@@ -48,16 +56,18 @@ nb::object mix(const Frontend& frontend, handle x, handle pre) {
   return u.array;
 }
 
-nb::tuple pre(const Frontend& frontend, handle x, handle fn, handle scale, handle base,
-              const VariantFields& variant, handle norm_weight, Epsilon norm_eps) {
+template <bool kSaves>
+nb::object pre(const Frontend& frontend, handle x, handle fn, handle scale, handle base,
+               const VariantFields& variant, handle norm_weight, Epsilon norm_eps) {
   Call call(frontend);
   const Streams streams(call, "x", x);
-  const Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
+  Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
+  const nb::object saved = kSaves ? params.save(call, streams) : nb::none();
   const Result u = call.result(streams.row, streams.tensor->dtype);
   const Result post = call.result(streams.gates, PLAIT_FP32);
   const Result comb = params.comb(call, streams);
   call.run(plait_mhc_pre, streams.tensor, params.get(), u.tensor, post.tensor, comb.tensor);
-  return nb::make_tuple(u.array, post.array, comb.array);
+  return results<kSaves>(saved, u.array, post.array, comb.array);
 }
 
 nb::object post(const Frontend& frontend, handle y, handle x, handle post, handle comb,
@@ -70,12 +80,14 @@ nb::object post(const Frontend& frontend, handle y, handle x, handle post, handl
   return next.array;
 }
 
-nb::tuple post_pre(const Frontend& frontend, handle y, handle x, handle post, handle comb,
-                   handle fn, handle scale, handle base, const VariantFields& variant,
-                   handle norm_weight, Epsilon norm_eps, handle out) {
+template <bool kSaves>
+nb::object post_pre(const Frontend& frontend, handle y, handle x, handle post, handle comb,
+                    handle fn, handle scale, handle base, const VariantFields& variant,
+                    handle norm_weight, Epsilon norm_eps, handle out) {
   Call call(frontend);
   const Streams streams(call, "x", x);
-  const Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
+  Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
+  const nb::object saved = kSaves ? params.save(call, streams) : nb::none();
   const Result next = call.result(streams.all, streams.tensor->dtype, out);
   const Result u = call.result(streams.row, streams.tensor->dtype);
   const Result next_post = call.result(streams.gates, PLAIT_FP32);
@@ -83,17 +95,19 @@ nb::tuple post_pre(const Frontend& frontend, handle y, handle x, handle post, ha
   call.run(plait_mhc_post_pre, call.input("y", y), streams.tensor, call.input("post", post),
            call.optional("comb", comb), params.get(), next.tensor, u.tensor, next_post.tensor,
            next_comb.tensor);
-  return nb::make_tuple(next.array, u.array, next_post.array, next_comb.array);
+  return results<kSaves>(saved, next.array, u.array, next_post.array, next_comb.array);
 }
 
+template <bool kSaves>
 nb::object head(const Frontend& frontend, handle x, handle fn, handle scale, handle base,
                 const VariantFields& variant, handle norm_weight, Epsilon norm_eps) {
   Call call(frontend);
   const Streams streams(call, "x", x);
-  const Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
+  Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
+  const nb::object saved = kSaves ? params.save(call, streams) : nb::none();
   const Result u = call.result(streams.row, streams.tensor->dtype);
   call.run(plait_mhc_head, streams.tensor, params.get(), u.tensor);
-  return u.array;
+  return kSaves ? nb::make_tuple(u.array, saved) : u.array;
 }
 
 nb::object sinkhorn(const Frontend& frontend, handle logits, const VariantFields& fields) {
@@ -117,12 +131,16 @@ void bind_mhc(nb::class_<Frontend>& frontend) {
   def(frontend, "static_pre", &static_operator<plait_static_pre, Rows::kCollapsed>);
   def(frontend, "static_post", &static_operator<plait_static_post, Rows::kExpanded>);
   def(frontend, "static_res", &static_operator<plait_static_res, Rows::kKept>);
-  def(frontend, "mhc_weights", &weights);
+  def(frontend, "mhc_weights", &weights<false>);
+  def(frontend, "mhc_weights_saving", &weights<true>);
   def(frontend, "mhc_mix", &mix);
-  def(frontend, "mhc_pre", &pre);
+  def(frontend, "mhc_pre", &pre<false>);
+  def(frontend, "mhc_pre_saving", &pre<true>);
   def(frontend, "mhc_post", &post);
-  def(frontend, "mhc_post_pre", &post_pre);
-  def(frontend, "mhc_head", &head);
+  def(frontend, "mhc_post_pre", &post_pre<false>);
+  def(frontend, "mhc_post_pre_saving", &post_pre<true>);
+  def(frontend, "mhc_head", &head<false>);
+  def(frontend, "mhc_head_saving", &head<true>);
   def(frontend, "sinkhorn", &sinkhorn);
   def(frontend, "prepare", &prepare);
 }

@@ -56,7 +56,8 @@ class Params {
                 call.optional("base", base),
                 &variant_,
                 call.optional("norm_weight", norm_weight),
-                detail::pointer(norm_eps_)} {}
+                detail::pointer(norm_eps_),
+                nullptr} {}
   Params(const Params&) = delete;
   Params& operator=(const Params&) = delete;
   ~Params() = default;
@@ -65,6 +66,27 @@ class Params {
 
   Result comb(Call& call, const Streams& x) const {
     return variant_.comb == PLAIT_COMB_IDENTITY ? Result{} : call.result(x.matrix, PLAIT_FP32);
+  }
+
+  // The gradient of an identity is an empty stand-in, if anything.
+  const plait_tensor* grad_comb(Call& call, nb::handle gradient) const {
+    return variant_.comb == PLAIT_COMB_IDENTITY ? nullptr : call.optional("grad_comb", gradient);
+  }
+
+  // Makes the array in which a forward call leaves what its backward call needs.
+  nb::object save(Call& call, const Streams& x) {
+    const plait_tensor* const fn = params_.fn;
+    constexpr int64_t kMostRows = PLAIT_MAX_STREAMS * (PLAIT_MAX_STREAMS + 2);
+    if (!x.gates || fn == nullptr || fn->rank != 2 || fn->shape[0] > kMostRows) return nb::none();
+    Shape shape = *x.gates;
+    shape[-1] = fn->shape[0] + 1;
+    const Result saved = call.result(shape, PLAIT_FP32);
+    params_.saved = saved.tensor;
+    return saved.array;
+  }
+
+  void restore(Call& call, nb::handle saved) {
+    if (params_.fn != nullptr) params_.saved = call.input("saved", saved);
   }
 
  private:

@@ -46,6 +46,7 @@ NB_MODULE(_core, module) {
   using namespace plait::python;
   nb::set_leak_warnings(false);  // torch's dispatcher keeps our frontend until the process ends
   nb::register_exception_translator(translate_error);
+  module.attr("MAX_STREAMS") = PLAIT_MAX_STREAMS;
   module.def("variant_named", &variant_named);
   nb::class_<plait::Prepared>(module, "Snapshot").def("to_dlpack", &export_snapshot);
 
@@ -53,5 +54,6 @@ NB_MODULE(_core, module) {
   bind_numpy_frontend(module);
   bind_torch_frontend(module);
   bind_mhc(frontend);
+  bind_mhc_backward(frontend);
   bind_machine(module, frontend);
 }

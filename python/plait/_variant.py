@@ -72,6 +72,10 @@ class Variant:
         return replace(variant, **changes)
 
 
+# So that pickles name the public path, and outlive any move of this file.
+Variant.__module__ = "plait"
+
+
 def fields_of(variant: str | Variant) -> Fields:
     if isinstance(variant, str):
         if variant not in _NAMED:

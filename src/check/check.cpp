@@ -9,6 +9,7 @@ std::vector<Result> run_all() {
   check_rounding(report);
   check_static(report);
   check_dynamic(report);
+  check_gradients(report);
   check_same_bits(report);
   return report.results;
 }

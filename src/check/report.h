@@ -49,6 +49,7 @@ class Report {
 void check_rounding(Report& report);
 void check_static(Report& report);
 void check_dynamic(Report& report);
+void check_gradients(Report& report);
 void check_same_bits(Report& report);
 
 }  // namespace plait::check

@@ -41,10 +41,32 @@ struct PreCall {
   Variant variant{};
   Norm norm;
   View pre, post, comb, u;
+  View saved;  // for the backward pass: m, and then the inverse RMS
 };
 
 struct SinkhornCall {
   View logits, comb;
+  Variant variant{};
+};
+
+// The backward pass of every linear step, each of which is a case of
+//   out[j] = post[j] * y + sum over i of comb[i, j] * x[i],
+// with x without comb meaning the identity. A mix has one j. Any gradient may be unwanted.
+struct BlendGradCall {
+  View grad_out, y, x, post, comb;
+  View grad_y, grad_x, grad_post, grad_comb;
+  bool is_static = false;  // grad_post and grad_comb have no token axes: they sum over them
+};
+
+// An incoming gradient that is absent is zero. A mean head has no fn.
+struct PreGradCall {
+  PreCall forward;  // its inputs, and `saved`
+  View grad_u, grad_pre, grad_post, grad_comb;
+  View grad_x, grad_fn, grad_scale, grad_base, grad_norm_weight;
+};
+
+struct SinkhornGradCall {
+  View grad_comb, logits, grad_logits;
   Variant variant{};
 };
 

@@ -17,6 +17,12 @@ std::optional<int64_t> View::flat_stride(int begin, int end) const {
   return stride;
 }
 
+View View::with_unit_axis(int position) const {
+  if (!*this) return *this;
+  return {name, data, dtype, shape.first(position) + Shape{1} + shape.from(position),
+          strides.first(position) + Shape{0} + strides.from(position)};
+}
+
 std::byte* View::locate(int64_t index, int axes) const {
   int64_t offset = 0;
   for (int axis = axes - 1; axis >= 0; --axis) {

@@ -28,6 +28,9 @@ struct View {
   // Axes that hold a single element between them have stride 1.
   [[nodiscard]] std::optional<int64_t> flat_stride(int begin, int end) const;
 
+  // The same elements, with an axis of size 1 before axis `position`.
+  [[nodiscard]] View with_unit_axis(int position) const;
+
   // Where element `index`, in row-major order over the first `axes` axes, starts.
   [[nodiscard]] std::byte* locate(int64_t index, int axes) const;
 };

@@ -47,6 +47,9 @@ struct PostJob {
   bool bypass_cache = false;
 };
 
+// Which of pre, post and comb a row of fn belongs to.
+PLAIT_INLINE int64_t part_of(int64_t row, int64_t n) { return row < n ? 0 : row < 2 * n ? 1 : 2; }
+
 struct PreJob {
   const PostJob* first = nullptr;  // the fused post, which writes mix.x
   MixJob mix;                      // where the caller wants no pre, mix.pre is absent
@@ -55,7 +58,7 @@ struct PreJob {
   const float* scale = nullptr;
   const float* base = nullptr;
   core::Variant variant{};
-  Rows post, comb;
+  Rows post, comb, saved;
 };
 
 struct SinkhornJob {
@@ -63,6 +66,42 @@ struct SinkhornJob {
   int64_t streams = 0;
   core::Variant variant{};
 };
+
+struct BlendGradJob {
+  Rows grad_out, y, x, post, comb;
+  Rows grad_y, grad_x, grad_post, grad_comb;
+  int64_t sources = 0;  // x's streams
+  int64_t targets = 0;  // out's
+  int64_t width = 0;
+};
+
+// A backward pass through a pre gives each token the gradients of its inputs, and leaves terms
+// that the parameters' gradients then sum in a fixed order.
+struct PreGradJob {
+  // The fused post. Its grad_out is the gradient that reaches the streams from elsewhere.
+  const BlendGradJob* first = nullptr;
+  PreJob forward;  // with fn as `pack_panels` leaves it
+  Rows grad_u, grad_pre, grad_post, grad_comb;
+  Rows grad_x;
+  Rows fn_terms;    // [logits]: fn's gradient gains these times the streams
+  Rows gate_terms;  // [logits], for base; and as a second stream, for scale
+  Rows norm_terms;  // [width]
+};
+
+struct SinkhornGradJob {
+  SinkhornJob forward;
+  Rows grad_comb, grad_logits;
+};
+
+// total[r] += sum over tokens of factors[token][r] * values[token], for each stream of `values`.
+struct OuterSumJob {
+  Rows factors, values, total;  // total's rows take the place of tokens
+  int64_t rows = 0;
+};
+
+// Sums over tokens take this many at a time, then add those sums in order. Like kChunk, it is part
+// of the result's definition.
+inline constexpr int64_t kTokenChunk = 48;
 
 // One row of elements, at any stride and alignment.
 struct Strided {

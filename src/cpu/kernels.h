@@ -32,7 +32,24 @@ struct Kernels {
   void (*project)(const PreJob& job, Range tokens, Range chunks, float* sums, float* scratch);
   void (*finish)(const PreJob& job, Range tokens, const float* sums, float* scratch);
 
-  // `to` has the type of `from`, or is fp32.
+  // The backward passes, each with the scratch memory that it needs.
+  void (*blend_backward)(const BlendGradJob& job, Range tokens, Range columns, float* scratch);
+  int64_t (*blend_backward_floats)(const BlendGradJob& job);
+  void (*sinkhorn_backward)(const SinkhornGradJob& job, Range tokens, float* scratch);
+  int64_t (*sinkhorn_backward_floats)(int64_t streams, int64_t iterations);
+  // Takes at most `backward_tokens` at a time.
+  void (*pre_backward)(const PreGradJob& job, Range tokens, float* scratch);
+  int64_t (*pre_backward_floats)(const PreGradJob& job);
+  int64_t backward_tokens;
+
+  // Lays `rows` rows of one stream out for the backward kernels, as fp32. `panels` is where the
+  // first of `columns` goes, and takes `panel_floats(rows, columns)`.
+  void (*pack_panels)(const Rows& from, Range rows, int64_t stream, Range columns, float* panels);
+  int64_t (*panel_floats)(int64_t rows, int64_t columns);
+  // `scratch` takes a panel of kTokenChunk rows. Factors must be readable 16 floats past their end.
+  void (*outer_sum)(const OuterSumJob& job, int64_t tokens, int64_t stream, Range columns,
+                    float* scratch);
+
   void (*copy_row)(Strided from, Strided to, int64_t count);
 
   // Probes of the machine's limits. Counts are multiples of 1024, and buffers are aligned.

@@ -3,7 +3,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
-#include "cpu/plan.h"
+#include "cpu/launch.h"
 #include "cpu/staging.h"
 #include "cpu/weights.h"
 
@@ -11,43 +11,7 @@ namespace plait::cpu {
 namespace {
 
 using core::Context;
-using core::size_of;
 using core::View;
-
-// Scratch memory for each worker of one launch.
-class WorkerScratch {
- public:
-  WorkerScratch(int64_t workers, int64_t floats)
-      : stride_(core::round_up(floats, 32)), memory_(scratch_.floats(workers * stride_)) {}
-  float* operator[](int64_t worker) const { return memory_ + worker * stride_; }
-
- private:
-  core::Scratch scratch_;
-  int64_t stride_;
-  float* memory_;
-};
-
-// Calls body(tokens, columns, scratch) on rectangles that cover the work, cut between tokens or at
-// multiples of `piece` columns.
-template <class Body>
-void for_each_rectangle(int64_t tokens, int64_t width, int64_t piece, int64_t bytes,
-                        int64_t scratch_floats, const Context& context, const Body& body) {
-  const int64_t pieces = core::divide_up(width, piece);
-  const Split split = split_evenly(tokens * pieces, bytes, context);
-  const WorkerScratch scratch(split.workers, scratch_floats);
-  context.executor.for_each(split.tasks, split.workers, [&](int64_t task, int64_t worker) {
-    for (Range left = core::share_of(tokens * pieces, split.tasks, task); length(left) > 0;) {
-      const int64_t token = left.begin / pieces;
-      const Range across = core::up_to(left.begin % pieces, length(left), pieces);
-      const int64_t down = length(across) == pieces ? length(left) / pieces : 1;
-      body(Range{token, token + down},
-           Range{across.begin * piece, core::smaller(across.end * piece, width)}, scratch[worker]);
-      left.begin += down * length(across);
-    }
-  });
-}
-
-int64_t bytes_of(const View& view) { return view ? view.count() * size_of(view.dtype) : 0; }
 
 void stage_post(Staging& staging, const core::PostCall& call, PostJob& job) {
   job.streams = call.out.shape[-2];
@@ -163,6 +127,7 @@ void pre(const core::PostCall* first, const core::PreCall& call, const Context& 
   staging.write(job.mix.pre, call.pre);
   staging.write(job.post, call.post);
   staging.write(job.comb, call.comb);
+  staging.write(job.saved, call.saved);
   const View fn = weights_for(call.fn, staging.tokens(), staging.scratch(), context.executor);
   job.fn = {fn.data, fn.dtype, fn.strides[0], job.mix.width};
   job.logits = fn.shape[0];
@@ -182,14 +147,11 @@ void sinkhorn(const core::SinkhornCall& call, const Context& context) {
   job.variant = call.variant;
   staging.read_as_fp32(job.logits, call.logits);
   staging.write(job.comb, call.comb);
-  const int64_t entries = job.streams * job.streams;
   const Kernels& kernel = kernels();
   staging.for_each_slab([&](int64_t tokens) {
-    // As one wide row, so that the cuts fall between whole vectors of tokens.
-    for_each_rectangle(
-        1, tokens, 16, core::smaller(tokens, 1 << 20) * entries * 8 * job.variant.iterations,
-        kernel.scratch_floats(job.streams, entries), context,
-        [&](Range, Range share, float* scratch) { kernel.sinkhorn(job, share, scratch); });
+    for_each_sinkhorn_share(
+        job, tokens, kernel.scratch_floats(job.streams, job.streams * job.streams), context,
+        [&](Range share, float* scratch) { kernel.sinkhorn(job, share, scratch); });
   });
 }
 

@@ -12,6 +12,7 @@ using core::size_of;
 using core::View;
 
 void copy_matrix(const View& from, const View& to, const core::Executor& executor) {
+  if (from.count() == 0) return;
   const int row_axes = from.rank() - 1;
   const int64_t rows = from.shape.first(row_axes).product();
   const auto copy_row = kernels().copy_row;
@@ -23,6 +24,13 @@ void copy_matrix(const View& from, const View& to, const core::Executor& executo
                {to.locate(row, row_axes), to.dtype, to.strides[-1]}, from.shape[-1]);
     }
   });
+}
+
+void store_totals(const std::vector<double>& totals, const View& to,
+                  const core::Executor& executor) {
+  if (!to) return;
+  std::vector<float> rounded(totals.begin(), totals.end());
+  copy_matrix(core::dense_view(rounded.data(), PLAIT_FP32, to.shape), to, executor);
 }
 
 Staging::Staging(const View& like, int token_axes, const core::Executor& executor)
@@ -63,10 +71,10 @@ void Staging::add(Rows& rows, const View& view, plait_dtype dtype, bool is_outpu
   buffered_bytes_ += elements * size_of(dtype);
 }
 
-int64_t Staging::make_buffers() {
-  if (buffered_bytes_ == 0) return tokens_;
+int64_t Staging::make_buffers(int64_t slab) {
+  if (buffered_bytes_ == 0) return slab > 0 ? slab : tokens_;
   const int64_t budget = (int64_t{2} << 20) * executor_.threads();
-  const int64_t slab = std::clamp<int64_t>(budget / buffered_bytes_, 1, tokens_);
+  slab = std::clamp<int64_t>(slab > 0 ? slab : budget / buffered_bytes_, 1, tokens_);
   for (const Operand& operand : std::span(operands_).first(count_)) {
     Rows& rows = *operand.rows;
     if (operand.is_buffered) {
@@ -77,7 +85,7 @@ int64_t Staging::make_buffers() {
 }
 
 void Staging::enter(Range tokens) {
-  if (buffered_bytes_ == 0) return;
+  if (tokens.begin == 0 && buffered_bytes_ == 0) return;
   for (const Operand& operand : std::span(operands_).first(count_)) {
     if (!operand.is_buffered) operand.rows->data = operand.view->locate(tokens.begin, token_axes_);
   }

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "core/executor.h"
 #include "core/memory.h"
@@ -15,8 +16,12 @@
 
 namespace plait::cpu {
 
-// Copies a matrix or vector of any layout into `to`, which has its shape, and its type or fp32.
+// Copies a matrix or vector of any layout into `to`, which has its shape.
 void copy_matrix(const core::View& from, const core::View& to, const core::Executor& executor);
+
+// Rounds the first of `totals` into `to`, unless that is absent.
+void store_totals(const std::vector<double>& totals, const core::View& to,
+                  const core::Executor& executor);
 
 class Staging {
  public:
@@ -27,14 +32,16 @@ class Staging {
   void read(Rows& rows, const core::View& view) { add(rows, view, view.dtype, false); }
   void read_as_fp32(Rows& rows, const core::View& view) { add(rows, view, PLAIT_FP32, false); }
   void write(Rows& rows, const core::View& view) { add(rows, view, view.dtype, true); }
+  void write_from_fp32(Rows& rows, const core::View& view) { add(rows, view, PLAIT_FP32, true); }
 
   // A vector that all tokens share, as adjacent fp32. Null if it is absent.
   const float* shared_vector(const core::View& view);
 
-  // Calls body(tokens) for each slab. The rows number a slab's tokens from zero.
+  // Calls body(tokens) for each slab. The rows number a slab's tokens from zero. A slab has
+  // `slab` tokens if that is given, and otherwise all that the buffers allow.
   template <class Body>
-  void for_each_slab(const Body& body) {
-    const int64_t slab = make_buffers();
+  void for_each_slab(const Body& body, int64_t slab = 0) {
+    slab = make_buffers(slab);
     for (int64_t first = 0; first < tokens_; first += slab) {
       const Range tokens = core::up_to(first, slab, tokens_);
       enter(tokens);
@@ -55,7 +62,7 @@ class Staging {
   };
 
   void add(Rows& rows, const core::View& view, plait_dtype dtype, bool is_output);
-  int64_t make_buffers();
+  int64_t make_buffers(int64_t slab);
   void enter(Range tokens);
   void transfer(Range tokens, bool outputs) const;
   void transfer_token(const Operand& operand, int64_t token, int64_t slot) const;
@@ -64,7 +71,7 @@ class Staging {
   int64_t tokens_;
   const core::Executor& executor_;
   core::Scratch scratch_;
-  std::array<Operand, 16> operands_{};
+  std::array<Operand, 20> operands_{};
   int count_ = 0;
   int64_t buffered_bytes_ = 0;  // for each token
 };

@@ -65,16 +65,28 @@ View view_of(const char* name, const plait_tensor* tensor, const core::Shape& sh
   return view;
 }
 
-View output_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
-               plait_dtype dtype, const View& because) {
+View incoming_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
+                 plait_dtype dtype, const View& because) {
   View view = view_of(name, tensor, shape, because);
   if (view.dtype != dtype) {
     core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", core::name_of(view.dtype), "; expected ",
                core::name_of(dtype));
   }
+  return view;
+}
+
+View output_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
+               plait_dtype dtype, const View& because) {
+  View view = incoming_of(name, tensor, shape, dtype, because);
   require(!core::overlaps_itself(view), name, " has shape ", view.shape, " and strides ",
           view.strides, ", so its elements overlap each other");
   return view;
+}
+
+View gradient_of(const char* name, const plait_tensor* tensor, const View& input) {
+  if (tensor == nullptr) return {};
+  require(static_cast<bool>(input), name, " was given, but there is no such input");
+  return output_of(name, tensor, input.shape, input.dtype, input);
 }
 
 void require_disjoint(Views outputs, Views inputs, const View* in_place) {

@@ -29,6 +29,13 @@ core::View view_of(const char* name, const plait_tensor* tensor, const core::Sha
 core::View output_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
                      plait_dtype dtype, const core::View& because);
 
+// Where the gradient of `input` goes. Absent if `tensor` is null.
+core::View gradient_of(const char* name, const plait_tensor* tensor, const core::View& input);
+
+// A gradient that comes in, of a given shape and type.
+core::View incoming_of(const char* name, const plait_tensor* tensor, const core::Shape& shape,
+                       plait_dtype dtype, const core::View& because);
+
 using Views = std::initializer_list<const core::View*>;
 
 // No output may overlap an input or another output, except that the first output may be exactly

@@ -17,7 +17,7 @@ void set_weight_outputs(core::PreCall& call, const Streams& x, const char* post_
 }
 
 void run_pre(const core::PreCall& call, const plait_context* context) {
-  require_disjoint({&call.u, &call.pre, &call.post, &call.comb},
+  require_disjoint({&call.u, &call.pre, &call.post, &call.comb, &call.saved},
                    {&call.x, &call.fn, &call.scale, &call.base, &call.norm.weight});
   if (call.fn) {
     cpu::pre(nullptr, call, context_of(context));
@@ -90,7 +90,7 @@ plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_tensor* x,
     call.x = first.out = streams.output("out", out, streams.view.shape);
     call.u = streams.output("u", u, streams.row());
     set_weight_outputs(call, streams, "next_post", next_post, "next_comb", next_comb);
-    require_disjoint({&first.out, &call.u, &call.post, &call.comb},
+    require_disjoint({&first.out, &call.u, &call.post, &call.comb, &call.saved},
                      {&first.y, &first.x, &first.post, &first.comb, &call.fn, &call.scale,
                       &call.base, &call.norm.weight},
                      &first.x);

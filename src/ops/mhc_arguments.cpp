@@ -28,8 +28,10 @@ core::PreCall pre_inputs(const Streams& x, const plait_mhc_params* params, Site 
                ", but there is no norm_weight");
   }
   if (site == Site::kHead && call.variant.head == PLAIT_HEAD_MEAN) {
-    require(params->fn == nullptr && params->scale == nullptr && params->base == nullptr,
-            "fn, scale or base was given, but this variant's head is the mean and takes none");
+    require(
+        params->fn == nullptr && params->scale == nullptr && params->base == nullptr &&
+            params->saved == nullptr,
+        "fn, scale, base or saved was given, but this variant's head is the mean and takes none");
     return call;
   }
 
@@ -44,6 +46,9 @@ core::PreCall pre_inputs(const Streams& x, const plait_mhc_params* params, Site 
                        : "");
   call.scale = view_of("scale", params->scale, {parts}, call.fn);
   call.base = view_of("base", params->base, {expected[0]}, call.fn);
+  if (params->saved != nullptr) {
+    call.saved = x.fp32_output("saved", params->saved, x.tokens() + core::Shape{expected[0] + 1});
+  }
   return call;
 }
 

@@ -67,6 +67,9 @@ static void bad_options(void) {
   plait_variant variant = {.struct_size = sizeof variant};
   EXPECT(refused(plait_variant_named("v5", &variant), "'v5'"));
   EXPECT(refused(plait_mhc_head(&x, NULL, &out, NULL), "params is missing"));
+  EXPECT(refused(plait_static_pre_backward(&out, &x, &h, &x, NULL, NULL), "overlaps x"));
+  EXPECT(refused(plait_static_pre_backward(&x, &x, &h, NULL, NULL, NULL), "grad_out has shape"));
+  EXPECT(refused(plait_static_pre_backward(&out, &x, &h, NULL, &out, NULL), "grad_h has shape"));
   EXPECT(refused(plait_set_num_threads(0), "threads is 0"));
 }
 

@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 
 import ml_dtypes
 import torch
 from plait import Variant
+from torch.utils._python_dispatch import TorchDispatchMode
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 VARIANTS = ["deepseek_v4", "glm5", "hy4", "paper"]
@@ -59,6 +61,21 @@ def assert_same_bits(got, expected):
 def assert_one_rounding(got, expected, carried):
     rounding = torch.finfo(got.dtype).eps / 2
     torch.testing.assert_close(got.double(), expected, rtol=rounding, atol=carried)
+
+
+def count_calls(function):
+    """How often `function` calls each of Plait's operators."""
+    calls = Counter()
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "plait":
+                calls[operator.__name__.split(".")[0].removesuffix("_out")] += 1
+            return operator(*args, **(kwargs or {}))
+
+    with Count():
+        function()
+    return calls
 
 
 def run_python(source, **environment):

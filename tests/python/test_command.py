@@ -47,11 +47,12 @@ SMALL = "--seconds 0.01 --tokens 1 --dim 64 --shape 2 3 16 4 --dtype bf16"
 
 
 def test_bench_beside_torch():
-    report = json.loads(plait(f"bench {SMALL} --json"))
+    report = json.loads(plait(f"bench {SMALL} --tokens 64 --json"))
     fused = next(row for row in report["mhc"] if row["call"] == "post_pre")
     assert fused["torch_compile_seconds"] > 0
     assert 0 < fused["u_error"] < 2**-8
     assert fused["weights_error"] < 5e-5
+    assert report["mhc"][-1]["call"] == "post_pre and backward"
     assert [row["operator"] for row in report["static"]] == ["pre", "post", "res"]
     assert all(
         row["error"] < 2**-8 and "einsum" in row["torch_seconds"] for row in report["static"]

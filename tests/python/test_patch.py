@@ -2,14 +2,13 @@
 
 import copy
 import io
-from collections import Counter
 
 import accelerate
 import plait.torch as pt
 import pytest
 import torch
 from models import FAMILIES, LAYERS, layers_of, tiny_model, token_ids
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import count_calls
 
 IDS = token_ids()
 
@@ -42,17 +41,7 @@ def assert_agree(model, patched):
 
 
 def calls_in(model):
-    calls = Counter()
-
-    class Count(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator.namespace == "plait":
-                calls[operator.__name__.split(".")[0].removesuffix("_out")] += 1
-            return operator(*args, **(kwargs or {}))
-
-    with Count():
-        model(IDS)
-    return calls
+    return count_calls(lambda: model(IDS))
 
 
 def with_breaks(count):
@@ -195,10 +184,9 @@ def test_weights_never_go_stale_after_an_optimizer_step(deepseek, frozen):
     pt.patch(deepseek[1], frozen=frozen)
     for model in deepseek:
         with torch.enable_grad():
-            model(IDS)
+            model(IDS).logits.square().mean().backward()
         fn = layers_of(model)[1].attn_hc.fn
-        fn.grad = fn.detach() * 2
-        torch.optim.SGD([fn], lr=1, fused=True).step()
+        torch.optim.SGD([fn], lr=float(fn.norm() / fn.grad.norm()), fused=True).step()
     assert_agree(*deepseek)
 
 

@@ -82,3 +82,18 @@ def test_scratch_memory_does_not_grow_with_the_tokens(step):
     """
     results_and_slack_kib = 50000 * 36 // 1024 + 1024  # 128 bytes of scratch a token would show
     assert int(run_python(source, PLAIT_NUM_THREADS="2")) < results_and_slack_kib
+
+
+def test_scratch_for_weight_gradients_does_not_grow_with_the_tokens():
+    source = """
+        import resource, torch, plait.torch as pt
+        params = [torch.ones(shape, requires_grad=True) for shape in ((8, 4096), (2,), (8,))]
+        def call(tokens):
+            x = torch.ones(4, 1024).expand(tokens, 4, 1024)
+            pre = pt.mhc_weights(x, *params, variant="hy4")[0]
+            pre.backward(torch.ones(4).expand_as(pre))
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        few = call(1000)
+        print(call(50000) - few)
+    """
+    assert int(run_python(source)) < 50000 * (32 + 36) // 1024 + 1024  # results, saved, and slack

@@ -39,6 +39,8 @@ def test_opcheck(name, variant):
     if name in WITH_OUT:
         out = torch.empty_like(as_tuple(operator(*arguments))[0])
         torch.library.opcheck(getattr(torch.ops.plait, f"{name}_out").default, (*arguments, out))
+    learning = [a.clone().requires_grad_() if torch.is_tensor(a) else a for a in arguments]
+    torch.library.opcheck(operator, learning)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -107,10 +109,12 @@ def test_autograd_notices_a_write_to_out():
         product.backward()
 
 
-def test_a_gradient_is_never_silently_zero():
-    u = pt.mhc_mix(torch.randn(4, 8, requires_grad=True), torch.ones(4))
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        u.sum().backward()
+def test_a_second_derivative_is_refused():
+    x = torch.randn(4, 8, requires_grad=True)
+    u = pt.mhc_pre(x, *make_params(4, 8))[0]
+    (gradient,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="mhc_pre: Plait has no second derivatives"):
+        (gradient.square().sum() + u.sum()).backward()
 
 
 def test_a_tangent_is_never_silently_dropped():

@@ -1,4 +1,4 @@
-"""Plait's operators on torch tensors, and `patch`, which moves transformers' models onto them.
+"""Plait's operators on tensors, `HyperConnection` for any model, and `patch` for transformers'.
 
 They run on torch's own threads, so `torch.set_num_threads` rules.
 """
@@ -17,12 +17,17 @@ from plait.torch._mhc import (
     static_pre,
     static_res,
 )
+from plait.torch._modules import HyperConnection, Streams, collapse_streams, expand_streams
 from plait.torch._patch import patch, unpatch
 from plait.torch._prepare import prepare
 
 __all__ = [
+    "HyperConnection",
     "Prepared",
+    "Streams",
     "Variant",
+    "collapse_streams",
+    "expand_streams",
     "mhc_head",
     "mhc_mix",
     "mhc_post",

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from plait._variant import Fields, has_comb
-from plait.torch._operator import Operator, Results
+from plait.torch._library import Results
+from plait.torch._operator import Operator
 
 
 def _row(x: Tensor) -> Tensor:
@@ -24,16 +25,22 @@ def _comb(x: Tensor, variant: Fields) -> Tensor | None:
     return x.new_empty(shape, dtype=torch.float32) if has_comb(variant) else None
 
 
+def _saved(x: Tensor, fn: Tensor | None) -> Tensor | None:
+    if fn is None:
+        return None
+    return x.new_empty((*x.shape[:-2], fn.shape[0] + 1), dtype=torch.float32)
+
+
 def _with_rows(x: Tensor, rows: int) -> Results:
     return (x.new_empty((rows, *x.shape[1:])),)
 
 
 def _weights(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, variant: Fields) -> Results:
-    return _gates(x), _gates(x), _comb(x, variant)
+    return _gates(x), _gates(x), _comb(x, variant), _saved(x, fn)
 
 
 def _pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, variant: Fields, *_: Any) -> Results:
-    return _row(x), _gates(x), _comb(x, variant)
+    return _row(x), _gates(x), _comb(x, variant), _saved(x, fn)
 
 
 def _post_pre(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, *params: Any) -> Results:
@@ -61,16 +68,25 @@ STATIC_POST = Operator(
 STATIC_RES = Operator(
     "static_res", "Tensor x, Tensor h", 1, lambda x, h: (x.new_empty(x.shape),), takes_out=True
 )
-WEIGHTS = Operator("mhc_weights", f"Tensor x, {_PARAMS}", 3, _weights)
+WEIGHTS = Operator("mhc_weights", f"Tensor x, {_PARAMS}", 3, _weights, saves=True)
 MIX = Operator("mhc_mix", "Tensor x, Tensor pre", 1, lambda x, pre: (_row(x),))
-PRE = Operator("mhc_pre", f"Tensor x, {_PARAMS}, {_NORM}", 3, _pre)
+PRE = Operator("mhc_pre", f"Tensor x, {_PARAMS}, {_NORM}", 3, _pre, saves=True)
 POST = Operator("mhc_post", _POST, 1, lambda y, x, *_: (x.new_empty(x.shape),), takes_out=True)
-POST_PRE = Operator("mhc_post_pre", f"{_POST}, {_PARAMS}, {_NORM}", 4, _post_pre, takes_out=True)
+POST_PRE = Operator(
+    "mhc_post_pre",
+    f"{_POST}, {_PARAMS}, {_NORM}",
+    4,
+    _post_pre,
+    takes_out=True,
+    saves=True,
+    keeps_first=True,
+)
 HEAD = Operator(
     "mhc_head",
     f"Tensor x, {_PARAMS.replace('Tensor', 'Tensor?')}, {_NORM}",
     1,
-    lambda x, *_: (_row(x),),
+    lambda x, fn, *_: (_row(x), _saved(x, fn)),
+    saves=True,
 )
 SINKHORN = Operator(
     "sinkhorn",

@@ -1,4 +1,4 @@
-"""Registers a kernel with torch, and chooses for each call the quickest route that is right."""
+"""One operator in all its forms, and for each call the quickest route that is right."""
 
 from __future__ import annotations
 
@@ -10,12 +10,8 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
-from plait import _core
-
-FRONTEND = _core.TorchFrontend()
-_LIBRARY = torch.library.Library("plait", "DEF")
-
-Results = tuple[Tensor | None, ...]
+from plait.torch._autograd import Backward
+from plait.torch._library import FRONTEND, Parameter, Results, parse, register
 
 
 def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
@@ -32,39 +28,46 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
 
 
 class Operator:
-    """`torch.ops.plait.<name>`, and `<name>_out` if its first result can be written to `out`.
+    """`torch.ops.plait.<name>`, its backward, and `<name>_out` if it can write to `out`.
 
     Args:
         name: The frontend's method.
-        parameters: Its parameters, in torch's schema language, less `out`.
+        schema: Its parameters, in torch's schema language, less `out`.
         results: How many tensors it returns.
-        describe: Makes empty results from the arguments. A result that is None here is an empty
-            tensor inside torch, whose schemas have no optional results.
+        describe: Makes empty results from the arguments, and last what it saves, if it does.
+        saves: Inside torch it has one more result, for the backward pass.
+        keeps_first: The backward pass needs its first result too.
     """
 
     def __init__(
         self,
         name: str,
-        parameters: str,
+        schema: str,
         results: int,
         describe: Callable[..., Results],
         *,
         takes_out: bool = False,
+        saves: bool = False,
+        keeps_first: bool = False,
     ) -> None:
         self.name = name
         self._kernel = getattr(FRONTEND, name)
-        self._parameters = [tuple(parameter.split()) for parameter in parameters.split(", ")]
-        self._describe = describe
+        self._parameters = parse(schema)
         self._takes_out = takes_out
-        self.op = self._register(name, parameters, results, self._run, self._fake)
-        torch.library.register_autograd(self.op, self._refuse_gradients, lib=_LIBRARY)
+        self._saves = saves
+
+        kernel = getattr(FRONTEND, f"{name}_saving") if saves else self._kernel
+        run = (lambda *arguments: kernel(*arguments, None)) if takes_out else kernel
+        self._op = register(name, self._parameters, results + saves, run, describe)
+        keeps = [0] * keeps_first + [results] * saves
+        Backward(name, self._parameters, results, keeps).attach_to(self._op)
         if takes_out:
-            self.out_op = self._register(
+            self._out_op = register(
                 f"{name}_out",
-                f"{parameters}, Tensor(a!) out",
+                [*self._parameters, Parameter("Tensor(a!)", "out")],
                 results - 1,
-                lambda *arguments: self._for_torch(self._kernel(*arguments), first=1),
-                lambda *arguments: self._fake(*arguments[:-1], first=1),
+                self._kernel,
+                lambda *arguments: describe(*arguments[:-1])[:results],
             )
 
     def __call__(self, *arguments: Any) -> Any:
@@ -80,8 +83,11 @@ class Operator:
     def _dispatch(self, arguments: Sequence[Any], out: Tensor | None) -> Any:
         self._check(arguments, out)
         if out is None:
-            return self.op(*arguments)
-        rest = self.out_op(*arguments, out)
+            results = self._op(*arguments)
+            if not self._saves:
+                return results
+            return results[:-1] if len(results) > 2 else results[0]
+        rest = self._out_op(*arguments, out)
         if not torch.compiler.is_compiling():
             _C._increment_version((out,))
         return out if rest is None else (out, *rest)
@@ -112,34 +118,3 @@ class Operator:
                 raise NotImplementedError(
                     f"{self.name}: {name} has a tangent, and Plait has no forward-mode derivatives"
                 )
-
-    @staticmethod
-    def _register(
-        name: str, parameters: str, results: int, run: Callable[..., Any], fake: Callable[..., Any]
-    ) -> Any:
-        returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-        _LIBRARY.define(f"{name}({parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
-        # On every device, so that the library itself says which ones it runs on.
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"plait::{name}", fake, lib=_LIBRARY)
-        return getattr(torch.ops.plait, name).default
-
-    def _run(self, *arguments: Any) -> Any:
-        out = (None,) if self._takes_out else ()
-        return self._for_torch(self._kernel(*arguments, *out))
-
-    def _fake(self, *arguments: Any, first: int = 0) -> Any:
-        return self._for_torch(self._describe(*arguments), first)
-
-    @staticmethod
-    def _for_torch(results: Tensor | Results, first: int = 0) -> Any:
-        every = results if isinstance(results, tuple) else (results,)
-        some = next(result for result in every if result is not None)
-        tensors = tuple(
-            some.new_empty(0, dtype=torch.float32) if result is None else result
-            for result in every[first:]
-        )
-        return tensors if len(tensors) > 1 else next(iter(tensors), None)
-
-    def _refuse_gradients(self, context: Any, *gradients: Tensor) -> Any:
-        raise NotImplementedError(f"{self.name}: Plait has no gradient for this operator")

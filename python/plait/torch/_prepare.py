@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from plait._prepared import Prepared
-from plait.torch._operator import FRONTEND
+from plait.torch._library import FRONTEND
 
 
 def prepare(w: Tensor) -> Prepared:

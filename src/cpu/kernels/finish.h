@@ -7,7 +7,8 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-// Adds up the chunks in order, and leaves one token's normalised projection in each lane.
+// Adds up the chunks in order, and leaves in each lane one token's normalised projection, followed
+// by its inverse RMS.
 inline void total_chunks(const PreJob& job, int64_t tokens, const float* sums, Vec* projection) {
   const int64_t chunks = chunks_of(job);
   const int64_t stride = sums_per_chunk(job);
@@ -29,6 +30,11 @@ inline void total_chunks(const PreJob& job, int64_t tokens, const float* sums, V
                                job.variant.rms_eps);
   }
   for (int64_t row = 0; row < job.logits; ++row) projection[row] *= factor;
+  projection[job.logits] = factor;
+}
+
+PLAIT_INLINE Vec logit_of(const PreJob& job, int64_t row, Vec projection) {
+  return fma(projection, splat(job.scale[part_of(row, job.mix.streams)]), splat(job.base[row]));
 }
 
 // Turns the normalised projection into pre, post and comb, in place.
@@ -36,8 +42,8 @@ inline void activate(const PreJob& job, Vec* values) {
   const int64_t n = job.mix.streams;
   const core::Variant& variant = job.variant;
   for (int64_t row = 0; row < job.logits; ++row) {
-    const int64_t part = row < n ? 0 : row < 2 * n ? 1 : 2;
-    Vec value = fma(values[row], splat(job.scale[part]), splat(job.base[row]));
+    const int64_t part = part_of(row, n);
+    Vec value = logit_of(job, row, values[row]);
     if (part == 0) value = sigmoid(value) + splat(variant.eps);
     if (part == 1) value = fma(splat(variant.post_gain), sigmoid(value), splat(variant.post_eps));
     values[row] = value;
@@ -52,6 +58,7 @@ inline void finish(const PreJob& job, Range tokens, const float* sums, float* sc
     const Range batch = core::up_to(first, kLanes, tokens.end);
     total_chunks(job, length(batch),
                  sums + (first - tokens.begin) * chunks_of(job) * sums_per_chunk(job), values);
+    if (job.saved.data != nullptr) lanes_to_rows(values, batch, 1, job.logits + 1, job.saved);
     activate(job, values);
     if (job.mix.pre.data != nullptr) lanes_to_rows(values, batch, 1, n, job.mix.pre);
     if (job.post.data != nullptr) lanes_to_rows(values + n, batch, 1, n, job.post);

@@ -32,13 +32,23 @@ class Lookahead {
 
   const std::byte* take() { return taken_ < count_ ? pieces_[taken_++] : idle_; }
 
+  // For a loop with no registers to spare: prefetches the queue's next `bytes` in one go.
+  PLAIT_INLINE void fetch(int64_t bytes) {
+    for (; bytes > 0 && taken_ < count_; bytes -= 256) {
+      for (int line = 0; line < 4; ++line) prefetch(pieces_[taken_] + fetched_ + line * 64);
+      fetched_ = (fetched_ + 256) % kPieceBytes;
+      taken_ += fetched_ == 0 ? 1 : 0;
+    }
+  }
+
  private:
-  static constexpr int kCapacity = 192;
+  static constexpr int kCapacity = 384;
 
   const std::byte* idle_;
   const std::byte* pieces_[kCapacity];
   int count_ = 0;
   int taken_ = 0;
+  int64_t fetched_ = 0;  // of the next piece
 };
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -7,10 +7,10 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-template <class T>
-void mix_row(const T* x, int64_t stream_stride, auto streams, const float* pre, T* u, Range columns,
+template <class X, class T>
+void mix_row(const X* x, int64_t stream_stride, auto streams, const float* pre, T* u, Range columns,
              bool bypass_cache) {
-  map_columns<T>(columns, u, bypass_cache, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+  map_columns<X>(columns, u, bypass_cache, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
     Pair sum = splat(pre[0]) * access.read(x + column);
     for (int64_t i = 1; i < streams; ++i) {
       sum = fma(splat(pre[i]), access.read(x + i * stream_stride + column), sum);
@@ -30,7 +30,7 @@ float sum_of_squares(const T* row, int64_t width) {
                     const Pair values = access.read(row + column);
                     sum = fma(values, values, sum);
                   });
-    total = {total.low + sum.low, total.high + sum.high};
+    total = total + sum;
   }
   return sum_lanes(total.low + total.high);
 }

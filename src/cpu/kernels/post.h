@@ -123,7 +123,7 @@ void post_any_streams(const PostJob& job, int64_t token, Range columns, float* s
   const int64_t comb_stride = job.comb.stream_stride;
   for_each_strip(columns, job.out.at<T>(token), [&](Range strip) {
     for (int64_t i = 0; i < streams; ++i) {
-      widen(job.x.at<T>(token, i) + strip.begin, scratch + i * kStripStride, length(strip));
+      convert(job.x.at<T>(token, i) + strip.begin, scratch + i * kStripStride, length(strip));
     }
     const Y* const y = kHasY ? job.y.at<Y>(token) + strip.begin : nullptr;
     for (int64_t j = 0; j < streams; ++j) {

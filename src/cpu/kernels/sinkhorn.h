@@ -14,9 +14,12 @@ PLAIT_INLINE Vec sum_of_line(const Vec* line, auto n, int64_t step) {
   return sum;
 }
 
-PLAIT_INLINE void normalise_line(Vec* line, auto n, int64_t step, Vec eps) {
-  const Vec factor = splat(1) / (sum_of_line(line, n, step) + eps);
+// Returns what it divided by.
+PLAIT_INLINE Vec normalise_line(Vec* line, auto n, int64_t step, Vec eps) {
+  const Vec divisor = sum_of_line(line, n, step) + eps;
+  const Vec factor = splat(1) / divisor;
   for (int64_t k = 0; k < n; ++k) line[k * step] *= factor;
+  return divisor;
 }
 
 PLAIT_INLINE void subtract_largest(Vec* line, auto n, int64_t step) {
@@ -43,31 +46,42 @@ PLAIT_INLINE void softmax_rows(Vec* matrix, auto n, float eps) {
   }
 }
 
-// Turns logits into comb, in place.
-inline void sinkhorn_lanes(Vec* matrix, int64_t streams, const core::Variant& variant) {
+// Between the variant's order of logits and [source, target], either way.
+PLAIT_INLINE void orient(Vec* matrix, auto n, const core::Variant& variant) {
+  for (int64_t i = 0; i < n && variant.comb == PLAIT_COMB_SINKHORN_TRANSPOSED; ++i) {
+    for (int64_t j = 0; j < i; ++j) {
+      const Vec below = matrix[i * n + j];
+      matrix[i * n + j] = matrix[j * n + i];
+      matrix[j * n + i] = below;
+    }
+  }
+}
+
+// Turns oriented logits into comb, in place, and shows each line's divisor to `record`.
+template <class Record>
+PLAIT_INLINE void iterate(Vec* matrix, auto n, const core::Variant& variant, const Record& record) {
   const Vec eps = splat(variant.eps);
   const int64_t iterations = variant.iterations;
+  softmax_rows(matrix, n, variant.eps);
+  for (int64_t j = 0; j < n; ++j) record(normalise_line(matrix + j, n, n, eps));
+  for (int64_t iteration = 1; iteration < iterations; ++iteration) {
+    for (int64_t i = 0; i < n; ++i) record(normalise_line(matrix + i * n, n, 1, eps));
+    for (int64_t j = 0; j < n; ++j) record(normalise_line(matrix + j, n, n, eps));
+  }
+}
+
+inline void sinkhorn_lanes(Vec* matrix, int64_t streams, const core::Variant& variant) {
   with_streams(streams, [&](auto n) {
-    for (int64_t i = 0; i < n && variant.comb == PLAIT_COMB_SINKHORN_TRANSPOSED; ++i) {
-      for (int64_t j = 0; j < i; ++j) {
-        const Vec below = matrix[i * n + j];
-        matrix[i * n + j] = matrix[j * n + i];
-        matrix[j * n + i] = below;
-      }
-    }
-    softmax_rows(matrix, n, variant.eps);
-    for (int64_t j = 0; j < n; ++j) normalise_line(matrix + j, n, n, eps);
-    for (int64_t iteration = 1; iteration < iterations; ++iteration) {
-      for (int64_t i = 0; i < n; ++i) normalise_line(matrix + i * n, n, 1, eps);
-      for (int64_t j = 0; j < n; ++j) normalise_line(matrix + j, n, n, eps);
-    }
+    orient(matrix, n, variant);
+    iterate(matrix, n, variant, [](Vec /*divisor*/) {});
   });
 }
 
-// Moves a `height`-by-`width` matrix for each of `tokens`, at most kLanes, into the lanes.
+// Moves a `height`-by-`width` matrix for each of `tokens`, at most kLanes, into the lanes. An
+// absent one is zero.
 inline void rows_to_lanes(const Rows& rows, Range tokens, int64_t height, int64_t width, Vec* to) {
   for (int64_t k = 0; k < height * width; ++k) to[k] = Vec{};
-  for (int64_t lane = 0; lane < length(tokens); ++lane) {
+  for (int64_t lane = 0; lane < length(tokens) && rows.data != nullptr; ++lane) {
     for (int64_t i = 0; i < height; ++i) {
       const float* const row = rows.at(tokens.begin + lane, i);
       for (int64_t j = 0; j < width; ++j) to[i * width + j][lane] = row[j];

@@ -1,5 +1,9 @@
 // Compiled once for each instruction-set level, into the namespace that PLAIT_ISA names.
 #include "cpu/kernels.h"
+#include "cpu/kernels/backward/blend.h"
+#include "cpu/kernels/backward/outer.h"
+#include "cpu/kernels/backward/pre.h"
+#include "cpu/kernels/backward/sinkhorn.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/mix.h"
@@ -28,6 +32,16 @@ const Kernels kKernels = {
     .sinkhorn = sinkhorn,
     .project = project,
     .finish = finish,
+    .blend_backward = blend_backward,
+    .blend_backward_floats = blend_backward_floats,
+    .sinkhorn_backward = sinkhorn_backward,
+    .sinkhorn_backward_floats = sinkhorn_backward_floats,
+    .pre_backward = pre_backward,
+    .pre_backward_floats = pre_backward_floats,
+    .backward_tokens = kBackwardTokens,
+    .pack_panels = pack_panels,
+    .panel_floats = panel_floats,
+    .outer_sum = outer_sum,
     .copy_row = copy_row,
     .probe_read = probe_read,
     .probe_copy = probe_copy,

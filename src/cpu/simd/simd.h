@@ -32,6 +32,7 @@ inline constexpr int64_t kPairLanes = 2 * kLanes;
 PLAIT_INLINE Pair operator*(Vec weight, Pair pair) {
   return {weight * pair.low, weight * pair.high};
 }
+PLAIT_INLINE Pair operator+(Pair a, Pair b) { return {a.low + b.low, a.high + b.high}; }
 PLAIT_INLINE Pair operator*(Pair a, Pair b) { return {a.low * b.low, a.high * b.high}; }
 PLAIT_INLINE Pair fma(Vec weight, Pair pair, Pair sum) {
   return {fma(weight, pair.low, sum.low), fma(weight, pair.high, sum.high)};

@@ -89,7 +89,7 @@ class Harness:
             self.torch.set_num_threads(plait.get_num_threads())
             self.torch_version = str(self.torch.__version__)
             self.plait = importlib.import_module("plait.torch")
-            frontend = importlib.import_module("plait.torch._operator").FRONTEND
+            frontend = importlib.import_module("plait.torch._library").FRONTEND
         # The best of several, as a neighbour on the machine can only lower a limit.
         runs = [frontend.measure_limits() for _ in range(3)]
         self.limits: dict[str, float] = {name: max(run[name] for run in runs) for name in runs[0]}

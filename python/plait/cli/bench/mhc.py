@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait import _core
+from plait.cli.bench import training
 from plait.cli.bench.harness import (
     DTYPES,
     Harness,
@@ -26,11 +27,13 @@ from plait.cli.output import print_table
 
 # DeepSeek-V4-Flash has two hyper-connections in each of 43 layers.
 WEIGHT_SETS = 86
+# Nobody trains on fewer.
+TRAINING_TOKENS = 64
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
     size = positive(int, 1 << 24)
-    group.add_argument("--tokens", nargs="+", type=size, default=[1, 16, 2048])
+    group.add_argument("--tokens", nargs="+", type=size, default=[1, 16, 256, 2048])
     group.add_argument("--dim", nargs="+", type=size, default=[4096, 7168])
     group.add_argument("--streams", type=positive(int, 16), default=4)
 
@@ -125,19 +128,41 @@ def _measure(problem: Problem) -> list[Row]:
     ]
 
 
+def _measure_training(problem: Problem) -> list[Row]:
+    harness, arguments = problem.harness, (*problem.inputs, *problem.params)
+    if harness.torch is None or len(problem.x) < TRAINING_TOKENS:
+        return []
+    ours = training.training_step(harness.torch, harness.plait.mhc_post_pre, arguments)
+    theirs = training.training_step(harness.torch, compiled_peer(harness), arguments)
+    times = harness.time(
+        {"ours": ours, "forward": lambda: harness.plait.mhc_post_pre(*arguments), "theirs": theirs}
+    )
+    row = {
+        "call": "post_pre and backward",
+        **problem.label,
+        "seconds": times["ours"],
+        "forward_seconds": times["forward"],
+        "torch_compile_seconds": times["theirs"],
+        "peak_bytes": training.peak_memory(ours),
+        "torch_compile_peak_bytes": training.peak_memory(theirs),
+    }
+    return [row]
+
+
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
     n = options.streams
     tokens, dim = max(options.tokens), max(options.dim)
     sets = WEIGHT_SETS if 1 in options.tokens else 1
     require_memory(
-        f"{tokens} tokens of {n} streams by {dim}", 4 * n * dim * (8 * tokens + sets * n * (n + 2))
+        f"{tokens} tokens of {n} streams by {dim}",
+        4 * n * dim * ((20 if harness.torch else 8) * tokens + sets * n * (n + 2)),
     )
     cases = list(itertools.product(options.dtype or ["bf16"], options.dim, options.tokens))
-    return [
-        row
-        for dtype, dim, tokens in with_progress(cases, "mHC")
-        for row in _measure(Problem(harness, tokens, n, dim, dtype))
-    ]
+    rows = []
+    for dtype, dim, tokens in with_progress(cases, "mHC"):
+        problem = Problem(harness, tokens, n, dim, dtype)
+        rows += _measure(problem) + _measure_training(problem)
+    return rows
 
 
 def show(rows: list[Row]) -> None:
@@ -159,6 +184,7 @@ def show(rows: list[Row]) -> None:
                 error(row, "weights_error"),
             )
             for row in rows
+            if "floor_seconds" in row
         ],
         labels=2,
     )
@@ -167,3 +193,5 @@ def show(rows: list[Row]) -> None:
         f" that is longer.\nData in cache can beat it. 'cold' cycles through {WEIGHT_SETS} sets of"
         " weights. Errors are against float64."
     )
+    if trained := [row for row in rows if "peak_bytes" in row]:
+        training.show(trained)

@@ -1,0 +1,58 @@
+"""Forward and backward of `mhc_post_pre`, for `plait bench mhc`. It needs torch's autograd."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from plait.cli.bench.harness import Row, format_ratio, format_time
+from plait.cli.output import print_table
+
+
+def training_step(torch: Any, function: Any, arguments: Sequence[Any]) -> Callable[[], object]:
+    """Every argument wants a gradient, and every result has one."""
+    leaves = [argument.detach().requires_grad_() for argument in arguments]
+    incoming = [torch.randn_like(result) for result in function(*leaves)]
+    return lambda: torch.autograd.grad(function(*leaves), leaves, incoming)
+
+
+def peak_memory(step: Callable[[], object]) -> int:
+    """How far one step raises the resident memory, results included.
+
+    It runs on a new thread, so that scratch memory kept from earlier calls is counted again.
+    """
+
+    def resident(field: str) -> int:
+        status = Path("/proc/self/status").read_text()
+        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = resident("VmRSS")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(step).result()
+    return resident("VmHWM") - before
+
+
+def show(rows: list[Row]) -> None:
+    print("\nForward and backward of post_pre\n")
+    headers = ["type", "D", "tokens", "time", "over forward", "torch.compile", "gain"]
+    print_table(
+        [*headers, "peak memory", "torch.compile's"],
+        [
+            (
+                *(str(row[name]) for name in ("dtype", "dim", "tokens")),
+                format_time(row["seconds"]),
+                format_ratio(row["seconds"], row["forward_seconds"]),
+                format_time(row["torch_compile_seconds"]),
+                format_ratio(row["torch_compile_seconds"], row["seconds"]),
+                f"{row['peak_bytes'] / 1e6:.0f} MB",
+                f"{row['torch_compile_peak_bytes'] / 1e6:.0f} MB",
+            )
+            for row in rows
+        ],
+    )

@@ -1,0 +1,56 @@
+// What the launchers of the forward and backward kernels share.
+#pragma once
+
+#include "core/memory.h"
+#include "core/view.h"
+#include "cpu/plan.h"
+
+namespace plait::cpu {
+
+// Scratch memory for each worker of one launch.
+class WorkerScratch {
+ public:
+  WorkerScratch(int64_t workers, int64_t floats)
+      : stride_(core::round_up(floats, 32)), memory_(scratch_.floats(workers * stride_)) {}
+  float* operator[](int64_t worker) const { return memory_ + worker * stride_; }
+
+ private:
+  core::Scratch scratch_;
+  int64_t stride_;
+  float* memory_;
+};
+
+// Calls body(tokens, columns, scratch) on rectangles that cover the work, cut between tokens or at
+// multiples of `piece` columns.
+template <class Body>
+void for_each_rectangle(int64_t tokens, int64_t width, int64_t piece, int64_t bytes,
+                        int64_t scratch_floats, const core::Context& context, const Body& body) {
+  const int64_t pieces = core::divide_up(width, piece);
+  const Split split = split_evenly(tokens * pieces, bytes, context);
+  const WorkerScratch scratch(split.workers, scratch_floats);
+  context.executor.for_each(split.tasks, split.workers, [&](int64_t task, int64_t worker) {
+    for (Range left = core::share_of(tokens * pieces, split.tasks, task); length(left) > 0;) {
+      const int64_t token = left.begin / pieces;
+      const Range across = core::up_to(left.begin % pieces, length(left), pieces);
+      const int64_t down = length(across) == pieces ? length(left) / pieces : 1;
+      body(Range{token, token + down},
+           Range{across.begin * piece, core::smaller(across.end * piece, width)}, scratch[worker]);
+      left.begin += down * length(across);
+    }
+  });
+}
+
+inline int64_t bytes_of(const core::View& view) {
+  return view ? view.count() * core::size_of(view.dtype) : 0;
+}
+
+// Calls body(tokens, scratch) on shares of Sinkhorn's work, cut between whole vectors of tokens.
+template <class Body>
+void for_each_sinkhorn_share(const SinkhornJob& job, int64_t tokens, int64_t scratch_floats,
+                             const core::Context& context, const Body& body) {
+  const int64_t bytes = job.streams * job.streams * 8 * job.variant.iterations;
+  for_each_rectangle(1, tokens, 16, core::smaller(tokens, 1 << 20) * bytes, scratch_floats, context,
+                     [&](Range, Range share, float* scratch) { body(share, scratch); });
+}
+
+}  // namespace plait::cpu

@@ -1,0 +1,196 @@
+"""Gradients against float64 autograd of the plain formulas."""
+
+import plait.torch as pt
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from plait.cli.bench import peers
+from support import (
+    DTYPES,
+    VARIANTS,
+    as_tuple,
+    as_variant,
+    assert_same_bits,
+    double,
+    make_inputs,
+    make_params,
+)
+
+CUSTOM = pt.Variant(iterations=2, eps=1e-2, rms_eps=0.5, post_gain=0.7, post_eps=0.1)
+
+
+def fused(variant):
+    return lambda *a: pt.mhc_post_pre(*a[:-1], variant=variant, norm_weight=a[-1])
+
+
+def cases(lead, n, dim, dtype, variant, other_dtype=torch.float32):
+    """For each operator: ours, the plain formula, and the arguments."""
+    v = as_variant(variant)
+    y, x, post, comb = inputs = make_inputs(lead, n, dim, dtype, v)
+    params, weight = make_params(n, dim, v, other_dtype), (torch.rand(dim) + 0.5).to(other_dtype)
+    head = [None] * 3 if v.head == "mean" else make_params(n, dim, v, other_dtype, head=True)
+    stacked, h = x.movedim(-2, 0), torch.randn(n, n).to(other_dtype)
+    return {
+        "post_pre": (
+            fused(v),
+            lambda *a: peers.mhc_post_pre(*a[:-1], v, a[-1]),
+            (*inputs, *params, weight),
+        ),
+        "pre": (
+            lambda *a: pt.mhc_pre(*a, variant=v),
+            lambda *a: peers.mhc_pre(*a, v),
+            (x, *params),
+        ),
+        "weights": (
+            lambda *a: pt.mhc_weights(*a, variant=v),
+            lambda *a: peers.mhc_weights(*a, v),
+            (x, *params),
+        ),
+        "head": (
+            lambda *a: pt.mhc_head(*a[:-1], variant=v, norm_weight=a[-1]),
+            lambda *a: peers.normalise(peers.mhc_head(*a[:-1], v), a[-1], v.rms_eps),
+            (x, *head, weight),
+        ),
+        "post": (pt.mhc_post, peers.mhc_post, (y.to(other_dtype), x, post.to(other_dtype), comb)),
+        "mix": (pt.mhc_mix, peers.mhc_mix, (x, post.to(other_dtype))),
+        "sinkhorn": (
+            lambda logits: pt.sinkhorn(logits, variant=CUSTOM if comb is None else v),
+            lambda logits: peers.sinkhorn(logits, CUSTOM if comb is None else v),
+            (torch.randn(*lead, n, n).to(dtype),),
+        ),
+        "static_pre": (
+            pt.static_pre,
+            lambda x, h: torch.einsum("n...,n->...", x, h).unsqueeze(0),
+            (stacked, h[0]),
+        ),
+        "static_post": (
+            pt.static_post,
+            lambda y, h: torch.einsum("b...,n->bn...", y, h).flatten(0, 1),
+            (stacked.contiguous(), h[0]),
+        ),
+        "static_res": (
+            pt.static_res,
+            lambda x, h: torch.einsum("r...,rt->t...", x, h),
+            (stacked.contiguous(), h),
+        ),
+    }
+
+
+NAMES = list(cases([], 2, 2, torch.float32, "glm5"))
+
+
+def gradients(function, arguments, incoming, wanted=None):
+    """`incoming` has a gradient for each result, or None where the result goes unused."""
+    wanted = wanted or [True] * len(arguments)
+    leaves = [
+        a if a is None else a.detach().requires_grad_(w)
+        for a, w in zip(arguments, wanted, strict=True)
+    ]
+    pairs = zip(as_tuple(function(*leaves)), incoming, strict=True)
+    used = [(result, g.to(result.dtype)) for result, g in pairs if g is not None]
+    torch.autograd.backward(*zip(*used, strict=True))
+    return [None if leaf is None else leaf.grad for leaf in leaves]
+
+
+def random_like(results):
+    return [None if result is None else torch.randn_like(result) for result in as_tuple(results)]
+
+
+def assert_gradients_match(ours, plain, arguments, incoming=None):
+    incoming = incoming or random_like(ours(*arguments))
+    got = gradients(ours, arguments, incoming)
+    expected = gradients(plain, double(*arguments), incoming)
+    is_fp32 = all(a is None or a.dtype == torch.float32 for a in arguments)
+    for argument, a, b in zip(arguments, got, expected, strict=True):
+        if argument is not None:
+            b = torch.zeros_like(a) if b is None else b
+            assert (a.dtype, a.shape) == (argument.dtype, argument.shape)
+            assert (a - b).norm() <= (1e-4 if is_fp32 else 1e-2) * b.norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("variant", [*VARIANTS, CUSTOM], ids=[*VARIANTS, "custom"])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_operator_variant_and_type(name, variant, dtype):
+    assert_gradients_match(*cases([2, 11], 4, 549, dtype, variant)[name])
+
+
+@pytest.mark.parametrize("other_dtype", DTYPES[1:])
+@pytest.mark.parametrize("name", NAMES)
+def test_mixed_types(name, other_dtype):
+    assert_gradients_match(*cases([9], 4, 70, torch.float32, "deepseek_v4", other_dtype)[name])
+
+
+@given(
+    st.sampled_from(NAMES),
+    st.lists(st.integers(0, 15), max_size=2),
+    st.integers(2, 16),
+    st.integers(3, 600),
+    st.sampled_from(VARIANTS),
+)
+def test_any_shape(name, lead, n, dim, variant):
+    assert_gradients_match(*cases(lead, n, dim, torch.float32, variant)[name])
+
+
+def test_one_stream():
+    assert_gradients_match(*cases([7], 1, 40, torch.float32, "deepseek_v4")["post_pre"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_real_width_over_several_slabs(dtype):
+    assert_gradients_match(*cases([250], 4, 4096, dtype, "deepseek_v4")["post_pre"])
+
+
+@pytest.mark.parametrize("used", range(4))
+def test_unused_results(used):
+    ours, plain, arguments = cases([5], 4, 40, torch.float32, "deepseek_v4")["post_pre"]
+    incoming = [g if i == used else None for i, g in enumerate(random_like(ours(*arguments)))]
+    assert_gradients_match(ours, plain, arguments, incoming)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_frozen_inputs_and_odd_layouts_change_no_other_gradient(name):
+    ours, _, arguments = cases([3, 70], 4, 40, torch.bfloat16, "deepseek_v4")[name]
+    incoming = [g[..., :1].expand_as(g) for g in random_like(ours(*arguments))]
+    # A static weight's gradient is summed in pieces that follow the layout.
+    dense = incoming if "static" in name else [g.contiguous() for g in incoming]
+    whole = gradients(ours, arguments, dense)
+    for index in range(len(arguments)):
+        wanted = [i == index for i in range(len(arguments))]
+        alone = gradients(ours, arguments, incoming, wanted)
+        assert_same_bits(alone, [g if w else None for g, w in zip(whole, wanted, strict=True)])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_same_bits_on_any_threads_and_with_or_without_gradients(name):
+    ours, _, arguments = cases([450], 4, 700, torch.bfloat16, "deepseek_v4")[name]
+    results = ours(*arguments)
+    assert_same_bits(ours(*(a.detach().requires_grad_() for a in arguments)), results)
+    incoming = random_like(results)
+    first = gradients(ours, arguments, incoming)
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        assert_same_bits(gradients(ours, arguments, incoming), first)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("spread", [1, 100, 1e4])
+def test_zero_tokens_and_wide_logits_stay_finite(variant, spread):
+    y, x, *rest, scale, base, weight = cases([40], 4, 33, torch.bfloat16, variant)["post_pre"][2]
+    y[::3] = 0
+    x[::3] = 0
+    arguments = (y, x, *rest, scale * spread, base * spread, weight)
+    found = gradients(fused(variant), arguments, random_like(fused(variant)(*arguments)))
+    assert all(gradient is None or gradient.isfinite().all() for gradient in found)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_autograd_keeps_nothing_large_but_inputs_and_outputs(name):
+    ours, _, arguments = cases([6], 4, 256, torch.bfloat16, "deepseek_v4")[name]
+    leaves, kept = [a.detach().requires_grad_() for a in arguments], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        results = as_tuple(ours(*leaves))
+    own = {tensor.data_ptr() for tensor in (*leaves, *results)}
+    assert kept
+    assert sum(t.numel() for t in kept if t.data_ptr() not in own) <= 6 * 25
