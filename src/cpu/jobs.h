@@ -95,7 +95,7 @@ struct SinkhornGradJob {
 
 // total[r] += sum over tokens of factors[token][r] * values[token], for each stream of `values`.
 struct OuterSumJob {
-  Rows factors, values, total;  // total's rows take the place of tokens
+  Rows factors, values, total;  // total's rows take the place of tokens, and are padded to 32
   int64_t rows = 0;
 };
 

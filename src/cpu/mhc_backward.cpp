@@ -150,7 +150,7 @@ void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& cal
   stage_pre(staging, call, executor, job);
 
   // Small enough that the streams are still in cache when the parameters' sums read them again.
-  const int64_t slab = kTokenChunk * std::max(4, executor.threads());
+  const int64_t slab = kTokenChunk * std::max(6, executor.threads());
   ParamGrads param_grads(call, core::smaller(slab, staging.tokens()), staging.scratch(), job);
   const Kernels& kernel = kernels();
   const int64_t bytes_per_token = (job.forward.logits + 8) * x.shape[-2] * x.shape[-1] * 2;

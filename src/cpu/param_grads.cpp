@@ -26,14 +26,15 @@ ParamGrads::ParamGrads(const core::PreGradCall& call, int64_t slab, core::Scratc
     : call_(call), job_(job), base_(job.forward.logits), scale_(3) {
   const int64_t logits = job.forward.logits;
   const int64_t width = job.forward.mix.width;
+  const int64_t padded = core::round_up(width, 32);
   job.fn_terms = filled_rows(scratch, slab, logits, 0, 0);
   job.gate_terms = filled_rows(scratch, slab, 2 * logits, logits, 0);
   if (call.grad_fn) {
-    const int64_t stride = core::round_up(job.forward.mix.streams * width, 32) + 16;
-    fn_ = {job.fn_terms, {}, filled_rows(scratch, logits, stride, width, 0), logits};
+    const int64_t stride = job.forward.mix.streams * padded + 16;
+    fn_ = {job.fn_terms, {}, filled_rows(scratch, logits, stride, padded, 0), logits};
   }
   if (call.grad_norm_weight) {
-    norm_weight_ = {filled_rows(scratch, 1, 0, 0, 1), {}, filled_rows(scratch, 1, width, 0, 0), 1};
+    norm_weight_ = {filled_rows(scratch, 1, 0, 0, 1), {}, filled_rows(scratch, 1, padded, 0, 0), 1};
     if (call.grad_u) job.norm_terms = {scratch.bytes(slab * width * 4), PLAIT_FP32, width, 0};
     norm_weight_.values = job.norm_terms;
   }
@@ -67,13 +68,18 @@ void ParamGrads::add(int64_t tokens, const core::Context& context) {
 }
 
 void ParamGrads::store(const core::Executor& executor) {
-  const auto store_rows = [&](const Rows& total, const core::View& to) {
-    if (!to) return;
-    copy_matrix(core::dense_view(total.data, PLAIT_FP32, to.shape, total.token_stride), to,
-                executor);
-  };
-  store_rows(fn_.total, call_.grad_fn);
-  store_rows(norm_weight_.total, call_.grad_norm_weight);
+  const MixJob& mix = job_.forward.mix;
+  if (core::View to = call_.grad_fn) {
+    to.shape = {fn_.rows, mix.streams, mix.width};
+    to.strides = {to.strides[0], mix.width * to.strides[1], to.strides[1]};
+    const Rows& total = fn_.total;
+    copy_array(
+        {nullptr, total.data, PLAIT_FP32, to.shape, {total.token_stride, total.stream_stride, 1}},
+        to, executor);
+  }
+  if (const core::View& to = call_.grad_norm_weight) {
+    copy_array(core::dense_view(norm_weight_.total.data, PLAIT_FP32, to.shape), to, executor);
+  }
   store_totals(base_, call_.grad_base, executor);
   store_totals(scale_, call_.grad_scale, executor);
 }

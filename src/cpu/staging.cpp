@@ -11,7 +11,7 @@ namespace plait::cpu {
 using core::size_of;
 using core::View;
 
-void copy_matrix(const View& from, const View& to, const core::Executor& executor) {
+void copy_array(const View& from, const View& to, const core::Executor& executor) {
   if (from.count() == 0) return;
   const int row_axes = from.rank() - 1;
   const int64_t rows = from.shape.first(row_axes).product();
@@ -30,7 +30,7 @@ void store_totals(const std::vector<double>& totals, const View& to,
                   const core::Executor& executor) {
   if (!to) return;
   std::vector<float> rounded(totals.begin(), totals.end());
-  copy_matrix(core::dense_view(rounded.data(), PLAIT_FP32, to.shape), to, executor);
+  copy_array(core::dense_view(rounded.data(), PLAIT_FP32, to.shape), to, executor);
 }
 
 Staging::Staging(const View& like, int token_axes, const core::Executor& executor)
@@ -44,7 +44,7 @@ const float* Staging::shared_vector(const View& view) {
     return reinterpret_cast<const float*>(view.data);
   }
   float* const copy = scratch_.floats(view.count());
-  copy_matrix(view, core::dense_view(copy, PLAIT_FP32, view.shape), executor_);
+  copy_array(view, core::dense_view(copy, PLAIT_FP32, view.shape), executor_);
   return copy;
 }
 

@@ -16,8 +16,8 @@
 
 namespace plait::cpu {
 
-// Copies a matrix or vector of any layout into `to`, which has its shape.
-void copy_matrix(const core::View& from, const core::View& to, const core::Executor& executor);
+// Copies an array of any layout into `to`, which has its shape.
+void copy_array(const core::View& from, const core::View& to, const core::Executor& executor);
 
 // Rounds the first of `totals` into `to`, unless that is absent.
 void store_totals(const std::vector<double>& totals, const core::View& to,

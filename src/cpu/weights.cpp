@@ -25,7 +25,7 @@ int64_t padded_bytes(const View& weights, plait_dtype dtype) {
 View copy_padded(const View& weights, plait_dtype dtype, std::byte* memory,
                  const core::Executor& executor) {
   const View copy = core::dense_view(memory, dtype, weights.shape, padded_row(weights, dtype));
-  copy_matrix(weights, copy, executor);
+  copy_array(weights, copy, executor);
   return copy;
 }
 

@@ -19,16 +19,15 @@ void mix_row(const X* x, int64_t stream_stride, auto streams, const float* pre, 
   });
 }
 
-template <class T>
-float sum_of_squares(const T* row, int64_t width) {
+template <class A, class B>
+float dot(const A* a, const B* b, int64_t width) {
   Pair total = {};
   // A strip at a time keeps the chains of additions short, for accuracy and for overlap.
   for (int64_t begin = 0; begin < width; begin += kStrip) {
     Pair sum = {};
     for_each_pair(core::up_to(begin, kStrip, width),
                   [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-                    const Pair values = access.read(row + column);
-                    sum = fma(values, values, sum);
+                    sum = fma(access.read(a + column), access.read(b + column), sum);
                   });
     total = total + sum;
   }
@@ -37,7 +36,7 @@ float sum_of_squares(const T* row, int64_t width) {
 
 template <class T>
 void normalise_row(T* u, int64_t width, const float* weight, float eps) {
-  const Vec factor = splat(inverse_rms(sum_of_squares(u, width), width, eps));
+  const Vec factor = splat(inverse_rms(dot(u, u, width), width, eps));
   for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
     access.write(u + column, factor * access.read(u + column) * access.read(weight + column));
   });

@@ -13,16 +13,20 @@ namespace plait::cpu::PLAIT_ISA {
 template <int kTargets, bool kWrites, class T>
 void backprop_fixed(const float* targets, const float* weights, const T* source, T* grad_source,
                     int64_t count, Vec* dots) {
-  Vec factors[kTargets] = {};
-  Vec sums[kTargets] = {};
-  for (int j = 0; j < kTargets && kWrites; ++j) factors[j] = splat(weights[j]);
+  Vec factors[kTargets];
+  Vec sums[kTargets];
+  PLAIT_UNROLL
+  for (int j = 0; j < kTargets; ++j) {
+    factors[j] = splat(kWrites ? weights[j] : 0);
+    sums[j] = Vec{};
+  }
   for_each_pair({0, count}, [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
     const Pair values = access.read(source + column);
     Pair total = {};
     PLAIT_UNROLL
     for (int j = 0; j < kTargets; ++j) {
       const Pair target = access.read(targets + j * kStripStride + column);
-      sums[j] += fma(values.high, target.high, values.low * target.low);
+      sums[j] = fma(values.high, target.high, fma(values.low, target.low, sums[j]));
       total = j == 0 ? factors[j] * target : fma(factors[j], target, total);
     }
     if constexpr (kWrites) access.write(grad_source + column, total);

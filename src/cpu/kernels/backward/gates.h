@@ -23,16 +23,6 @@ PLAIT_INLINE int64_t padded_width(const PreGradJob& job) {
   return core::round_up(job.forward.mix.width, 32) + 16;
 }
 
-template <class T>
-float dot_row(const float* a, const T* b, int64_t width) {
-  Vec total = {};
-  for (int64_t begin = 0; begin < width; begin += kStrip) {
-    backprop_fixed<1, false, T>(a + begin, nullptr, b + begin, nullptr,
-                                core::smaller(kStrip, width - begin), &total);
-  }
-  return sum_lanes(total);
-}
-
 // Takes u's gradient back through the norm, which needs the mix again: `mixed` has room for it.
 template <class T>
 void unnormalise(const PreGradJob& job, int64_t token, const float* pre, T* mixed, float* grad) {
@@ -41,7 +31,7 @@ void unnormalise(const PreGradJob& job, int64_t token, const float* pre, T* mixe
   with_streams(mix.streams, [&](auto n) {
     mix_row(mix.x.at<T>(token), mix.x.stream_stride, n, pre, mixed, {0, width}, false);
   });
-  const float factor = inverse_rms(sum_of_squares(mixed, width), width, mix.norm_eps);
+  const float factor = inverse_rms(dot(mixed, mixed, width), width, mix.norm_eps);
   float* const terms = job.norm_terms.data == nullptr ? nullptr : job.norm_terms.at(token);
   const float* const weight = mix.norm_weight;
   for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
@@ -50,7 +40,7 @@ void unnormalise(const PreGradJob& job, int64_t token, const float* pre, T* mixe
     access.write(grad + column, scaled * access.read(weight + column));
   });
   const Vec shrink =
-      splat(-(dot_row(grad, mixed, width) * factor) * factor / static_cast<float>(width));
+      splat(-(dot(grad, mixed, width) * factor) * factor / static_cast<float>(width));
   for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
     access.write(grad + column,
                  fma(shrink, access.read(mixed + column), access.read(grad + column)));
@@ -71,7 +61,7 @@ inline void mix_backward(const PreGradJob& job, int64_t token, const float* pre,
       unnormalise(job, token, pre, reinterpret_cast<T*>(spare_row), grad_mix);
     }
     for (int64_t i = 0; i < mix.streams && job.forward.logits > 0; ++i) {
-      grad_pre[i][lane] += dot_row(grad_mix, mix.x.at<T>(token, i), mix.width);
+      grad_pre[i][lane] += dot(grad_mix, mix.x.at<T>(token, i), mix.width);
     }
   });
 }

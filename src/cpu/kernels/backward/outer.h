@@ -33,44 +33,54 @@ inline void pack_panels(const Rows& from, Range rows, int64_t stream, Range colu
   });
 }
 
-// sums[r] = the sum, for k below `depth` in order, of factors[k * stride + r] * panel's row k.
+// Calls finish(r, sum) with the sum, for k below `depth` in order, of factors[k * stride + r] times
+// the panel's row k.
+template <class Finish>
 PLAIT_INLINE void outer_tile(const float* factors, int64_t stride, const float* panel,
-                             int64_t depth, Pair (&sums)[kOuterRows]) {
+                             int64_t depth, const Finish& finish) {
+  // Not Pairs, which GCC would keep in memory.
+  Vec low[kOuterRows];
+  Vec high[kOuterRows];
   PLAIT_UNROLL
-  for (Pair& sum : sums) sum = Pair{};
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
-    const Pair values = Whole{}.read(panel + k * kPairLanes);
+  for (int r = 0; r < kOuterRows; ++r) low[r] = high[r] = Vec{};
+  for (const float* const end = panel + depth * kPairLanes; panel != end; panel += kPairLanes) {
+    const Vec low_values = load(panel);
+    const Vec high_values = load(panel + kLanes);
     PLAIT_UNROLL
     for (int r = 0; r < kOuterRows; ++r) {
-      const Vec factor = splat(factors[k * stride + r]);
-      accumulate(sums[r].low, factor, values.low);
-      accumulate(sums[r].high, factor, values.high);
+      const Vec factor = splat(factors[r]);
+      accumulate(low[r], factor, low_values);
+      accumulate(high[r], factor, high_values);
     }
+    factors += stride;
+  }
+  PLAIT_UNROLL
+  for (int r = 0; r < kOuterRows; ++r) finish(r, Pair{low[r], high[r]});
+}
+
+// Adds one chunk of tokens to `rows` rows of the total, which are padded to whole pairs.
+[[gnu::noinline]] inline void add_outer_rows(const float* factors, int64_t factor_stride,
+                                             const float* panel, int64_t tokens, int64_t width,
+                                             float* total, int64_t total_stride, int64_t rows) {
+  for (float* const end = total + width; total < end; total += kPairLanes) {
+    for (int64_t r = 0; r < rows; ++r) __builtin_prefetch(total + r * total_stride);
+    outer_tile(factors, factor_stride, panel, tokens, [=](int r, Pair sum) PLAIT_INLINE_LAMBDA {
+      float* const to = total + r * total_stride;
+      if (r < rows) Whole{}.write(to, Whole{}.read(to) + sum);
+    });
+    panel += panel_stride(tokens);
   }
 }
 
 inline void outer_sum(const OuterSumJob& job, int64_t tokens, int64_t stream, Range columns,
                       float* scratch) {
-  const int64_t factor_stride = job.factors.token_stride;
-  const int64_t total_stride = job.total.token_stride;
   for (int64_t first = 0; first < tokens; first += kTokenChunk) {
     const Range chunk = core::up_to(first, kTokenChunk, tokens);
     pack_panels(job.values, chunk, stream, columns, scratch);
     for (int64_t row = 0; row < job.rows; row += kOuterRows) {
-      const float* const factors = job.factors.at(first) + row;
-      const int64_t rows = job.rows - row;
-      float* const total = job.total.at(row, stream);
-      const float* panel = scratch;
-      for_each_pair(columns, [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-        Pair sums[kOuterRows];
-        outer_tile(factors, factor_stride, panel, length(chunk), sums);
-        panel += panel_stride(length(chunk));
-        PLAIT_UNROLL
-        for (int r = 0; r < kOuterRows; ++r) {
-          float* const to = total + r * total_stride + column;
-          if (r < rows) access.write(to, access.read(to) + sums[r]);
-        }
-      });
+      add_outer_rows(job.factors.at(first) + row, job.factors.token_stride, scratch, length(chunk),
+                     length(columns), job.total.at(row, stream) + columns.begin,
+                     job.total.token_stride, core::smaller(kOuterRows, job.rows - row));
     }
   }
 }

@@ -32,12 +32,10 @@ inline int64_t pre_backward_floats(const PreGradJob& job) { return PreGradLayout
   for (int64_t column = 0; column < width; column += kPairLanes) {
     for (int64_t first = 0; first < tokens; first += kOuterRows) {
       lookahead.fetch(kOuterRows * kPairLanes * 8);
-      Pair sums[kOuterRows];
-      outer_tile(factors + first, kBackwardTokens, panel, logits, sums);
-      PLAIT_UNROLL
-      for (int t = 0; t < kOuterRows; ++t) {
-        Whole{}.write(strips + (first + t) * token_stride + column, sums[t]);
-      }
+      outer_tile(factors + first, kBackwardTokens, panel, logits,
+                 [=](int t, Pair sum) PLAIT_INLINE_LAMBDA {
+                   Whole{}.write(strips + (first + t) * token_stride + column, sum);
+                 });
     }
     panel += panel_stride(logits);
   }
