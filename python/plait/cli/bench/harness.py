@@ -90,9 +90,13 @@ class Harness:
             self.torch_version = str(self.torch.__version__)
             self.plait = importlib.import_module("plait.torch")
             frontend = importlib.import_module("plait.torch._library").FRONTEND
-        # The best of several, as a neighbour on the machine can only lower a limit.
-        runs = [frontend.measure_limits() for _ in range(3)]
-        self.limits: dict[str, float] = {name: max(run[name] for run in runs) for name in runs[0]}
+        self._frontend = frontend
+        self.limits: dict[str, float] = frontend.measure_limits()
+
+    def refresh_limits(self, case_bytes: int) -> None:
+        """Before a case beyond the caches. A virtual machine's bandwidth changes by the minute."""
+        if case_bytes >= 64 << 20:
+            self.limits = self._frontend.measure_limits()
 
     def array(self, values: NDArray[Any], dtype: str = "fp32") -> Any:
         if self.torch is None:
@@ -110,11 +114,14 @@ class Harness:
     def values(self, array: Any) -> list[float]:
         return list(self.float64(array).ravel().tolist())
 
-    def floor(self, moved_bytes: int, flops: int, written_bytes: int = 0) -> float:
+    def floor(self, read_bytes: int, written_bytes: int, flops: int) -> float:
         """The least time that the machine's limits allow."""
         limits = self.limits
         return max(
-            moved_bytes / limits["copy"], flops / limits["fp32"], written_bytes / limits["write"]
+            (read_bytes + written_bytes) / limits["copy"],
+            read_bytes / limits["read"],
+            written_bytes / limits["write"],
+            flops / limits["fp32"],
         )
 
     def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:

@@ -54,15 +54,17 @@ class Problem:
 
         streams_bytes, row_bytes, fn_bytes = n * dim * size, dim * size, rows * n * dim * 4
         post_flops, pre_flops = 2 * (n + 1) * n * dim, 2 * (rows + 2) * n * dim
+        harness.refresh_limits(tokens * streams_bytes)
+        work = {  # for each token: bytes read, bytes written, arithmetic
+            "post": (streams_bytes + row_bytes, streams_bytes, post_flops),
+            "pre": (streams_bytes, row_bytes, pre_flops),
+            "post_pre": (streams_bytes + row_bytes,) * 2 + (post_flops + pre_flops,),
+        }
         self.floors = {
-            "post": harness.floor(tokens * (2 * streams_bytes + row_bytes), tokens * post_flops),
-            "pre": harness.floor(
-                tokens * (streams_bytes + row_bytes) + fn_bytes, tokens * pre_flops
-            ),
-            "post_pre": harness.floor(
-                tokens * 2 * (streams_bytes + row_bytes) + fn_bytes,
-                tokens * (post_flops + pre_flops),
-            ),
+            name: harness.floor(
+                tokens * read + fn_bytes * (name != "post"), tokens * written, tokens * flops
+            )
+            for name, (read, written, flops) in work.items()
         }
 
     def new_fn(self) -> Any:
@@ -120,6 +122,7 @@ def _measure(problem: Problem) -> list[Row]:
             **problem.label,
             "seconds": seconds,
             "floor_seconds": problem.floors[name.split()[0]],
+            "limits": harness.limits,
             "torch_compile_seconds": times.get(f"torch {name}"),
             **(errors if name == "post_pre" else {}),
         }
@@ -189,7 +192,7 @@ def show(rows: list[Row]) -> None:
         labels=2,
     )
     print(
-        "\nThe limit is compulsory bytes over copy bandwidth, or arithmetic over the fp32 peak if"
+        "\nThe limit is compulsory bytes over bandwidth, or arithmetic over the fp32 peak if"
         f" that is longer.\nData in cache can beat it. 'cold' cycles through {WEIGHT_SETS} sets of"
         " weights. Errors are against float64."
     )

@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from plait import _core
 from plait.cli.bench.harness import (
     DTYPES,
@@ -62,16 +60,15 @@ def _error(harness: Harness, operator: str, data: Any, h: Any, out: Any) -> floa
 def _measure(harness: Harness, shape: Sequence[int], dtype: str) -> list[Row]:
     batch, length, dim, n = shape
     x = harness.normal((batch * n, length, dim), dtype)
-    row_bytes = batch * length * dim * np.dtype(DTYPES[dtype]).itemsize
     rows = []
     for operator in ("pre", "post", "res"):
         data = x[:batch] if operator == "post" else x
         h = harness.normal((n, n) if operator == "res" else (n,))
         function = getattr(harness.plait, f"static_{operator}")
         out = function(data, h)
+        harness.refresh_limits(x.nbytes)
         times = harness.time(_contenders(harness, operator, function, data, h, out))
         ours, with_out = times.pop("plait"), times.pop("out=")
-        moved = row_bytes * (2 * n if operator == "res" else n + 1)
         flops = batch * length * dim * n * {"pre": 2, "post": 1, "res": 2 * n}[operator]
         rows.append(
             {
@@ -80,8 +77,9 @@ def _measure(harness: Harness, shape: Sequence[int], dtype: str) -> list[Row]:
                 "shape": list(shape),
                 "seconds": ours,
                 "seconds_with_out": with_out,
-                "bytes": moved,
-                "floor_seconds": harness.floor(moved, flops, out.nbytes),
+                "bytes": data.nbytes + out.nbytes,
+                "floor_seconds": harness.floor(data.nbytes, out.nbytes, flops),
+                "limits": harness.limits,
                 "torch_seconds": times,
                 "error": _error(harness, operator, data, h, out),
             }
@@ -132,6 +130,6 @@ def show(rows: list[Row]) -> None:
     headers = ["", "type", "B S D N", "time", "with out=", "GB/s", "of limit"]
     print_table([*headers, "over einsum", "over torch's best", "error"], map(line, rows), labels=3)
     print(
-        "\nGB/s and the share of the limit are with out=. The limit is copy bandwidth, or write"
-        " bandwidth where\nthat binds first, as it can for post. Data in cache can pass 100%."
+        "\nGB/s and the share of the limit are with out=. The limit is copy bandwidth, or read"
+        " or write\nbandwidth where that binds first. Data in cache can pass 100%."
     )
