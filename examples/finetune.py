@@ -148,8 +148,8 @@ def main() -> None:
     for name, run in runs.items():
         step, mhc = statistics.median(run.seconds), run.mhc_seconds(options.batch, options.length)
         print(
-            f"{name}: loss {run.losses[0]:.3f} -> {run.losses[-1]:.3f}; {step * 1e3:.0f} ms a step, "
-            f"of which mHC takes {mhc * 1e3:.0f} ms ({mhc / step:.1%})"
+            f"{name}: loss {run.losses[0]:.3f} -> {run.losses[-1]:.3f}; "
+            f"{step * 1e3:.0f} ms a step, of which mHC takes {mhc * 1e3:.0f} ms ({mhc / step:.1%})"
         )
     plot(runs, options.plot)
 

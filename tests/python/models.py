@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-LAYERS = 3
+LAYERS = 4  # GLM-5 has its other kind of attention in every fourth
 FAMILIES = ["deepseek_v4", "glm5", "hy4"]
 
 _COMMON = {
@@ -43,7 +43,7 @@ def _build(family):
             o_groups=2,
             o_lora_rank=16,
             hc_sinkhorn_iters=3,
-            mlp_layer_types=["hash_moe", "moe", "moe"],
+            mlp_layer_types=["hash_moe"] + ["moe"] * (LAYERS - 1),
         )
         return transformers.DeepseekV4ForCausalLM(config)
     if family == "hy4":
@@ -54,7 +54,6 @@ def _build(family):
         **_LATENT,
         "linear_head_dim": 16,
         "linear_num_heads": 2,
-        "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
         "hc_sinkhorn_iters": 3,
     }
     vision = {

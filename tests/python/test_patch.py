@@ -88,7 +88,8 @@ def test_saving_copying_and_unpatching(pair, tmp_path):
     model, patched = pair
     torch.testing.assert_close(patched.state_dict(), model.state_dict(), rtol=0, atol=0)
     patched.save_pretrained(tmp_path)
-    assert torch.equal(type(model).from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
+    loaded = type(model).from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
     file = io.BytesIO()
     torch.save(patched, file)
@@ -188,6 +189,19 @@ def test_weights_never_go_stale_after_an_optimizer_step(deepseek, frozen):
         fn = layers_of(model)[1].attn_hc.fn
         torch.optim.SGD([fn], lr=float(fn.norm() / fn.grad.norm()), fused=True).step()
     assert_agree(*deepseek)
+
+
+def test_a_layer_that_transformers_has_changed_gets_a_warning(monkeypatch):
+    model = tiny_model("hy4")
+
+    def forward(self, hidden_states, **kwargs):
+        return self.mlp(self.new_gate(hidden_states), new_option=1)
+
+    forward.__module__ = type(model).__module__
+    forward.__qualname__ = "HYV4DecoderLayer.forward"
+    monkeypatch.setattr(type(layers_of(model)[0]), "forward", forward)
+    with pytest.warns(UserWarning, match="uses new_gate, new_option, which"):
+        pt.patch(model)
 
 
 def test_a_model_with_nothing_to_patch_is_an_error():

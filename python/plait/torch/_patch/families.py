@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import inspect
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,7 +37,10 @@ def _attend_glm(layer: Any, u: Tensor, options: dict[str, Any]) -> Any:
     if layer.block_type != "linear_attention":
         return _attend_indexed(layer, u, options)
     unused = ("position_ids", "position_embeddings", "use_cache", "prev_topk_indices")
-    return layer.self_attn(hidden_states=u, **_without(options, *unused)), (None,)
+    options = _without(options, *unused)
+    if "past_key_values" in options:  # before transformers named every cache `cache`
+        options["cache_params"] = options.pop("past_key_values")
+    return layer.self_attn(hidden_states=u, **options), (None,)
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,26 @@ def origin_of(module: nn.Module) -> Origin | None:
             # HYV4VLModel is the multimodal wrapper, and has no layers of its own.
             return Origin(family, kind) if kind != "Model" or hasattr(module, "layers") else None
     return None
+
+
+# Every attribute that the layers' forwards touch, and every keyword that they pass.
+_KNOWN_WORDS = frozenset(
+    {"attn_hc", "ffn_hc", "input_layernorm", "post_attention_layernorm", "self_attn", "mlp"}
+    | {"block_type", "hidden_states", "input_ids", "prev_topk_indices", "use_cache", *_POSITIONS}
+    | {"cache", "cache_params", "past_key_values"}
+    | {"dtype", "float", "matmul", "to", "transpose", "unsqueeze"}
+)
+
+
+@functools.cache
+def unknown_words(forward: Callable[..., Any]) -> list[str]:
+    """What a layer's forward does that ours does not, as a later transformers' might."""
+    source = textwrap.dedent(inspect.getsource(forward))
+    function: Any = ast.parse(source).body[0]
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    words |= {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
+    return sorted(words - _KNOWN_WORDS)
 
 
 def eps_of(norm: Any) -> float:

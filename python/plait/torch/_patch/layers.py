@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from plait.torch._mhc import mhc_post
 from plait.torch._patch import watchers
 from plait.torch._patch.classes import Patched
 from plait.torch._patch.connections import Connection, Entry
-from plait.torch._patch.families import Family, eps_of, origin_of
+from plait.torch._patch.families import Family, eps_of, origin_of, unknown_words
 from plait.torch._patch.relay import Relay
 
 
@@ -31,6 +32,12 @@ class Layer(Patched):
 
     def configure(self: Any, family: Family, frozen: bool) -> None:
         self._plait_family = family
+        if words := unknown_words(self._plait_original.forward):
+            warnings.warn(
+                f"this transformers' {type(self).__name__}.forward uses {', '.join(words)}, which "
+                "Plait does not know of: compare the patched model's outputs with the original's",
+                stacklevel=3,
+            )
         names = inspect.signature(self._plait_original.forward).parameters
         self._plait_positional = tuple(names)[2:-1]  # between hidden_states and **kwargs
         origin = origin_of(self.input_layernorm)
