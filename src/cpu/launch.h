@@ -40,6 +40,14 @@ void for_each_rectangle(int64_t tokens, int64_t width, int64_t piece, int64_t by
   });
 }
 
+// Calls body(share, scratch) on shares of [0, count), cut at multiples of `unit`.
+template <class Body>
+void for_each_share(int64_t count, int64_t unit, int64_t bytes, int64_t scratch_floats,
+                    const core::Context& context, const Body& body) {
+  for_each_rectangle(1, count, unit, bytes, scratch_floats, context,
+                     [&](Range, Range share, float* scratch) { body(share, scratch); });
+}
+
 inline int64_t bytes_of(const core::View& view) {
   return view ? view.count() * core::size_of(view.dtype) : 0;
 }
@@ -49,8 +57,7 @@ template <class Body>
 void for_each_sinkhorn_share(const SinkhornJob& job, int64_t tokens, int64_t scratch_floats,
                              const core::Context& context, const Body& body) {
   const int64_t bytes = job.streams * job.streams * 8 * job.variant.iterations;
-  for_each_rectangle(1, tokens, 16, core::smaller(tokens, 1 << 20) * bytes, scratch_floats, context,
-                     [&](Range, Range share, float* scratch) { body(share, scratch); });
+  for_each_share(tokens, 16, core::smaller(tokens, 1 << 20) * bytes, scratch_floats, context, body);
 }
 
 }  // namespace plait::cpu

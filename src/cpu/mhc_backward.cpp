@@ -45,7 +45,7 @@ void add_static_slab(const BlendGradJob& job, int64_t tokens, int64_t bytes_per_
   float* const sums = shared.floats(round * entries);
   for (int64_t first = 0; first < tokens * pieces; first += round) {
     const int64_t units = core::smaller(round, tokens * pieces - first);
-    const auto run = [&](Range, Range share, float* scratch) {
+    const auto run = [&](Range share, float* scratch) {
       BlendGradJob unit_job = job;
       for (int64_t unit = share.begin; unit < share.end; ++unit) {
         if (entries > 0) {
@@ -58,8 +58,8 @@ void add_static_slab(const BlendGradJob& job, int64_t tokens, int64_t bytes_per_
                               scratch);
       }
     };
-    for_each_rectangle(1, units, 1, units * core::smaller(kPiece, job.width) * bytes_per_column,
-                       kernel.blend_backward_floats(job), context, run);
+    for_each_share(units, 1, units * core::smaller(kPiece, job.width) * bytes_per_column,
+                   kernel.blend_backward_floats(job), context, run);
     for (int64_t unit = 0; unit < units; ++unit) {
       for (int64_t k = 0; k < entries; ++k) totals[k] += sums[unit * entries + k];
     }
@@ -95,7 +95,9 @@ void stage_pre(Staging& staging, const core::PreGradCall& call, const core::Exec
   forward.mix.width = inputs.x.shape[-1];
   forward.mix.norm_weight = staging.shared_vector(inputs.norm.weight);
   forward.mix.norm_eps = inputs.norm.eps;
-  forward.fn = pack_fn(inputs.fn, forward.mix, staging.scratch(), executor);
+  if (job.first != nullptr || call.grad_x) {  // only the streams' gradient reads fn
+    forward.fn = pack_fn(inputs.fn, forward.mix, staging.scratch(), executor);
+  }
   forward.logits = inputs.fn ? inputs.fn.shape[0] : 0;
   forward.scale = staging.shared_vector(inputs.scale);
   forward.base = staging.shared_vector(inputs.base);
@@ -128,11 +130,10 @@ void blend_backward(const core::BlendGradCall& call, const Context& context) {
   }
   const Kernels& kernel = kernels();
   staging.for_each_slab([&](int64_t tokens) {
-    for_each_rectangle(1, tokens, 1, tokens * job.width * bytes_per_column,
-                       kernel.blend_backward_floats(job), context,
-                       [&](Range, Range share, float* scratch) {
-                         kernel.blend_backward(job, share, {0, job.width}, scratch);
-                       });
+    for_each_share(tokens, 1, tokens * job.width * bytes_per_column,
+                   kernel.blend_backward_floats(job), context, [&](Range share, float* scratch) {
+                     kernel.blend_backward(job, share, {0, job.width}, scratch);
+                   });
   });
 }
 

@@ -33,8 +33,7 @@ plait_status plait_mhc_weights(const plait_tensor* x, const plait_mhc_params* pa
                                const plait_tensor* comb, const plait_context* context) {
   return guard("mhc_weights", [&] {
     const Streams streams("x", x);
-    core::PreCall call = pre_inputs(streams, params, Site::kSublayer);
-    core::require(!call.norm.weight, "norm_weight was given, but there is no u to normalise");
+    core::PreCall call = pre_inputs(streams, params, Site::kWeightsOnly);
     call.pre = streams.fp32_output("pre", pre, streams.gates());
     set_weight_outputs(call, streams, "post", post, "comb", comb);
     run_pre(call, context);

@@ -49,6 +49,8 @@ core::PreCall pre_inputs(const Streams& x, const plait_mhc_params* params, Site 
   if (params->saved != nullptr) {
     call.saved = x.fp32_output("saved", params->saved, x.tokens() + core::Shape{expected[0] + 1});
   }
+  require(site != Site::kWeightsOnly || !call.norm.weight,
+          "norm_weight was given, but there is no u to normalise");
   return call;
 }
 

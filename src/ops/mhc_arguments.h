@@ -32,7 +32,7 @@ struct Streams {
   core::View view;
 };
 
-enum class Site : uint8_t { kSublayer, kHead };
+enum class Site : uint8_t { kSublayer, kWeightsOnly, kHead };
 
 // A pre's inputs. The mean head has no fn, scale or base.
 core::PreCall pre_inputs(const Streams& x, const plait_mhc_params* params, Site site);

@@ -84,9 +84,8 @@ plait_status plait_mhc_weights_backward(const plait_tensor* grad_pre, const plai
                                         const plait_context* context) {
   return guard("mhc_weights_backward", [&] {
     const Streams streams("x", x);
-    core::PreGradCall call = pre_of(streams, params, Site::kSublayer, nullptr, grad_x, param_grads);
-    core::require(!call.forward.norm.weight,
-                  "norm_weight was given, but there is no u to normalise");
+    core::PreGradCall call =
+        pre_of(streams, params, Site::kWeightsOnly, nullptr, grad_x, param_grads);
     call.grad_pre = optional_incoming("grad_pre", grad_pre, streams.gates(), PLAIT_FP32, streams);
     set_weight_gradients(call, streams, "grad_post", grad_post, "grad_comb", grad_comb);
     run_pre({}, call, context);

@@ -20,10 +20,10 @@ class Patched(nn.Module):
 
     _plait_original: ClassVar[type[nn.Module]]
     _plait_replacement: ClassVar[type[Patched]]
-    _plait_family: Family
 
     def configure(self, family: Family, frozen: bool) -> None:
-        self._plait_family = family
+        """Reads the module's settings, once it has been moved into its new class."""
+        raise NotImplementedError
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # The class is made at run time, so pickle cannot find it by name.

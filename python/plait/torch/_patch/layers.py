@@ -27,6 +27,7 @@ def _accepts_fused_call(connection: Any) -> bool:
 
 
 class Layer(Patched):
+    _plait_family: Family
     _plait_positional: tuple[str, ...]
     _plait_norm_class: type | None
 
