@@ -23,13 +23,16 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+include(cmake/cuda.cmake)
+
 # Gives a target of ours the project's include paths and flags.
 function(plait_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                ${PROJECT_SOURCE_DIR}/src)
   # A compiler that fused multiplies and adds on its own would round differently from loop to loop.
-  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-fast-math -fno-math-errno -Wall
-                                           -Wextra $<$<BOOL:${PLAIT_WERROR}>:-Werror>)
+  set(flags -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra
+            $<$<BOOL:${PLAIT_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
 endfunction()
 
 add_subdirectory(src)
@@ -39,5 +42,8 @@ endif()
 if(PLAIT_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  if(NOT CMAKE_CROSSCOMPILING)
+    add_subdirectory(tests/cuda)
+  endif()
 endif()
 include(cmake/install.cmake)

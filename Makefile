@@ -8,7 +8,8 @@ export PATH := $(BIN):$(PATH)
 
 BUILD := build/python
 SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '*.hpp' \
-                                                       -o -name '*.c' -o -name '*.cpp')
+                                                       -o -name '*.c' -o -name '*.cpp' \
+                                                       -o -name '*.cu')
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(BIN)/python -m pip install --quiet
 # Tests that depend on the kernels, and so run on every instruction-set level.

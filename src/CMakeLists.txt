@@ -65,10 +65,15 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   plait_level(neon neon.h)
 endif()
 
+add_library(plait_devices STATIC devices/device.cpp)
+plait_configure(plait_devices)
+
+add_subdirectory(cuda)
+
 plait_shared_library(plait_acl acl/kernels.cpp acl/memory.cpp acl/runtime.cpp acl/state.cpp)
 add_library(plait::acl ALIAS plait_acl)
 set_target_properties(plait_acl PROPERTIES EXPORT_NAME acl INSTALL_RPATH "$ORIGIN")
-target_link_libraries(plait_acl PUBLIC plait)
+target_link_libraries(plait_acl PRIVATE plait_devices PUBLIC plait)
 target_include_directories(
   plait_acl PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/plait/ascend>
                    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/plait/ascend>)

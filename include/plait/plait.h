@@ -91,11 +91,24 @@ typedef struct plait_executor {
   int32_t threads;
 } plait_executor;
 
-/* The last argument of every operator. NULL means the defaults. Nothing here changes a result. */
+/* Someone else's GPU memory, for a call's temporary arrays. `allocate` returns memory aligned to 256
+ * bytes on the call's device, or NULL. `release` comes as soon as the kernels are queued, so the
+ * memory may be reused by later work on the same stream, and by nothing else until that is done. */
+typedef struct plait_allocator {
+  size_t struct_size;
+  void* (*allocate)(void* state, size_t bytes);
+  void (*release)(void* state, void* memory);
+  void* state;
+} plait_allocator;
+
+/* The last argument of every operator. NULL means the defaults. Nothing here changes a result.
+ * A call runs where its tensors are. On a GPU it queues its kernels and returns without waiting. */
 typedef struct plait_context {
   size_t struct_size;
   const plait_executor* executor; /* NULL: Plait's own pool */
   int64_t blocks; /* work blocks; 0, or more than there is work for, means automatic */
+  void* stream;   /* a cudaStream_t of the tensors' device; NULL: its default stream */
+  const plait_allocator* allocator; /* NULL: a stream-ordered pool of Plait's own */
 } plait_context;
 
 /* Sizes Plait's own pool. The default is PLAIT_NUM_THREADS, or else the cores that affinity and
@@ -277,6 +290,25 @@ typedef struct plait_cpu_info {
 } plait_cpu_info;
 
 PLAIT_API plait_status plait_get_cpu_info(plait_cpu_info* info);
+
+typedef struct plait_cuda_info {
+  size_t struct_size;
+  const char* architectures; /* those compiled in, such as "sm_80 sm_90"; empty without CUDA */
+  int32_t devices;           /* that this process can use */
+  const char* problem;       /* why there is none, or else empty */
+} plait_cuda_info;
+
+PLAIT_API plait_status plait_get_cuda_info(plait_cuda_info* info);
+
+typedef struct plait_gpu_info {
+  size_t struct_size;
+  const char* model;
+  int32_t architecture; /* 90 for sm_90 */
+  int32_t multiprocessors;
+  int64_t memory_bytes;
+} plait_gpu_info;
+
+PLAIT_API plait_status plait_get_gpu_info(int32_t device_index, plait_gpu_info* info);
 
 typedef PLAIT_ENUM(plait_limit){
     PLAIT_LIMIT_READ = 0,  /* bytes a second, beyond the caches */

@@ -34,6 +34,14 @@ struct Tensor : plait_tensor {
       : Tensor(memory, type, std::span(sizes)) {}
   Tensor(const float* memory, std::initializer_list<int64_t> sizes)
       : Tensor(memory, PLAIT_FP32, sizes) {}
+
+  // The same view, of memory on a GPU.
+  [[nodiscard]] Tensor on_cuda(int index = 0) const {
+    Tensor moved = *this;
+    moved.device = PLAIT_CUDA;
+    moved.device_index = index;
+    return moved;
+  }
 };
 
 using OptionalTensor = std::optional<Tensor>;
@@ -107,6 +115,20 @@ inline plait_cpu_info cpu_info() {
   plait_cpu_info info{};
   info.struct_size = sizeof info;
   throw_on_error(plait_get_cpu_info(&info));
+  return info;
+}
+
+inline plait_cuda_info cuda_info() {
+  plait_cuda_info info{};
+  info.struct_size = sizeof info;
+  throw_on_error(plait_get_cuda_info(&info));
+  return info;
+}
+
+inline plait_gpu_info gpu_info(int device_index) {
+  plait_gpu_info info{};
+  info.struct_size = sizeof info;
+  throw_on_error(plait_get_gpu_info(device_index, &info));
   return info;
 }
 

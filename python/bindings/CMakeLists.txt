@@ -6,6 +6,6 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS call.cpp frontend.cpp machine.cpp mhc.cpp
                     mhc_backward.cpp module.cpp numpy_frontend.cpp torch_frontend.cpp)
 plait_configure(_core)
-target_link_libraries(_core PRIVATE plait_check plait::plait)
+target_link_libraries(_core PRIVATE plait_check plait_devices plait::plait)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS _core LIBRARY DESTINATION .)

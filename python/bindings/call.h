@@ -49,14 +49,20 @@ class Call {
 
   template <class Body>
   auto with_context(const Body& body) const {
-    const plait_executor executor = frontend_.executor();
-    Context context;
-    if (executor.run != nullptr) context.executor = &executor;
+    Placement placement;
+    placement.device = device();
+    frontend_.place(placement);
     const nb::gil_scoped_release release;
-    return body(context);
+    return body(placement.context);
   }
 
  private:
+  // The first argument's. The C interface refuses any other that differs.
+  [[nodiscard]] Device device() const {
+    const plait_tensor& first = borrowed_[0].tensor;
+    return count_ > 0 ? Device{first.device, first.device_index} : Device{};
+  }
+
   const plait_tensor* keep(Borrowed borrowed) {
     return &(borrowed_.at(count_++) = std::move(borrowed)).tensor;
   }

@@ -47,14 +47,14 @@ plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::d
   const bool is_host = device == nb::device::cpu::value || device == nb::device::cuda_host::value;
   if (!is_host && device != nb::device::cuda::value) {
     throw nb::value_error(
-        (std::string(name) + " is on device " + describe(array, "device") + "; expected the CPU")
+        (std::string(name) + " is on device " + describe(array, "device") + "; expected the CPU or a CUDA device")
             .c_str());
   }
   std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   plait_tensor result =
       plait_dense(data, dtype_of(name, array, tensor.dtype), tensor.ndim, tensor.shape);
   result.device = is_host ? PLAIT_CPU : PLAIT_CUDA;
-  result.device_index = tensor.device.device_id;
+  result.device_index = is_host ? 0 : tensor.device.device_id;
   if (tensor.strides != nullptr && tensor.ndim <= PLAIT_MAX_RANK) {
     std::copy_n(tensor.strides, tensor.ndim, result.strides);
   }

@@ -1,18 +1,21 @@
 // What differs between array libraries: how to read an array, how to make one, and whose threads
-// to run on. The operators' bindings are written once over this.
+// or stream to run on. The operators' bindings are written once over this.
 #pragma once
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
 #include <string>
+#include <utility>
+#include <vector>
 
-#include "core/shape.h"
+#include "core/view.h"
 #include "plait/plait.hpp"
 
 namespace plait::python {
 
 namespace nb = nanobind;
+using core::Device;
 using core::Shape;
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -21,6 +24,16 @@ enum class Access : uint8_t { kRead, kWrite };
 struct Borrowed {
   plait_tensor tensor;
   nb::object owner;
+};
+
+// A context, and the structs that it points to.
+struct Placement {
+  Device device;
+  Context context;
+  plait_executor executor{};
+  plait_allocator allocator{};
+  const void* frontend = nullptr;
+  std::vector<std::pair<void*, void*>> lent;  // the allocator's: an address, and what owns it
 };
 
 class Frontend {
@@ -32,9 +45,9 @@ class Frontend {
 
   [[nodiscard]] virtual Borrowed borrow(const char* name, nb::handle array,
                                         Access access) const = 0;
-  [[nodiscard]] virtual nb::object empty(const Shape& shape, plait_dtype dtype) const = 0;
-  // Leaves `run` null for Plait's own pool.
-  [[nodiscard]] virtual plait_executor executor() const = 0;
+  [[nodiscard]] virtual nb::object empty(const Shape& shape, plait_dtype dtype, Device device) const = 0;
+  // Fills in the threads, stream and allocator for `placement.device`.
+  virtual void place(Placement& placement) const = 0;
 };
 
 nb::tuple to_tuple(const Shape& shape);

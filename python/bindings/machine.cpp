@@ -18,6 +18,25 @@ nb::dict cpu_info_dict() {
   return result;
 }
 
+nb::dict cuda_info_dict() {
+  const plait_cuda_info info = cuda_info();
+  nb::list gpus;
+  for (int index = 0; index < info.devices; ++index) {
+    const plait_gpu_info found = gpu_info(index);
+    nb::dict gpu;
+    gpu["model"] = found.model;
+    gpu["architecture"] = nb::str("sm_{}").format(found.architecture);
+    gpu["multiprocessors"] = found.multiprocessors;
+    gpu["memory_bytes"] = found.memory_bytes;
+    gpus.append(gpu);
+  }
+  nb::dict result;
+  result["architectures"] = nb::str(info.architectures).attr("split")();
+  result["gpus"] = gpus;
+  result["problem"] = info.problem;
+  return result;
+}
+
 nb::dict measure_limits(const Frontend& frontend) {
   nb::dict result;
   for (const auto& [name, limit] : {std::pair{"read", PLAIT_LIMIT_READ},
@@ -31,9 +50,9 @@ nb::dict measure_limits(const Frontend& frontend) {
   return result;
 }
 
-nb::list run_checks() {
+nb::list run_checks(bool on_cuda) {
   nb::list rows;
-  for (const auto& [subject, label, error] : check::run_all()) {
+  for (const auto& [subject, label, error] : check::run_all(on_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
     rows.append(nb::make_tuple(subject.c_str(), label.c_str(), error));
   }
   return rows;
@@ -44,6 +63,7 @@ nb::list run_checks() {
 void bind_machine(nb::module_& module, nb::class_<Frontend>& frontend) {
   module.def("version", &plait_version);
   module.def("cpu_info", &cpu_info_dict);
+  module.def("cuda_info", &cuda_info_dict);
   module.def("get_num_threads", &get_num_threads);
   module.def("set_num_threads", &set_num_threads);
   module.def("run_checks", &run_checks);

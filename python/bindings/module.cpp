@@ -36,7 +36,7 @@ auto export_snapshot(const Prepared& prepared) {
       static_cast<uint8_t>(tensor.dtype == PLAIT_BF16 ? Code::Bfloat : Code::Float),
       static_cast<uint8_t>(tensor.dtype == PLAIT_FP32 ? 32 : 16), 1};
   return nb::ndarray<>(tensor.data, 2, shape.data(), nb::find(prepared), tensor.strides, dtype,
-                       nb::device::cpu::value);
+                       tensor.device == PLAIT_CPU ? nb::device::cpu::value : nb::device::cuda::value, tensor.device_index);
 }
 
 }  // namespace

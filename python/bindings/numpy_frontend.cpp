@@ -46,11 +46,11 @@ class NumpyFrontend final : public Frontend {
     return borrowed;
   }
 
-  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype) const override {
+  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype, Device /*device*/) const override {
     return empty_(to_tuple(shape), dtypes_[dtype]);
   }
 
-  [[nodiscard]] plait_executor executor() const override { return {}; }
+  void place(Placement& /*placement*/) const override {}
 
  private:
   // Returns whether the strides are whole elements.
@@ -81,6 +81,10 @@ class NumpyFrontend final : public Frontend {
     if (nb::getattr(array, "requires_grad", nb::none()).is(Py_True)) {
       throw nb::value_error(
           (std::string(name) + " requires a gradient; use plait.torch, or detach it").c_str());
+    }
+    if (nb::cast<int32_t>(array.attr("__dlpack_device__")()[0]) == nb::device::cuda::value) {
+      throw nb::value_error((std::string(name) + " is on a CUDA device, and these functions return "
+                             "NumPy arrays; use plait.torch").c_str());
     }
     nb::ndarray<nb::ro> imported;
     if (!nb::try_cast(array, imported, false)) {

@@ -1,4 +1,4 @@
-// Takes and returns torch tensors, on torch's own threads. Everything that it needs of torch is
+// Takes and returns torch tensors, on torch's own threads or streams. Everything that it needs of torch is
 // found at run time, so building needs no torch and one build serves every version from 2.10 on.
 #include <dlfcn.h>
 #include <nanobind/stl/string.h>
@@ -20,9 +20,11 @@ struct ExchangeApi {
   void* own_from_python;
   void* own_to_python;
   int (*view_from_python)(void* object, nb::dlpack::dltensor* out);
+  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
 };
 
-// The part of torch's stable C interface that we use. Each function returns 0 on success.
+// The part of torch's stable C interface that we use. Each function returns 0 on success. Its numbers
+// for the CPU and for CUDA are plait_device's.
 struct StableApi {
   explicit StableApi(const std::string& path) {
     void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
@@ -32,6 +34,7 @@ struct StableApi {
     };
     if (!find("torch_parallel_for", parallel_for) || !find("torch_get_num_threads", num_threads) ||
         !find("aoti_torch_empty_strided", empty_strided) ||
+        !find("aoti_torch_get_data_ptr", data_of) ||
         !find("aoti_torch_delete_tensor_object", release)) {
       throw nb::import_error("plait.torch needs torch 2.10 or later");
     }
@@ -43,6 +46,7 @@ struct StableApi {
   int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides,
                            int32_t dtype, int32_t device, int32_t device_index,
                            void** tensor) = nullptr;
+  int32_t (*data_of)(void* tensor, void** data) = nullptr;
   int32_t (*release)(void* tensor) = nullptr;
   int32_t (*to_python)(void* tensor, void* type, void** object) = nullptr;  // from torch 2.14
 };
@@ -62,13 +66,9 @@ class TorchFrontend final : public Frontend {
     if (exchange_ == nullptr || exchange_->view_from_python == nullptr) {
       throw nb::import_error("this torch does not offer version 1 of DLPack's C exchange API");
     }
-
-    // Unlike torch.empty, new_empty ignores the default device.
-    const auto maker = [&](const char* dtype) -> nb::object {
-      return torch.attr("empty")(0, nb::arg("dtype") = torch.attr(dtype), nb::arg("device") = "cpu")
-          .attr("new_empty");
-    };
-    new_empty_ = {nb::none(), maker("float32"), maker("float16"), maker("bfloat16")};
+    empty_ = torch.attr("empty");
+    dtypes_ = {nb::none(), torch.attr("float32"), torch.attr("float16"), torch.attr("bfloat16")};
+    devices_ = {torch.attr("device")("cpu"), torch.attr("device")};
   }
 
   [[nodiscard]] Borrowed borrow(const char* name, nb::handle array,
@@ -80,13 +80,13 @@ class TorchFrontend final : public Frontend {
     if (exchange_->view_from_python(array.ptr(), &tensor) != 0) {
       PyErr_Clear();  // torch's message names no argument
       const char* const format = "{0} has layout {1.layout} on device {1.device}; expected {2}";
-      throw nb::value_error(nb::str(format).format(name, array, "a dense CPU tensor").c_str());
+      throw nb::value_error(nb::str(format).format(name, array, "a dense CPU or CUDA tensor").c_str());
     }
     return {from_dlpack(name, array, tensor), nb::borrow(array)};
   }
 
   // Through Python, one token's four results would take a fifth of the whole call.
-  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype) const override {
+  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype, Device device) const override {
     constexpr std::array kScalarTypes = {0, 6, 5, 15};  // torch's numbers for ours
     Shape strides = shape;
     for (int64_t axis = shape.size() - 1, stride = 1; axis >= 0; --axis) {
@@ -96,18 +96,48 @@ class TorchFrontend final : public Frontend {
     void* tensor = nullptr;
     void* object = nullptr;
     if (stable_.to_python != nullptr &&
-        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(), kScalarTypes[dtype], 0,
-                              0, &tensor) == 0) {
+        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(), kScalarTypes[dtype], device.kind, device.index, &tensor) == 0) {
       stable_.to_python(tensor, nullptr, &object);
       stable_.release(tensor);
     }
     // Python's route also turns a failure into the exception that torch's users expect.
-    return object != nullptr ? nb::steal(static_cast<PyObject*>(object))
-                             : new_empty_[dtype](to_tuple(shape));
+    if (object != nullptr) return nb::steal(static_cast<PyObject*>(object));
+    return empty_(to_tuple(shape), nb::arg("dtype") = dtypes_[dtype],
+                  nb::arg("device") = device.kind == PLAIT_CPU ? devices_[0] : devices_[1]("cuda", device.index));
   }
 
+  void place(Placement& placement) const override {
+    placement.frontend = this;
+    if (placement.device.kind == PLAIT_CPU) {
+      placement.executor = executor();
+      placement.context.executor = &placement.executor;
+      return;
+    }
+    if (exchange_->current_stream(nb::device::cuda::value, placement.device.index,
+                                  &placement.context.stream) != 0) {
+      throw nb::python_error();
+    }
+    placement.allocator = {sizeof(plait_allocator), allocate, release, &placement};
+    placement.context.allocator = &placement.allocator;
+  }
+
+  // Whether every tensor among `arguments` is an ordinary one that needs no gradient, and the first
+  // is on the CPU or a CUDA device. The kernels refuse any later one that is elsewhere.
+  [[nodiscard]] bool are_plain(const nb::tuple& arguments, bool recording) const {
+    const auto holds = [](const nb::object& answer) { return answer.is(Py_True); };
+    return std::all_of(
+               arguments.begin(), arguments.end(),
+               [&](nb::handle value) {
+                 if (!is_tensor(value)) return true;
+                 return (value.type().is(tensor_type_) || value.type().is(parameter_type_)) &&
+                        !(recording && holds(value.attr(requires_grad_))) && !holds(is_neg_(value));
+               }) &&
+           (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)) || holds(arguments[0].attr(is_cuda_)));
+  }
+
+ private:
   // Two spinning pools on the same cores would ruin both.
-  [[nodiscard]] plait_executor executor() const override {
+  [[nodiscard]] plait_executor executor() const {
     uint32_t threads = 1;
     stable_.num_threads(&threads);
     const auto run = [](void* self, int64_t count, plait_task task, void* argument) {
@@ -118,21 +148,28 @@ class TorchFrontend final : public Frontend {
             static_cast<int32_t>(std::clamp<uint32_t>(threads, 1, PLAIT_MAX_THREADS))};
   }
 
-  // Whether every tensor among `arguments` is an ordinary one that needs no gradient, and the first
-  // is on the CPU. The kernels refuse any later one that is not.
-  [[nodiscard]] bool are_plain(const nb::tuple& arguments, bool recording) const {
-    const auto holds = [](const nb::object& answer) { return answer.is(Py_True); };
-    return std::all_of(
-               arguments.begin(), arguments.end(),
-               [&](nb::handle value) {
-                 if (!is_tensor(value)) return true;
-                 return (value.type().is(tensor_type_) || value.type().is(parameter_type_)) &&
-                        !(recording && holds(value.attr(requires_grad_))) && !holds(is_neg_(value));
-               }) &&
-           (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)));
+  // Temporary memory comes from torch's cache, which knows its streams and graphs.
+  static void* allocate(void* state, size_t bytes) {
+    constexpr int32_t kByteType = 0;
+    auto& placement = *static_cast<Placement*>(state);
+    const StableApi& stable = static_cast<const TorchFrontend*>(placement.frontend)->stable_;
+    auto& [data, tensor] = placement.lent.emplace_back();
+    const auto size = static_cast<int64_t>(bytes);
+    const int64_t stride = 1;
+    if (stable.empty_strided(1, &size, &stride, kByteType, PLAIT_CUDA, placement.device.index,
+                             &tensor) == 0) {
+      stable.data_of(tensor, &data);
+    }
+    return data;
   }
 
- private:
+  static void release(void* state, void* memory) {
+    const auto& placement = *static_cast<Placement*>(state);
+    for (const auto& [data, tensor] : placement.lent) {
+      if (data == memory) static_cast<const TorchFrontend*>(placement.frontend)->stable_.release(tensor);
+    }
+  }
+
   [[nodiscard]] bool is_tensor(nb::handle value) const {
     return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) !=
            0;
@@ -145,7 +182,10 @@ class TorchFrontend final : public Frontend {
   nb::object is_neg_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   nb::object is_cpu_ = nb::steal(PyUnicode_InternFromString("is_cpu"));
-  std::array<nb::object, 4> new_empty_;
+  nb::object is_cuda_ = nb::steal(PyUnicode_InternFromString("is_cuda"));
+  nb::object empty_;
+  std::array<nb::object, 4> dtypes_;
+  std::array<nb::object, 2> devices_;  // the CPU, and the class that makes others
 };
 
 }  // namespace

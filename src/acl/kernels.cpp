@@ -18,6 +18,11 @@ constexpr Kernel kPre = {plait_static_pre, true, false};
 constexpr Kernel kPost = {plait_static_post, false, true};
 constexpr Kernel kRes = {plait_static_res, true, true};
 
+plait::Tensor on_device(plait::Tensor tensor) {
+  tensor.device = device().kind();
+  return tensor;
+}
+
 struct Sizes {
   int64_t batch, seq_len, dim, streams;
 };
@@ -39,7 +44,7 @@ void run(const Kernel& kernel, plait_dtype dtype, uint32_t blocks, const uint8_t
     const int64_t rows = product(sizes, {sizes.batch, has_streams ? sizes.streams : 1});
     require_room(name, memory,
                  product(sizes, {rows, sizes.seq_len, sizes.dim, dtype == PLAIT_FP32 ? 4 : 2}));
-    return plait::Tensor(memory, dtype, {rows, sizes.seq_len, sizes.dim});
+    return on_device({memory, dtype, {rows, sizes.seq_len, sizes.dim}});
   };
   const plait::Tensor input = data("in", in, kernel.reads_streams);
   const plait::Tensor output = data("out", out, kernel.writes_streams);
@@ -49,9 +54,9 @@ void run(const Kernel& kernel, plait_dtype dtype, uint32_t blocks, const uint8_t
   require_room("h", h,
                product(sizes, {sizes.streams, is_matrix ? sizes.streams : 1,
                                h_dtype == PLAIT_FP32 ? 4 : 2}));
-  const plait::Tensor weights = is_matrix
+  const plait::Tensor weights = on_device(is_matrix
                                     ? plait::Tensor(h, h_dtype, {sizes.streams, sizes.streams})
-                                    : plait::Tensor(h, h_dtype, {sizes.streams});
+                                    : plait::Tensor(h, h_dtype, {sizes.streams}));
   plait::Context context;
   context.blocks = blocks;
   const plait_status status = kernel.run(&input, &weights, &output, &context);

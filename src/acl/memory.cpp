@@ -1,7 +1,4 @@
-// "Device" and host memory, which here are the same.
-#include <cstdlib>
-#include <cstring>
-
+// Device and host memory.
 #include "acl/state.h"
 #include "plait/plait.h"
 
@@ -9,36 +6,35 @@ using namespace plait::acl;
 
 namespace {
 
-void allocate(State& runtime, const char* name, void** pointer, size_t size, bool huge_pages) {
+void allocate(State& runtime, const plait::devices::Device& owner, const char* name, void** pointer, size_t size, bool huge_pages) {
   require(pointer != nullptr, name, " is null");
   require(size > 0, "size is 0");
-  void* memory = nullptr;
-  if (posix_memalign(&memory, 64, size) != 0) {
+  const std::shared_ptr<void> memory = owner.allocate(size);
+  if (!memory) {
     throw Failure(ACL_ERROR_BAD_ALLOC, "size is " + std::to_string(size) + "; out of memory");
   }
-  if (huge_pages) plait_advise_huge_pages(memory, size);
-  runtime.allocations[reinterpret_cast<uintptr_t>(memory)] = size;
-  *pointer = memory;
+  if (huge_pages && owner.kind() == PLAIT_CPU) plait_advise_huge_pages(memory.get(), size);
+  runtime.allocations[reinterpret_cast<uintptr_t>(memory.get())] = {memory, size};
+  *pointer = memory.get();
 }
 
 void release(State& runtime, const char* name, void* pointer) {
   require(runtime.allocations.erase(reinterpret_cast<uintptr_t>(pointer)) == 1, name, " is ",
           pointer, ", which was never allocated or is already freed");
-  std::free(pointer);
 }
 
 void copy(void* dst, size_t destMax, const void* src, size_t count) {
   require(count <= destMax, "count is ", count, ", more than destMax, which is ", destMax);
   require_room("dst", dst, count);
   require_room("src", src, count);
-  if (count > 0) std::memmove(dst, src, count);
+  device().copy(dst, src, count);
 }
 
 }  // namespace
 
 aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy) {
   return with_state(__func__, [&](State& runtime) {
-    allocate(runtime, "devPtr", devPtr, size,
+    allocate(runtime, device(), "devPtr", devPtr, size,
              policy != ACL_MEM_MALLOC_NORMAL_ONLY && policy != ACL_MEM_MALLOC_NORMAL_ONLY_P2P);
   });
 }
@@ -49,7 +45,7 @@ aclError aclrtFree(void* devPtr) {
 
 aclError aclrtMallocHost(void** hostPtr, size_t size) {
   return with_state(__func__,
-                    [&](State& runtime) { allocate(runtime, "hostPtr", hostPtr, size, true); });
+                    [&](State& runtime) { allocate(runtime, plait::devices::device(PLAIT_CPU), "hostPtr", hostPtr, size, true); });
 }
 
 aclError aclrtFreeHost(void* hostPtr) {
@@ -76,6 +72,6 @@ aclError aclrtMemset(void* devPtr, size_t maxCount, int32_t value, size_t count)
   return guard(__func__, [&] {
     require(count <= maxCount, "count is ", count, ", more than maxCount, which is ", maxCount);
     require_room("devPtr", devPtr, count);
-    if (count > 0) std::memset(devPtr, value, count);
+    device().fill(devPtr, value, count);
   });
 }

@@ -7,13 +7,15 @@ using namespace plait::acl;
 
 namespace {
 
-void require_device(int32_t device) {
-  if (device == 0) return;
+void require_device(int32_t index) {
+  device();
+  if (index == 0) return;
   throw Failure(ACL_ERROR_RT_INVALID_DEVICEID,
-                "deviceId is " + std::to_string(device) + "; the only device is 0");
+                "deviceId is " + std::to_string(index) + "; the only device is 0");
 }
 
 void surface(std::optional<Failure>& pending) {
+  device().synchronize();
   if (const auto failure = std::exchange(pending, std::nullopt)) throw Failure(*failure);
 }
 
@@ -37,7 +39,11 @@ aclError aclrtGetDeviceCount(uint32_t* count) {
   });
 }
 
-const char* aclrtGetSocName() { return "PlaitCPU"; }
+const char* aclrtGetSocName() {
+  const char* name = nullptr;
+  guard(__func__, [&] { name = device().kind() == PLAIT_CPU ? "PlaitCPU" : "PlaitCUDA"; });
+  return name;
+}
 
 aclError aclrtSynchronizeDevice() {
   return with_state(__func__, [](State& runtime) {
@@ -90,12 +96,12 @@ aclError aclrtCreateEvent(aclrtEvent* event) {
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
   return with_state(__func__, [&](State& runtime) {
     find_handle(runtime.streams, "stream", stream);
-    find_handle(runtime.events, "event", event)->second = std::chrono::steady_clock::now();
+    find_handle(runtime.events, "event", event)->second = device().mark();
   });
 }
 
 aclError aclrtSynchronizeEvent(aclrtEvent event) {
-  return with_state(__func__, [&](State& runtime) { find_handle(runtime.events, "event", event); });
+  return with_state(__func__, [&](State& runtime) { find_handle(runtime.events, "event", event); device().synchronize(); });
 }
 
 aclError aclrtEventElapsedTime(float* ms, aclrtEvent startEvent, aclrtEvent endEvent) {
@@ -103,11 +109,11 @@ aclError aclrtEventElapsedTime(float* ms, aclrtEvent startEvent, aclrtEvent endE
     require(ms != nullptr, "ms is null");
     const auto time_of = [&](const char* name, aclrtEvent event) {
       const auto& time = find_handle(runtime.events, name, event)->second;
-      require(time.has_value(), name, " is ", event, ", which was never recorded");
-      return time.value_or(std::chrono::steady_clock::time_point{});
+      require(time != nullptr, name, " is ", event, ", which was never recorded");
+      return time;
     };
     const auto start = time_of("startEvent", startEvent);
-    *ms = std::chrono::duration<float, std::milli>(time_of("endEvent", endEvent) - start).count();
+    *ms = device().milliseconds_between(start, time_of("endEvent", endEvent));
   });
 }
 

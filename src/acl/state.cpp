@@ -1,6 +1,9 @@
 #include "acl/state.h"
 
+#include <strings.h>
+
 #include <cstdio>
+#include <cstdlib>
 #include <new>
 
 namespace plait::acl {
@@ -16,13 +19,25 @@ State& state() {
   return *kState;
 }
 
+const devices::Device& device() {
+  static const devices::Device& chosen = []() -> const devices::Device& {
+    const char* const setting = std::getenv("PLAIT_ACL_DEVICE");
+    const bool is_cpu = setting == nullptr || *setting == '\0' || strcasecmp(setting, "cpu") == 0;
+    require(is_cpu || strcasecmp(setting, "cuda") == 0, "PLAIT_ACL_DEVICE is '", setting,
+            "'; expected cpu or cuda");
+    return devices::device(is_cpu ? PLAIT_CPU : PLAIT_CUDA);
+  }();
+  return chosen;
+}
+
 void require_room(const char* name, const void* pointer, size_t bytes) {
   require(pointer != nullptr || bytes == 0, name, " is null");
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   const std::scoped_lock lock(state().mutex);
   const auto after = state().allocations.upper_bound(address);
   if (after == state().allocations.begin()) return;
-  const auto [start, size] = *std::prev(after);
+  const uintptr_t start = std::prev(after)->first;
+  const size_t size = std::prev(after)->second.size;
   if (address >= start + size) return;
   require(bytes <= start + size - address, name, " has room for ", start + size - address,
           " bytes, but the call needs ", bytes);

@@ -1,10 +1,10 @@
 // What the runtime remembers: its handles and allocations, and each stream's pending failure.
 //
-// Work runs at once, on the calling thread. That is one valid schedule of an ordered stream, and
-// it leaves a stream nothing to hold but the first failure since it was last synchronised.
+// Work runs in the order of the calls: on the CPU at once, and on a GPU in one queue. That is one
+// valid schedule of ordered streams, and it leaves a stream nothing to hold but the first failure
+// since it was last synchronised.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -15,6 +15,7 @@
 #include <string>
 
 #include "acl/acl.h"
+#include "devices/device.h"
 
 namespace plait::acl {
 
@@ -31,12 +32,17 @@ void require(bool condition, const Parts&... parts) {
   throw Failure(ACL_ERROR_INVALID_PARAM, message.str());
 }
 
+struct Allocation {
+  std::shared_ptr<void> memory;
+  size_t size;
+};
+
 struct State {
   std::mutex mutex;
   std::set<void*> contexts;
   std::map<void*, std::optional<Failure>> streams = {{nullptr, std::nullopt}};
-  std::map<void*, std::optional<std::chrono::steady_clock::time_point>> events;
-  std::map<uintptr_t, size_t> allocations;
+  std::map<void*, devices::Mark> events;
+  std::map<uintptr_t, Allocation> allocations;
   uintptr_t handles_made = 0;
 
   // Handles are never reused, so a stale one is always noticed.
@@ -45,6 +51,9 @@ struct State {
 };
 
 State& state();
+
+// The one that PLAIT_ACL_DEVICE names.
+const devices::Device& device();
 
 template <class Handles>
 auto find_handle(Handles& handles, const char* name, void* handle) {

@@ -12,7 +12,7 @@ namespace plait::check {
 Array::Array(plait_dtype dtype, std::vector<int64_t> shape)
     : dtype_(dtype),
       shape_(std::move(shape)),
-      bytes_(count() * core::size_of(dtype), std::byte{0xff}) {}
+      memory_(Memory::Bytes(count() * core::size_of(dtype), std::byte{0xff})) {}
 
 Array::Array(plait_dtype dtype, std::vector<int64_t> shape, Random& random, double deviation)
     : Array(dtype, std::move(shape)) {
@@ -24,19 +24,26 @@ int64_t Array::count() const {
   return std::accumulate(shape_.begin(), shape_.end(), int64_t{1}, std::multiplies{});
 }
 
-void Array::set(int64_t index, double value) {
+Tensor Array::view(const std::vector<int64_t>& shape, int64_t first) const {
+  Tensor tensor(memory_.address() + first * core::size_of(dtype_), dtype_, shape);
+  tensor.device = device_in_use->kind();
+  return tensor;
+}
+
+void Array::set(int64_t index, float value) {
   core::with_type(dtype_, [&]<class T>() {
-    const T stored = core::from_float<T>(static_cast<float>(value));
-    std::memcpy(&bytes_[index * sizeof stored], &stored, sizeof stored);
+    const T stored = core::from_float<T>(value);
+    memory_.write(index * int64_t{sizeof stored}, &stored, sizeof stored);
   });
 }
 
 Values Array::values() const {
   Values result(count());
+  const Memory::Bytes bytes = memory_.read();
   core::with_type(dtype_, [&]<class T>() {
     for (size_t i = 0; i < result.size(); ++i) {
       T stored;
-      std::memcpy(&stored, &bytes_[i * sizeof stored], sizeof stored);
+      std::memcpy(&stored, &bytes[i * sizeof stored], sizeof stored);
       result[i] = core::to_float(stored);
     }
   });
@@ -47,8 +54,7 @@ Array Array::slice(int64_t first, int64_t count) const {
   std::vector<int64_t> shape = shape_;
   shape[0] = count;
   Array part(dtype_, shape);
-  const auto start = bytes_.begin() + first * std::ssize(bytes_) / shape_[0];
-  part.bytes_.assign(start, start + std::ssize(part.bytes_));
+  part.memory_ = Memory(memory_.read(first * memory_.size() / shape_[0], part.memory_.size()));
   return part;
 }
 

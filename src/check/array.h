@@ -1,4 +1,4 @@
-// A dense array that owns its memory, and shows its values as doubles.
+// A dense array that owns its memory, on the device that is being checked, and shows its values as doubles.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "check/memory.h"
 #include "plait/plait.hpp"
 #include "reference/mhc.h"
 
@@ -25,9 +26,11 @@ class Array {
   [[nodiscard]] plait_dtype dtype() const { return dtype_; }
   [[nodiscard]] const std::vector<int64_t>& shape() const { return shape_; }
   [[nodiscard]] int64_t count() const;
-  operator Tensor() const { return {bytes_.data(), dtype_, shape_}; }
+  operator Tensor() const { return view(shape_); }
+  // The same memory from element `first` on, as an array of another shape.
+  [[nodiscard]] Tensor view(const std::vector<int64_t>& shape, int64_t first = 0) const;
 
-  void set(int64_t index, double value);
+  void set(int64_t index, float value);
   [[nodiscard]] Values values() const;
   // Items [first, first + count) of the first axis.
   [[nodiscard]] Array slice(int64_t first, int64_t count = 1) const;
@@ -39,7 +42,7 @@ class Array {
  private:
   plait_dtype dtype_;
   std::vector<int64_t> shape_;
-  std::vector<std::byte> bytes_;
+  Memory memory_;
 };
 
 using OptionalArray = std::optional<Array>;

@@ -4,7 +4,8 @@
 
 namespace plait::check {
 
-std::vector<Result> run_all() {
+std::vector<Result> run_all(plait_device device) {
+  device_in_use = &devices::device(device);
   Report report;
   check_rounding(report);
   check_static(report);

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "plait/plait.h"
+
 namespace plait::check {
 
 struct Result {
@@ -13,6 +15,6 @@ struct Result {
   double error;         // as a share of what is allowed: at most 1 passes
 };
 
-std::vector<Result> run_all();
+std::vector<Result> run_all(plait_device device);
 
 }  // namespace plait::check

@@ -33,7 +33,10 @@ double nearest(double value, plait_dtype dtype) {
 void check_rounding(Report& report) {
   const std::vector<float> values = hard_values();
   const int64_t count = std::ssize(values);
-  const float one = 1;
+  Array wide(PLAIT_FP32, {count});
+  for (int64_t i = 0; i < count; ++i) wide.set(i, values[i]);
+  Array one(PLAIT_FP32, {1});
+  one.set(0, 1);
   for (const plait_dtype dtype : {PLAIT_FP16, PLAIT_BF16}) {
     report.begin(core::name_of(dtype));
     Values expected;
@@ -41,7 +44,7 @@ void check_rounding(Report& report) {
 
     Array rounded(dtype, {1, count});
     for (int64_t i = 0; i < count; ++i) rounded.set(i, 0);
-    mhc_post(Tensor(values.data(), {count}), rounded, Tensor(&one, {1}), {}, rounded);
+    mhc_post(wide, rounded, one, {}, rounded);
     report.expect_close("rounding", rounded.values(), expected, {0, 0});
 
     // With every operand of one type the kernels convert in another way. Here h carries the value.
@@ -49,7 +52,7 @@ void check_rounding(Report& report) {
     for (int64_t i = 0; i < ones.count(); ++i) ones.set(i, 1);
     for (int64_t first = 0; first < count; first += count / 8) {
       const Array out(dtype, {count / 8, 32});
-      static_post(ones, Tensor(&values[first], {count / 8}), out);
+      static_post(ones, wide.view({count / 8}, first), out);
       const Values all = out.values();
       Values got;
       for (int64_t i = 0; i < count / 8; ++i) got.push_back(all[i * 32 + i / 8 % 32]);
@@ -58,7 +61,7 @@ void check_rounding(Report& report) {
     }
 
     const Array unchanged(dtype, {1, count});
-    static_pre(rounded, Tensor(&one, {1}), unchanged);
+    static_pre(rounded, one, unchanged);
     report.expect_close("rounding", unchanged.values(), expected, {0, 0});
   }
 }

@@ -53,11 +53,11 @@ void check_large(Report& report, plait_dtype dtype, int64_t n, int64_t width, Ra
                            int64_t rows) {
     const Array small(dtype, {rows, width});
     run(in, h, small, Context{});
-    Tensor repeated(Tensor(in).data, dtype, {in.shape()[0], batch, width});
+    Tensor repeated = in.view({in.shape()[0], batch, width});
     repeated.strides[0] = width;
     repeated.strides[1] = 0;
     const Array large(dtype, {batch, rows, width});
-    Tensor by_stream(Tensor(large).data, dtype, {rows, batch, width});
+    Tensor by_stream = large.view({rows, batch, width});
     by_stream.strides[0] = width;
     by_stream.strides[1] = rows * width;
     run(repeated, h, by_stream, Context{});

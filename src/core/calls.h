@@ -18,6 +18,9 @@ struct Variant {
   float post_eps;
 };
 
+// Which of pre, post and comb a row of fn belongs to.
+PLAIT_INLINE int64_t part_of(int64_t row, int64_t n) { return row < n ? 0 : row < 2 * n ? 1 : 2; }
+
 struct Norm {
   View weight;
   float eps = 0;

@@ -18,7 +18,11 @@ struct BFloat16 {
 
 // Kernels built for every instruction set include this file. Forced inlining leaves the linker no
 // copy with wide instructions that it could hand to the portable path.
+#ifdef __CUDACC__
+#define PLAIT_INLINE __host__ __device__ __forceinline__
+#else
 #define PLAIT_INLINE [[gnu::always_inline]] inline
+#endif
 
 PLAIT_INLINE constexpr int64_t size_of(plait_dtype dtype) { return dtype == PLAIT_FP32 ? 4 : 2; }
 
@@ -28,6 +32,9 @@ constexpr const char* name_of(plait_dtype dtype) {
 }
 
 // Calls `body.operator()<T>()` with the C++ type T that `dtype` names.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // `body` may be the host's or the device's
+#endif
 template <class Body>
 PLAIT_INLINE void with_type(plait_dtype dtype, const Body& body) {
   if (dtype == PLAIT_FP32) {

@@ -55,6 +55,8 @@ class Executor {
 struct Context {
   Executor executor;
   int64_t blocks = 0;
+  void* stream = nullptr;
+  const plait_allocator* allocator = nullptr;
 };
 
 }  // namespace plait::core

@@ -1,4 +1,4 @@
-// A strided view of host memory whose extents are known to be sound.
+// A strided view of memory whose extents are known to be sound.
 #pragma once
 
 #include <cstddef>
@@ -10,12 +10,23 @@
 
 namespace plait::core {
 
+struct Device {
+  plait_device kind = PLAIT_CPU;
+  int32_t index = 0;
+
+  bool operator==(const Device&) const = default;
+  friend std::ostream& operator<<(std::ostream& stream, Device device) {
+    return device.kind == PLAIT_CPU ? stream << "cpu" : stream << "cuda:" << device.index;
+  }
+};
+
 struct View {
   const char* name = nullptr;  // the argument's, for messages
   std::byte* data = nullptr;
   plait_dtype dtype = PLAIT_NO_DTYPE;  // until set, an optional argument that was left out
   Shape shape;
   Shape strides;  // in elements
+  Device device = {};
 
   explicit operator bool() const { return dtype != PLAIT_NO_DTYPE; }
   [[nodiscard]] int rank() const { return shape.size(); }

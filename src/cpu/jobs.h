@@ -9,6 +9,7 @@
 
 namespace plait::cpu {
 
+using core::part_of;
 using core::Range;
 
 // The projection sums this many columns of every stream at a time, then adds those sums in order.
@@ -46,9 +47,6 @@ struct PostJob {
   int64_t width = 0;
   bool bypass_cache = false;
 };
-
-// Which of pre, post and comb a row of fn belongs to.
-PLAIT_INLINE int64_t part_of(int64_t row, int64_t n) { return row < n ? 0 : row < 2 * n ? 1 : 2; }
 
 struct PreJob {
   const PostJob* first = nullptr;  // the fused post, which writes mix.x

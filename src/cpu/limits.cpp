@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "core/memory.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 

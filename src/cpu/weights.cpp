@@ -43,11 +43,10 @@ View weights_for(const View& weights, int64_t tokens, core::Scratch& scratch,
 }
 
 // The type stays, because decoding is bound by the bytes of the weights.
-Prepared prepare(const View& weights, const core::Executor& executor) {
-  Prepared prepared;
-  prepared.memory = core::allocate(padded_bytes(weights, weights.dtype));
-  prepared.view = copy_padded(weights, weights.dtype, prepared.memory.get(), executor);
-  return prepared;
+core::Prepared prepare(const View& weights, const core::Context& context) {
+  core::Buffer memory = core::allocate(padded_bytes(weights, weights.dtype));
+  const View copy = copy_padded(weights, weights.dtype, memory.get(), context.executor);
+  return {std::move(memory), copy};
 }
 
 }  // namespace plait::cpu

@@ -1,6 +1,11 @@
 #include "ops/arguments.h"
 
+#include <cstddef>
+#include <cstring>
+
 #include "core/overlap.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
 
 namespace plait::ops {
 namespace {
@@ -30,6 +35,35 @@ void require_sound_extents(const View& view) {
   }
 }
 
+void require_disjoint(Views outputs, Views inputs, const View* in_place) {
+  const auto require_apart = [](const View& output, const View& other, const char* advice) {
+    require(!output || !other || !core::overlaps(output, other), output.name, " (at ",
+            static_cast<void*>(output.data), ") overlaps ", other.name, " (at ",
+            static_cast<void*>(other.data), ")", advice);
+  };
+  for (const View* const* output = outputs.begin(); output != outputs.end(); ++output) {
+    for (const View* input : inputs) {
+      if (output != outputs.begin() || input != in_place) {
+        require_apart(**output, *input, "");
+      } else if (!core::is_same_view(**output, *input)) {
+        require_apart(**output, *input, " without being exactly the same view");
+      }
+    }
+    for (const View* const* other = outputs.begin(); other != output; ++other) {
+      require_apart(**output, **other, "");
+    }
+  }
+}
+
+core::Executor executor_of(const plait_executor* executor) {
+  if (executor == nullptr) return {};
+  require_struct("executor", executor);
+  require(executor->run != nullptr, "executor.run is missing");
+  require(executor->threads >= 1 && executor->threads <= PLAIT_MAX_THREADS, "executor.threads is ",
+          executor->threads, "; expected 1 to ", PLAIT_MAX_THREADS);
+  return core::Executor(*executor);
+}
+
 }  // namespace
 
 View view_of(const char* name, const plait_tensor* tensor) {
@@ -38,22 +72,23 @@ View view_of(const char* name, const plait_tensor* tensor) {
     core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", tensor->dtype,
                "; expected PLAIT_FP32, PLAIT_FP16 or PLAIT_BF16");
   }
-  require(tensor->device != PLAIT_CUDA, name, " is on device cuda:", tensor->device_index,
-          "; this build of Plait runs on the CPU only");
-  require(tensor->device == PLAIT_CPU, name, " is on unknown device ", tensor->device);
+  require(tensor->device == PLAIT_CPU || tensor->device == PLAIT_CUDA, name,
+          " is on unknown device ", tensor->device);
   require(tensor->rank >= 0 && tensor->rank <= PLAIT_MAX_RANK, name, " has ", tensor->rank,
           " dimensions; the limit is ", PLAIT_MAX_RANK);
   View view{name,
             static_cast<std::byte*>(tensor->data),
             tensor->dtype,
             {tensor->shape, tensor->rank},
-            {tensor->strides, tensor->rank}};
+            {tensor->strides, tensor->rank},
+ {tensor->device, tensor->device == PLAIT_CPU ? 0 : tensor->device_index}};
   require_sound_extents(view);
   require(view.data != nullptr || view.count() == 0, name, " has shape ", view.shape,
           " but its data is null");
   for (int axis = 0; axis < view.rank(); ++axis) {
     if (view.shape[axis] <= 1) view.strides[axis] = 0;  // frameworks leave anything there
   }
+  if (view.device.kind == PLAIT_CUDA) cuda::require_usable(view);
   return view;
 }
 
@@ -89,37 +124,32 @@ View gradient_of(const char* name, const plait_tensor* tensor, const View& input
   return output_of(name, tensor, input.shape, input.dtype, input);
 }
 
-void require_disjoint(Views outputs, Views inputs, const View* in_place) {
-  const auto require_apart = [](const View& output, const View& other, const char* advice) {
-    require(!output || !other || !core::overlaps(output, other), output.name, " (at ",
-            static_cast<void*>(output.data), ") overlaps ", other.name, " (at ",
-            static_cast<void*>(other.data), ")", advice);
-  };
-  for (const View* const* output = outputs.begin(); output != outputs.end(); ++output) {
-    for (const View* input : inputs) {
-      if (output != outputs.begin() || input != in_place) {
-        require_apart(**output, *input, "");
-      } else if (!core::is_same_view(**output, *input)) {
-        require_apart(**output, *input, " without being exactly the same view");
-      }
-    }
-    for (const View* const* other = outputs.begin(); other != output; ++other) {
-      require_apart(**output, **other, "");
+const core::Backend& backend_for(Views outputs, Views inputs, const View* in_place) {
+  const View* first = nullptr;
+  for (const Views& views : {inputs, outputs}) {
+    for (const View* view : views) {
+      if (!*view) continue;
+      if (first == nullptr) first = view;
+      require(view->device == first->device, view->name, " is on device ", view->device, ", but ",
+              first->name, " is on ", first->device);
     }
   }
+  require_disjoint(outputs, inputs, in_place);
+  return first != nullptr && first->device.kind == PLAIT_CUDA ? cuda::backend() : cpu::kBackend;
 }
 
-core::Context context_of(const plait_context* context) {
-  if (context == nullptr) return {};
-  require_struct("context", context);
-  require(context->blocks >= 0, "context.blocks is ", context->blocks, "; expected 0 or more");
-  const plait_executor* const executor = context->executor;
-  if (executor == nullptr) return {{}, context->blocks};
-  require_struct("executor", executor);
-  require(executor->run != nullptr, "executor.run is missing");
-  require(executor->threads >= 1 && executor->threads <= PLAIT_MAX_THREADS, "executor.threads is ",
-          executor->threads, "; expected 1 to ", PLAIT_MAX_THREADS);
-  return {core::Executor(*executor), context->blocks};
+core::Context context_of(const plait_context* given) {
+  if (given == nullptr) return {};
+  require_struct("context", given, offsetof(plait_context, stream));
+  plait_context context{};  // a field that the caller's struct lacks is zero
+  std::memcpy(&context, given, std::min(given->struct_size, sizeof context));
+  require(context.blocks >= 0, "context.blocks is ", context.blocks, "; expected 0 or more");
+  if (const plait_allocator* const allocator = context.allocator) {
+    require_struct("allocator", allocator);
+    require(allocator->allocate != nullptr, "allocator.allocate is missing");
+    require(allocator->release != nullptr, "allocator.release is missing");
+  }
+  return {executor_of(context.executor), context.blocks, context.stream, context.allocator};
 }
 
 }  // namespace plait::ops

@@ -3,18 +3,17 @@
 
 #include <initializer_list>
 
+#include "core/backend.h"
 #include "core/error.h"
-#include "core/executor.h"
 #include "core/view.h"
 
 namespace plait::ops {
 
-// Every struct still has its first layout. A later field must count as zero where `struct_size`
-// ends before it.
+// A struct that has grown names the size of its first layout.
 template <class Struct>
-void require_struct(const char* name, const Struct* value) {
+void require_struct(const char* name, const Struct* value, size_t first_size = sizeof(Struct)) {
   core::require(value != nullptr, name, " is missing");
-  core::require(value->struct_size >= sizeof(Struct), name, ".struct_size is ", value->struct_size,
+  core::require(value->struct_size >= first_size, name, ".struct_size is ", value->struct_size,
                 "; expected ", sizeof(Struct));
 }
 
@@ -38,9 +37,9 @@ core::View incoming_of(const char* name, const plait_tensor* tensor, const core:
 
 using Views = std::initializer_list<const core::View*>;
 
-// No output may overlap an input or another output, except that the first output may be exactly
-// `in_place`.
-void require_disjoint(Views outputs, Views inputs, const core::View* in_place = nullptr);
+// The back end of the device that all the views must share. No output may overlap an input or
+// another output, except that the first output may be exactly `in_place`.
+const core::Backend& backend_for(Views outputs, Views inputs, const core::View* in_place = nullptr);
 
 core::Context context_of(const plait_context* context);
 

@@ -1,6 +1,8 @@
 // What callers can ask and set about this build and this machine.
+#include "core/memory.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
+#include "cuda/backend.h"
 #include "ops/arguments.h"
 #include "ops/guard.h"
 
@@ -33,6 +35,27 @@ plait_status plait_get_cpu_info(plait_cpu_info* info) {
     info->features = machine.features.c_str();
     info->levels = machine.levels.c_str();
     info->isa = machine.isa;
+  });
+}
+
+plait_status plait_get_cuda_info(plait_cuda_info* info) {
+  return guard("get_cuda_info", [&] {
+    require_struct("info", info);
+    const cuda::Machine& machine = cuda::machine();
+    info->architectures = machine.architectures;
+    info->devices = static_cast<int32_t>(machine.gpus.size());
+    info->problem = machine.problem.c_str();
+  });
+}
+
+plait_status plait_get_gpu_info(int32_t device_index, plait_gpu_info* info) {
+  return guard("get_gpu_info", [&] {
+    require_struct("info", info);
+    const cuda::Gpu& gpu = cuda::machine().gpu(device_index, "device_index is ");
+    info->model = gpu.model.c_str();
+    info->architecture = gpu.architecture;
+    info->multiprocessors = gpu.multiprocessors;
+    info->memory_bytes = gpu.memory_bytes;
   });
 }
 

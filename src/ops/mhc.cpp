@@ -1,5 +1,4 @@
 // The dynamic mHC operators: check the arguments, then launch.
-#include "cpu/backend.h"
 #include "ops/guard.h"
 #include "ops/mhc_arguments.h"
 
@@ -17,12 +16,12 @@ void set_weight_outputs(core::PreCall& call, const Streams& x, const char* post_
 }
 
 void run_pre(const core::PreCall& call, const plait_context* context) {
-  require_disjoint({&call.u, &call.pre, &call.post, &call.comb, &call.saved},
+  const core::Backend& backend = backend_for({&call.u, &call.pre, &call.post, &call.comb, &call.saved},
                    {&call.x, &call.fn, &call.scale, &call.base, &call.norm.weight});
   if (call.fn) {
-    cpu::pre(nullptr, call, context_of(context));
+    backend.pre(nullptr, call, context_of(context));
   } else {
-    cpu::mix({.x = call.x, .pre = {}, .u = call.u, .norm = call.norm}, context_of(context));
+    backend.mix({.x = call.x, .pre = {}, .u = call.u, .norm = call.norm}, context_of(context));
   }
 }
 
@@ -48,8 +47,7 @@ plait_status plait_mhc_mix(const plait_tensor* x, const plait_tensor* pre, const
     call.x = streams.view;
     call.pre = streams.input("pre", pre, streams.gates());
     call.u = streams.output("u", u, streams.row());
-    require_disjoint({&call.u}, {&call.x, &call.pre});
-    cpu::mix(call, context_of(context));
+    backend_for({&call.u}, {&call.x, &call.pre}).mix(call, context_of(context));
   });
 }
 
@@ -72,8 +70,7 @@ plait_status plait_mhc_post(const plait_tensor* y, const plait_tensor* x, const 
     const Streams streams("x", x);
     core::PostCall call = post_inputs(streams, y, post, comb);
     call.out = streams.output("out", out, streams.view.shape);
-    require_disjoint({&call.out}, {&call.y, &call.x, &call.post, &call.comb}, &call.x);
-    cpu::post(call, context_of(context));
+    backend_for({&call.out}, {&call.y, &call.x, &call.post, &call.comb}, &call.x).post(call, context_of(context));
   });
 }
 
@@ -89,11 +86,10 @@ plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_tensor* x,
     call.x = first.out = streams.output("out", out, streams.view.shape);
     call.u = streams.output("u", u, streams.row());
     set_weight_outputs(call, streams, "next_post", next_post, "next_comb", next_comb);
-    require_disjoint({&first.out, &call.u, &call.post, &call.comb, &call.saved},
+    backend_for({&first.out, &call.u, &call.post, &call.comb, &call.saved},
                      {&first.y, &first.x, &first.post, &first.comb, &call.fn, &call.scale,
                       &call.base, &call.norm.weight},
-                     &first.x);
-    cpu::pre(&first, call, context_of(context));
+                     &first.x).pre(&first, call, context_of(context));
   });
 }
 
@@ -112,7 +108,6 @@ plait_status plait_sinkhorn(const plait_tensor* logits, const plait_variant* var
   return guard("sinkhorn", [&] {
     core::SinkhornCall call = sinkhorn_inputs(logits, variant);
     call.comb = output_of("comb", comb, call.logits.shape, PLAIT_FP32, call.logits);
-    require_disjoint({&call.comb}, {&call.logits});
-    cpu::sinkhorn(call, context_of(context));
+    backend_for({&call.comb}, {&call.logits}).sinkhorn(call, context_of(context));
   });
 }

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <memory>
 
-#include "cpu/backend.h"
 #include "ops/arguments.h"
 #include "ops/guard.h"
 
@@ -10,7 +9,7 @@ using namespace plait;
 using namespace plait::ops;
 
 struct plait_prepared {
-  cpu::Prepared copy;
+  core::Prepared copy;
   plait_tensor tensor;
 };
 
@@ -21,10 +20,12 @@ plait_status plait_prepare(const plait_tensor* w, plait_prepared** prepared,
     core::require(weights.rank() == 2, "w has shape ", weights.shape, "; expected a matrix");
     core::require(prepared != nullptr, "prepared is missing");
     auto result = std::make_unique<plait_prepared>();
-    result->copy = cpu::prepare(weights, context_of(context).executor);
+    result->copy = backend_for({}, {&weights}).prepare(weights, context_of(context));
     const core::View& view = result->copy.view;
     result->tensor = plait_dense(view.data, view.dtype, view.rank(), view.shape.begin());
     std::ranges::copy(view.strides, result->tensor.strides);
+    result->tensor.device = weights.device.kind;
+    result->tensor.device_index = weights.device.index;
     *prepared = result.release();
   });
 }

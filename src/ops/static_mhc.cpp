@@ -1,7 +1,6 @@
 // The static operators are the dynamic ones' mixing, with one set of weights for every token.
 #include <algorithm>
 
-#include "cpu/backend.h"
 #include "ops/arguments.h"
 #include "ops/guard.h"
 
@@ -95,10 +94,10 @@ void forward(Kind kind, const plait_tensor* data, const plait_tensor* h, const p
              const plait_context* context) {
   const auto [in, weights, out_shape, streams, batch] = Inputs(kind, data, h);
   const View result = output_of("out", out, out_shape, in.dtype, in);
-  require_disjoint({&result}, {&in, &weights}, &in);
+  const core::Backend& backend = backend_for({&result}, {&in, &weights}, &in);
   const Layout layout(in, result, batch);
   if (kind == Kind::kPre) {
-    cpu::mix(
+    backend.mix(
         {layout.streams(in, streams), layout.for_every_token(weights), layout.rows(result), {}},
         context_of(context));
     return;
@@ -112,7 +111,7 @@ void forward(Kind kind, const plait_tensor* data, const plait_tensor* h, const p
     call.x = layout.streams(in, streams);
     call.comb = layout.for_every_token(weights);
   }
-  cpu::post(call, context_of(context));
+  backend.post(call, context_of(context));
 }
 
 void backward(Kind kind, const plait_tensor* grad_out, const plait_tensor* data,
@@ -122,7 +121,7 @@ void backward(Kind kind, const plait_tensor* grad_out, const plait_tensor* data,
   const View incoming = incoming_of("grad_out", grad_out, out_shape, in.dtype, in);
   const View grad_in = gradient_of(kind == Kind::kPost ? "grad_y" : "grad_x", grad_data, in);
   const View grad_weights = gradient_of("grad_h", grad_h, weights);
-  require_disjoint({&grad_in, &grad_weights}, {&incoming, &in, &weights});
+  const core::Backend& backend = backend_for({&grad_in, &grad_weights}, {&incoming, &in, &weights});
   const Layout layout(in, incoming, batch, grad_in);
   core::BlendGradCall call;
   call.is_static = true;
@@ -138,7 +137,7 @@ void backward(Kind kind, const plait_tensor* grad_out, const plait_tensor* data,
     call.comb = layout.for_every_token(kind == Kind::kPre ? weights.with_unit_axis(1) : weights);
     call.grad_comb = grad_weights;
   }
-  cpu::blend_backward(call, context_of(context));
+  backend.blend_backward(call, context_of(context));
 }
 
 }  // namespace

@@ -4,7 +4,7 @@ function(plait_test_program name source)
   target_link_libraries(${name} PRIVATE ${ARGN})
 endfunction()
 
-plait_test_program(run_checks run_checks.cpp plait_check plait::plait)
+plait_test_program(run_checks run_checks.cpp plait_check plait_devices plait::plait)
 get_target_property(levels plait PLAIT_LEVELS)
 foreach(level ${levels})
   add_test(NAME checks_${level} COMMAND run_checks ${level})

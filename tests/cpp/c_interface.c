@@ -55,7 +55,7 @@ static int32_t broken_run(void* state, int64_t count, plait_task task, void* arg
 
 static void bad_options(void) {
   plait_executor executor = {sizeof executor, broken_run, NULL, 0};
-  plait_context context = {sizeof context, &executor, 0};
+  plait_context context = {.struct_size = sizeof context, .executor = &executor};
   EXPECT(refused(plait_static_pre(&x, &h, &out, &context), "executor.threads is 0"));
   executor.threads = 2;
   context.blocks = 2;
@@ -64,6 +64,9 @@ static void bad_options(void) {
   EXPECT(refused(plait_static_pre(&x, &h, &out, &context), "returned 7"));
   context.blocks = -1;
   EXPECT(refused(plait_static_pre(&x, &h, &out, &context), "context.blocks is -1"));
+  plait_allocator allocator = {.struct_size = sizeof allocator};
+  context = (plait_context){.struct_size = sizeof context, .allocator = &allocator};
+  EXPECT(refused(plait_static_pre(&x, &h, &out, &context), "allocator.allocate is missing"));
   plait_variant variant = {.struct_size = sizeof variant};
   EXPECT(refused(plait_variant_named("v5", &variant), "'v5'"));
   EXPECT(refused(plait_mhc_head(&x, NULL, &out, NULL), "params is missing"));
@@ -73,10 +76,24 @@ static void bad_options(void) {
   EXPECT(refused(plait_set_num_threads(0), "threads is 0"));
 }
 
+/* A program that was compiled before the context had a stream or an allocator. */
+static void first_context_layout(void) {
+  plait_context context;
+  memset(&context, 0xff, sizeof context);
+  context.struct_size = offsetof(plait_context, stream);
+  context.executor = NULL;
+  context.blocks = 0;
+  EXPECT(plait_static_pre(&x, &h, &out, &context) == PLAIT_OK && out_data[0] == 51);
+  reset();
+  context.struct_size -= 8;
+  EXPECT(refused(plait_static_pre(&x, &h, &out, &context), "context.struct_size is 16"));
+}
+
 int main(void) {
   reset();
   bad_tensors();
   bad_options();
+  first_context_layout();
   EXPECT(pre() == PLAIT_OK && out_data[0] == 51 && out_data[3] == 84);
   EXPECT(strcmp(plait_version(), PLAIT_VERSION) == 0);
   return failures != 0;

@@ -12,3 +12,20 @@ def _seed_and_restore_threads():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="where the tests make their tensors"
+    )
+
+
+@pytest.fixture(autouse=True)
+def _use_device(request):
+    if request.config.getoption("--device") == "cpu":
+        yield
+        return
+    if request.node.get_closest_marker("host_only"):
+        pytest.skip("it is about host memory or CPU threads")
+    with torch.device("cuda"):
+        yield

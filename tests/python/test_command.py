@@ -36,6 +36,13 @@ def test_a_bad_setting_is_named(name, value):
     assert f"{name} is '{value}'" in plait("info", status=1, **{name: value})
 
 
+@pytest.mark.parametrize("command", ["info", "check", "bench"])
+def test_asking_for_a_gpu_that_is_not_there(command):
+    message = plait(f"{command} --device cuda", status=1, CUDA_VISIBLE_DEVICES="")
+    assert "--device is cuda, but" in message
+    assert "no usable GPU" in message or "rebuild" in message
+
+
 def test_check():
     report = json.loads(plait("check --json"))
     assert report["failed"] == 0

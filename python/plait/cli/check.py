@@ -7,16 +7,18 @@ import math
 from collections import defaultdict
 
 from plait import _core
+from plait.cli.info import add_device_flag, kernels_of
 from plait.cli.output import add_json_flag, print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_flag(parser)
     add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    isa = _core.cpu_info()["isa"]
-    results = _core.run_checks()
+    isa = kernels_of(options.device)
+    results = _core.run_checks(options.device == "cuda")
     failures = [(subject, case, error) for subject, case, error in results if error > 1]
     if options.json:
         cases = [
@@ -28,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
             }
             for subject, case, error in results
         ]
-        print_json({"isa": isa, "failed": len(failures), "cases": cases})
+        print_json({"device": options.device, "isa": isa, "failed": len(failures), "cases": cases})
         return 1 if failures else 0
 
     errors: dict[str, list[float]] = defaultdict(list)

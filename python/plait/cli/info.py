@@ -1,4 +1,4 @@
-"""Show the CPU, the kernels chosen for it, and the threads."""
+"""Show the CPU, the kernels chosen for it, the threads, and the GPUs."""
 
 from __future__ import annotations
 
@@ -9,9 +9,28 @@ import plait
 from plait import _core
 from plait.cli.output import add_json_flag, print_json
 
+# The others are compiled, and their sources run on an emulator.
+_RUN_ON_HARDWARE = {"sm_90"}
+
+
+def add_device_flag(parser: argparse.ArgumentParser, meaning: str = "where to run") -> None:
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cpu", help=f"{meaning} (default: cpu)"
+    )
+
+
+def kernels_of(device: str) -> str:
+    """The instruction-set level, or the first GPU's architecture. Raises if there is no GPU."""
+    if device == "cpu":
+        return _core.cpu_info()["isa"]
+    cuda = _core.cuda_info()
+    if not cuda["gpus"]:
+        raise ValueError(f"--device is cuda, but {cuda['problem']}")
+    return cuda["gpus"][0]["architecture"]
+
 
 def describe_machine() -> dict[str, Any]:
-    cpu = _core.cpu_info()
+    cpu, cuda = _core.cpu_info(), _core.cuda_info()
     return {
         "version": plait.__version__,
         "cpu": cpu["model"],
@@ -19,15 +38,18 @@ def describe_machine() -> dict[str, Any]:
         "levels": cpu["levels"],
         "isa": cpu["isa"],
         "threads": plait.get_num_threads(),
-        "gpus": [],
+        "cuda_architectures": cuda["architectures"],
+        "gpus": cuda["gpus"],
     }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_flag(parser, "fail unless this device can be used")
     add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    kernels_of(options.device)
     machine = describe_machine()
     if options.json:
         print_json(machine)
@@ -37,5 +59,15 @@ def run(options: argparse.Namespace) -> int:
     print(f"features  {' '.join(machine['features']) or 'none that Plait uses'}")
     print(f"kernels   {machine['isa']} (this CPU can run: {', '.join(machine['levels'])})")
     print(f"threads   {machine['threads']}")
-    print("GPUs      none: this build runs on the CPU only")
+    if built := machine["cuda_architectures"]:
+        untried = ", ".join(name for name in built if name not in _RUN_ON_HARDWARE)
+        caveat = f" ({untried}: not yet run on such a GPU)" if untried else ""
+        print(f"CUDA      built for {', '.join(built)}{caveat}")
+    for index, gpu in enumerate(machine["gpus"]):
+        print(
+            f"cuda:{index:<4} {gpu['model']}, {gpu['architecture']}, "
+            f"{gpu['multiprocessors']} multiprocessors, {gpu['memory_bytes'] / 1e9:.0f} GB"
+        )
+    if not machine["gpus"]:
+        print(f"GPUs      none: {_core.cuda_info()['problem']}")
     return 0

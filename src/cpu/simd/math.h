@@ -6,9 +6,13 @@
 
 #include "cpu/simd/simd.h"
 
+#define PLAIT_LANES plait::cpu::PLAIT_ISA
+#define PLAIT_LANES_INLINE PLAIT_INLINE
+
 namespace plait::cpu::PLAIT_ISA {
 
 PLAIT_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+PLAIT_INLINE Vec reciprocal(Vec x) { return splat(1) / x; }
 
 // e^x for x <= 0, to about 2e-7 of the result. Zero where the result would be subnormal.
 PLAIT_INLINE Vec exp_of_negative(Vec x) {

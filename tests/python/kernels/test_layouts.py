@@ -71,6 +71,7 @@ def test_a_negated_view():
     assert_same_bits(pt.mhc_mix(x, torch.ones(4)), pt.mhc_mix(x.resolve_neg(), torch.ones(4)))
 
 
+@pytest.mark.host_only
 def test_reversed_misaligned_and_packed_numpy_arrays():
     x, pre = torch.randn(5, 4, 37).numpy(), torch.rand(5, 4).numpy()
     expected = plait.mhc_mix(x, pre)
@@ -89,7 +90,8 @@ def test_offsets_past_2_to_the_31(axis):
     params = make_params(4, 64)
     strides = [64, 64, 1]
     strides[axis] = 2**30
-    memory = torch.frombuffer(mmap.mmap(-1, 2 * (3 * 2**30 + 256)), dtype=torch.bfloat16)
+    size = 3 * 2**30 + 256
+    memory = x.new_empty(size) if x.is_cuda else torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=x.dtype)
     far = memory.as_strided(x.shape, strides).copy_(x)
     expected = pt.mhc_post_pre(y, x, post, comb, *params)
     assert_same_bits(pt.mhc_post_pre(y, far, post, comb, *params, out=far), expected)

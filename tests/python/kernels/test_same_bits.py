@@ -42,6 +42,8 @@ def test_every_route_agrees(tokens, n, dim, variant, dtype, parameter_dtype):
     assert_same_bits(alone, rows(whole, -1))
     pre, *weights = pt.mhc_weights(whole[0], fn, *rest, variant=variant)
     assert_same_bits((pt.mhc_mix(whole[0], pre), *weights), whole[1:])
+    if fn.is_cuda:
+        return
     arrays = plait.mhc_post_pre(*map(to_numpy, (*inputs, fn, *rest)), variant=variant)
     for array, tensor in zip(arrays, whole, strict=True):
         assert array is tensor is None or array.tobytes() == to_numpy(tensor).tobytes()
@@ -58,6 +60,7 @@ def test_a_bad_token_leaves_its_neighbours_alone(poison):
     assert results[3][17].isnan().all()
 
 
+@pytest.mark.host_only
 def test_a_thread_that_flushes_subnormals_changes_nothing():
     x, h = torch.full((8, 1 << 16), 1e-39), torch.ones(4)
     expected = pt.static_pre(x, h)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 from plait.cli.bench import mhc, static
+from plait.cli.bench.gpu import GpuHarness
 from plait.cli.bench.harness import DTYPES, Harness, positive
-from plait.cli.info import describe_machine
+from plait.cli.info import add_device_flag, describe_machine
 from plait.cli.output import add_json_flag, print_json
 
 _SUITES = {"mhc": mhc, "static": static}
@@ -20,22 +21,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds", type=positive(float, 3600), default=0.5, help="for each figure (default: 0.5)"
     )
     parser.add_argument("--no-torch", action="store_true", help="time plait on NumPy, alone")
+    add_device_flag(parser)
     add_json_flag(parser)
     for name, suite in _SUITES.items():
         suite.add_arguments(parser.add_argument_group(name))
 
 
 def run(options: argparse.Namespace) -> int:
-    harness = Harness(options.threads, options.seconds, with_torch=not options.no_torch)
-    limits = harness.limits
-    report = {**describe_machine(), "torch": harness.torch_version, "limits": limits}
+    kind = GpuHarness if options.device == "cuda" else Harness
+    harness = kind(options.threads, options.seconds, with_torch=not options.no_torch)
+    report = {
+        **describe_machine(),
+        "device": options.device,
+        "torch": harness.torch_version,
+        "limits": harness.limits,
+    }
     if not options.json:
-        print(f"{report['cpu']}, {report['isa']} kernels, {report['threads']} threads")
-        print(
-            f"read {limits['read'] / 1e9:.1f} GB/s, write {limits['write'] / 1e9:.1f} GB/s, "
-            f"copy {limits['copy'] / 1e9:.1f} GB/s, "
-            f"fp32 peak {limits['fp32'] / 1e9:.0f} GFLOP/s"
-        )
+        print(harness.describe(report))
         print(f"beside torch {harness.torch_version}" if harness.torch else "without PyTorch")
     for name in [options.suite] if options.suite else _SUITES:
         report[name] = _SUITES[name].measure(harness, options)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import importlib
 import importlib.util
 import math
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -22,7 +26,9 @@ import plait
 from plait._numpy import FRONTEND
 
 DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
-_ROUNDS = 9
+ROUNDS = 9
+# DeepSeek-V4-Flash has two hyper-connections in each of 43 layers.
+WEIGHT_SETS = 86
 
 Row = dict[str, Any]
 
@@ -50,14 +56,6 @@ def with_progress(cases: Sequence[Any], description: str) -> Any:
     )
 
 
-def require_memory(what: str, needed: int) -> None:
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > available:
-        raise ValueError(
-            f"{what} needs about {needed / 1e9:.0f} GB; this machine has {available / 1e9:.0f} GB"
-        )
-
-
 def format_time(seconds: float | None) -> str:
     if seconds is None:
         return "-"
@@ -76,6 +74,8 @@ def relative_error(got: NDArray[np.float64], expected: Sequence[float]) -> float
 class Harness:
     """Runs plait.torch where there is a torch, so that both sides share tensors and threads."""
 
+    device = "cpu"
+
     def __init__(self, threads: int | None, seconds: float, *, with_torch: bool) -> None:
         plait.set_num_threads(threads or plait.get_num_threads())
         self._seconds = seconds
@@ -91,22 +91,42 @@ class Harness:
             self.plait = importlib.import_module("plait.torch")
             frontend = importlib.import_module("plait.torch._library").FRONTEND
         self._frontend = frontend
-        self.limits: dict[str, float] = frontend.measure_limits()
+        self.limits = self.measure_limits()
+
+    def measure_limits(self) -> dict[str, float]:
+        return dict(self._frontend.measure_limits())
 
     def refresh_limits(self, case_bytes: int) -> None:
         """Before a case beyond the caches. A virtual machine's bandwidth changes by the minute."""
         if case_bytes >= 64 << 20:
-            self.limits = self._frontend.measure_limits()
+            self.limits = self.measure_limits()
 
-    def array(self, values: NDArray[Any], dtype: str = "fp32") -> Any:
-        if self.torch is None:
-            return values.astype(DTYPES[dtype])
-        target = getattr(self.torch, np.dtype(DTYPES[dtype]).name)
-        return self.torch.from_numpy(values).to(target, copy=True)
+    def describe(self, machine: Mapping[str, Any]) -> str:
+        limits = self.limits
+        return (
+            f"{machine['cpu']}, {machine['isa']} kernels, {machine['threads']} threads\n"
+            f"read {limits['read'] / 1e9:.1f} GB/s, write {limits['write'] / 1e9:.1f} GB/s, "
+            f"copy {limits['copy'] / 1e9:.1f} GB/s, fp32 peak {limits['fp32'] / 1e9:.0f} GFLOP/s"
+        )
+
+    def memory_bytes(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def require_memory(self, what: str, needed: int) -> None:
+        if needed > self.memory_bytes():
+            raise ValueError(
+                f"{what} needs about {needed / 1e9:.0f} GB; "
+                f"the {self.device} device has {self.memory_bytes() / 1e9:.0f} GB"
+            )
+
+    def torch_dtype(self, dtype: str) -> Any:
+        return getattr(self.torch, np.dtype(DTYPES[dtype]).name)
 
     def normal(self, shape: Sequence[int], dtype: str = "fp32", deviation: float = 1) -> Any:
-        values = self._random.standard_normal(shape, dtype=np.float32)
-        return self.array(values * np.float32(deviation), dtype)
+        values = self._random.standard_normal(shape, dtype=np.float32) * np.float32(deviation)
+        if self.torch is None:
+            return values.astype(DTYPES[dtype])
+        return self.torch.from_numpy(values).to(self.torch_dtype(dtype), copy=True)
 
     def float64(self, array: Any) -> NDArray[np.float64]:
         return np.asarray(array.detach().double() if self.torch else array, dtype=np.float64)
@@ -124,14 +144,31 @@ class Harness:
             flops / limits["fp32"],
         )
 
+    def peak_memory(self, step: Callable[[], object]) -> int:
+        """How far one step raises the resident memory, results included.
+
+        It runs on a new thread, so that scratch memory kept from earlier calls is counted again.
+        """
+
+        def resident(field: str) -> int:
+            status = Path("/proc/self/status").read_text()
+            return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
+
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = resident("VmRSS")
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(step).result()
+        return resident("VmHWM") - before
+
     def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         """Each one's median seconds a call. They take turns, so that noise falls on all alike."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for function in contenders.values():
             function()  # compiles, and touches fresh memory
-        for _ in range(_ROUNDS):
+        for _ in range(ROUNDS):
             for name, function in contenders.items():
-                deadline = time.perf_counter() + self._seconds / _ROUNDS
+                deadline = time.perf_counter() + self._seconds / ROUNDS
                 end = -math.inf
                 while end < deadline:
                     start = time.perf_counter()

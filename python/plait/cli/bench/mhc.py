@@ -14,26 +14,25 @@ from plait import _core
 from plait.cli.bench import training
 from plait.cli.bench.harness import (
     DTYPES,
+    WEIGHT_SETS,
     Harness,
     Row,
     format_ratio,
     format_time,
     positive,
     relative_error,
-    require_memory,
     with_progress,
 )
 from plait.cli.output import print_table
 
-# DeepSeek-V4-Flash has two hyper-connections in each of 43 layers.
-WEIGHT_SETS = 86
 # Nobody trains on fewer.
 TRAINING_TOKENS = 64
+TOKENS = {"cpu": [1, 16, 256, 2048], "cuda": [1, 16, 256, 2048, 8192]}
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
     size = positive(int, 1 << 24)
-    group.add_argument("--tokens", nargs="+", type=size, default=[1, 16, 256, 2048])
+    group.add_argument("--tokens", nargs="+", type=size, help="default: 1 to 2048, on cuda to 8192")
     group.add_argument("--dim", nargs="+", type=size, default=[4096, 7168])
     group.add_argument("--streams", type=positive(int, 16), default=4)
 
@@ -146,21 +145,21 @@ def _measure_training(problem: Problem) -> list[Row]:
         "seconds": times["ours"],
         "forward_seconds": times["forward"],
         "torch_compile_seconds": times["theirs"],
-        "peak_bytes": training.peak_memory(ours),
-        "torch_compile_peak_bytes": training.peak_memory(theirs),
+        "peak_bytes": harness.peak_memory(ours),
+        "torch_compile_peak_bytes": harness.peak_memory(theirs),
     }
     return [row]
 
 
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
-    n = options.streams
-    tokens, dim = max(options.tokens), max(options.dim)
-    sets = WEIGHT_SETS if 1 in options.tokens else 1
-    require_memory(
+    n, batches = options.streams, options.tokens or TOKENS[harness.device]
+    tokens, dim = max(batches), max(options.dim)
+    sets = WEIGHT_SETS if 1 in batches else 1
+    harness.require_memory(
         f"{tokens} tokens of {n} streams by {dim}",
         4 * n * dim * ((20 if harness.torch else 8) * tokens + sets * n * (n + 2)),
     )
-    cases = list(itertools.product(options.dtype or ["bf16"], options.dim, options.tokens))
+    cases = list(itertools.product(options.dtype or ["bf16"], options.dim, batches))
     rows = []
     for dtype, dim, tokens in with_progress(cases, "mHC"):
         problem = Problem(harness, tokens, n, dim, dtype)
@@ -192,7 +191,7 @@ def show(rows: list[Row]) -> None:
         labels=2,
     )
     print(
-        "\nThe limit is compulsory bytes over bandwidth, or arithmetic over the fp32 peak if"
+        "\nThe limit is compulsory bytes over bandwidth, or arithmetic over its peak rate if"
         f" that is longer.\nData in cache can beat it. 'cold' cycles through {WEIGHT_SETS} sets of"
         " weights. Errors are against float64."
     )

@@ -18,7 +18,6 @@ from plait.cli.bench.harness import (
     format_time,
     positive,
     relative_error,
-    require_memory,
     with_progress,
 )
 from plait.cli.output import print_table
@@ -100,7 +99,7 @@ def _contenders(
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
     shapes = options.shape or SHAPES
     for shape in shapes:
-        require_memory(f"the shape {list(shape)}", 20 * math.prod(shape) + 40 * shape[3] ** 2)
+        harness.require_memory(f"the shape {list(shape)}", 20 * math.prod(shape) + 40 * shape[3] ** 2)
     cases = list(itertools.product(options.dtype or DTYPES, shapes))
     return [
         row

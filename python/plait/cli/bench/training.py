@@ -20,24 +20,6 @@ def training_step(torch: Any, function: Any, arguments: Sequence[Any]) -> Callab
     return lambda: torch.autograd.grad(function(*leaves), leaves, incoming)
 
 
-def peak_memory(step: Callable[[], object]) -> int:
-    """How far one step raises the resident memory, results included.
-
-    It runs on a new thread, so that scratch memory kept from earlier calls is counted again.
-    """
-
-    def resident(field: str) -> int:
-        status = Path("/proc/self/status").read_text()
-        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = resident("VmRSS")
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(step).result()
-    return resident("VmHWM") - before
-
-
 def show(rows: list[Row]) -> None:
     print("\nForward and backward of post_pre\n")
     headers = ["type", "D", "tokens", "time", "over forward", "torch.compile", "gain"]

@@ -40,7 +40,7 @@ class _Projection(Patched):
         fn = getattr(self, self._plait_fn_name, None)
         usable = (
             type(fn) is torch.nn.Parameter
-            and fn.is_cpu
+            and (fn.is_cpu or fn.is_cuda)
             and fn.dtype in (torch.float32, torch.float16, torch.bfloat16)
         )
         self._plait_snapshot = (

@@ -1,0 +1,30 @@
+# Finds nvcc on the PATH, in CUDACXX or in the usual place, and sets PLAIT_CUDA's default by that.
+find_program(
+  PLAIT_NVCC
+  NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc
+  PATHS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
+set(usable OFF)
+if(PLAIT_NVCC AND NOT CMAKE_CROSSCOMPILING)
+  execute_process(COMMAND ${PLAIT_NVCC} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
+  if(known MATCHES "sm_100")
+    set(usable ON)
+  else()
+    message(STATUS "${PLAIT_NVCC} is older than 12.8, so it is not used")
+  endif()
+endif()
+option(PLAIT_CUDA "Build the CUDA kernels" ${usable})
+
+if(PLAIT_CUDA)
+  if(NOT usable)
+    message(FATAL_ERROR "PLAIT_CUDA is on, but there is no nvcc of CUDA 12.8 or later")
+  endif()
+  set(CMAKE_CUDA_COMPILER ${PLAIT_NVCC})
+  # 90a has Hopper's own matrix instructions. The last entry's PTX serves later GPUs.
+  set(PLAIT_CUDA_ARCHITECTURES "80-real;90a-real;100" CACHE STRING "GPUs to compile for")
+  set(CMAKE_CUDA_ARCHITECTURES ${PLAIT_CUDA_ARCHITECTURES})
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+endif()

@@ -1,0 +1,46 @@
+// The CUDA back end, as the ops layer sees it. backend.cpp defines this, or in a build without CUDA,
+// absent.cpp.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/backend.h"
+#include "core/error.h"
+
+namespace plait::cuda {
+
+struct Gpu {
+  std::string model;
+  int architecture;  // 90 for sm_90
+  int multiprocessors;
+  int64_t memory_bytes;
+  int64_t cache_bytes;
+  int64_t shared_bytes;  // the most that a block can ask for
+};
+
+struct Machine {
+  const char* architectures;
+  std::vector<Gpu> gpus;
+  std::string problem;  // why there are none
+
+  // `subject` starts the message, if there is no such device.
+  template <class... Parts>
+  [[nodiscard]] const Gpu& gpu(int32_t index, const Parts&... subject) const {
+    core::require(!gpus.empty(), subject..., index, ", but ", problem);
+    core::require(index >= 0 && index < std::ssize(gpus), subject..., index,
+                  ", but the last GPU is cuda:", gpus.size() - 1);
+    return gpus[index];
+  }
+};
+
+// Found at first use, so that a process that never asks never starts the driver.
+const Machine& machine();
+
+// The view's device exists, can run our kernels, and can reach the view's memory.
+void require_usable(const core::View& view);
+
+const core::Backend& backend();
+
+}  // namespace plait::cuda

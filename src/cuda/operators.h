@@ -1,0 +1,21 @@
+// The CUDA back end's operators: each queues the kernels of a checked call.
+#pragma once
+
+#include "core/backend.h"
+
+namespace plait::cuda {
+
+void mix(const core::MixCall& call, const core::Context& context);
+void post(const core::PostCall& call, const core::Context& context);
+void pre(const core::PostCall* first, const core::PreCall& call, const core::Context& context);
+void sinkhorn(const core::SinkhornCall& call, const core::Context& context);
+void blend_backward(const core::BlendGradCall& call, const core::Context& context);
+void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& call,
+                  const core::Context& context);
+void sinkhorn_backward(const core::SinkhornGradCall& call, const core::Context& context);
+core::Prepared prepare(const core::View& weights, const core::Context& context);
+
+inline constexpr core::Backend kBackend = {
+    mix, post, pre, sinkhorn, blend_backward, pre_backward, sinkhorn_backward, prepare};
+
+}  // namespace plait::cuda

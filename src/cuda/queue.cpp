@@ -1,0 +1,107 @@
+#include "cuda/queue.h"
+
+#include <map>
+#include <mutex>
+
+namespace plait::cuda {
+namespace {
+
+// A pool of our own, as the device's default one hands its memory back at every synchronisation.
+cudaMemPool_t pool_of(int device) {
+  static std::mutex mutex;
+  static std::map<int, cudaMemPool_t> pools;
+  const std::scoped_lock lock(mutex);
+  if (const auto found = pools.find(device); found != pools.end()) return found->second;
+
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = device;
+  uint64_t kept_bytes = 256 << 20;
+  cudaMemPool_t pool = nullptr;
+  // The first call may come while a graph is being captured, which forbids this by default.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaError_t status = cudaMemPoolCreate(&pool, &properties);
+  if (status == cudaSuccess) {
+    status = cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
+  }
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  check(status, "creating a memory pool");
+  return pools[device] = pool;
+}
+
+}  // namespace
+
+Queue::Queue(core::Device device, const core::Context& context)
+    : device_(device.index),
+      gpu_(machine().gpus[device.index]),
+      stream_(static_cast<cudaStream_t>(context.stream)),
+      allocator_(context.allocator) {
+  check(cudaGetDevice(&callers_device_), "asking for the current device");
+  if (callers_device_ != device_) check(cudaSetDevice(device_), "selecting the device");
+}
+
+Queue::~Queue() {
+  for (void* const memory : borrowed_) {
+    if (allocator_ != nullptr) {
+      allocator_->release(allocator_->state, memory);
+    } else {
+      cudaFreeAsync(memory, stream_);
+    }
+  }
+  if (callers_device_ != device_) cudaSetDevice(callers_device_);
+}
+
+std::byte* Queue::bytes(int64_t count) {
+  const auto size = static_cast<size_t>(std::max<int64_t>(count, 1));
+  borrowed_.reserve(borrowed_.size() + 1);
+  void* memory = nullptr;
+  if (allocator_ == nullptr) {
+    check(cudaMallocFromPoolAsync(&memory, size, pool_of(device_), stream_),
+          "allocating temporary memory");
+  } else if (memory = allocator_->allocate(allocator_->state, size); memory == nullptr) {
+    core::fail(PLAIT_OUT_OF_MEMORY, "cuda:", device_, " is out of memory: the allocator refused ",
+               size, " bytes");
+  }
+  borrowed_.push_back(memory);
+  core::require(reinterpret_cast<uintptr_t>(memory) % 256 == 0, "allocator.allocate returned ",
+                memory, "; expected a multiple of 256");
+  return static_cast<std::byte*>(memory);
+}
+
+std::byte* Queue::zeros(int64_t count) {
+  std::byte* const memory = bytes(count);
+  check(cudaMemsetAsync(memory, 0, count, stream_), "clearing temporary memory");
+  return memory;
+}
+
+cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid,
+                                    cudaLaunchAttribute& attribute) const {
+  core::require(grid.blocks <= INT32_MAX, "the call needs ", grid.blocks,
+                " blocks of threads; the limit is ", INT32_MAX);
+  if (grid.shared_bytes > 48 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(gpu_.shared_bytes)),
+          "asking for shared memory");
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim.x = static_cast<unsigned>(grid.blocks);
+  config.blockDim.x = grid.threads;
+  config.gridDim.y = config.gridDim.z = config.blockDim.y = config.blockDim.z = 1;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream_;
+  config.attrs = &attribute;
+  if (grid.start == Start::kTogether) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+    config.numAttrs = 1;
+  } else if (grid.start == Start::kEarly && gpu_.architecture >= 90) {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    config.numAttrs = 1;
+  }
+  return config;
+}
+
+}  // namespace plait::cuda

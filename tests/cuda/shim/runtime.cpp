@@ -1,0 +1,139 @@
+// The emulated GPU's runtime. It has few multiprocessors and a tiny cache, so that small problems take
+// the paths that large ones do on hardware. SHIM_ARCHITECTURE chooses 80 or 90.
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+
+#include "cuda_runtime.h"
+
+struct Event {
+  std::chrono::steady_clock::time_point time;
+};
+
+namespace {
+
+constexpr unsigned kMultiprocessors = 14;
+constexpr size_t kMemoryBytes = size_t{8} << 30;
+constexpr size_t kMargin = 1024;  // of NaN, on each side of an allocation
+
+std::mutex mutex;
+std::map<const std::byte*, size_t> allocations;
+std::map<const void*, size_t> shared_limits;
+
+int architecture() {
+  const char* const setting = std::getenv("SHIM_ARCHITECTURE");
+  return setting == nullptr ? 90 : static_cast<int>(std::strtol(setting, nullptr, 10));
+}
+
+size_t most_shared_bytes() { return (architecture() == 90 ? 227 : 99) << 10; }
+
+}  // namespace
+
+const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorMemoryAllocation ? "out of memory" : "invalid argument";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  *properties = {"Emulated GPU", architecture() / 10, architecture() % 10, kMultiprocessors,
+                 512 << 10,      kMemoryBytes,        most_shared_bytes()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  const std::scoped_lock lock(mutex);
+  const auto* const address = static_cast<const std::byte*>(pointer);
+  const auto after = allocations.upper_bound(address);
+  const bool is_ours =
+      after != allocations.begin() && address < std::prev(after)->first + std::prev(after)->second;
+  *attributes = {is_ours ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered, 0};
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  void* start = nullptr;
+  if (bytes > kMemoryBytes || posix_memalign(&start, 256, bytes + 2 * kMargin) != 0) {
+    return cudaErrorMemoryAllocation;
+  }
+  std::memset(start, 0xff, bytes + 2 * kMargin);
+  *memory = static_cast<std::byte*>(start) + kMargin;
+  const std::scoped_lock lock(mutex);
+  allocations[static_cast<std::byte*>(*memory)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* memory) {
+  const std::scoped_lock lock(mutex);
+  auto* const start = static_cast<std::byte*>(memory);
+  const auto found = allocations.extract(start);
+  if (found.empty()) shim::fault("memory was freed that is not allocated");
+  for (const std::byte* margin : {start - kMargin, start + found.mapped()}) {
+    if (std::count(margin, margin + kMargin, std::byte{0xff}) != kMargin) {
+      shim::fault("a kernel wrote beyond an allocation");
+    }
+  }
+  std::free(start - kMargin);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, int /*kind*/) {
+  std::memmove(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemset(void* memory, int value, size_t bytes) {
+  std::memset(memory, value, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, int /*attribute*/, int value) {
+  if (static_cast<size_t>(value) > most_shared_bytes()) return cudaErrorInvalidValue;
+  const std::scoped_lock lock(mutex);
+  shared_limits[kernel] = value;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  *event = new Event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event) {
+  event->time = std::chrono::steady_clock::now();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+  return cudaSuccess;
+}
+
+cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel, const Body& body) {
+  const std::scoped_lock lock(mutex);
+  const unsigned blocks = config.gridDim.x;
+  const unsigned threads = config.blockDim.x;
+  const bool together = config.numAttrs > 0 && config.attrs->id == cudaLaunchAttributeCooperative;
+  if (blocks == 0 || threads == 0 || threads > 1024 || threads % 32 != 0 ||
+      config.dynamicSmemBytes > shared_limits.try_emplace(kernel, 48 << 10).first->second ||
+      (together && blocks > kMultiprocessors)) {
+    return cudaErrorInvalidValue;
+  }
+  run_grid(blocks, threads, config.dynamicSmemBytes, together, body);
+  return cudaSuccess;
+}

@@ -1,0 +1,112 @@
+"""What only a GPU has: streams, graphs and its own memory. `--device cuda` runs kernels/ there."""
+
+import plait
+import plait.torch as pt
+import pytest
+import torch
+from plait import _core
+from support import assert_same_bits, make_inputs, make_params
+
+pytestmark = pytest.mark.skipif(
+    not (_core.cuda_info()["gpus"] and torch.cuda.is_available()),
+    reason="it needs a GPU, and CUDA builds of Plait and torch",
+)
+
+# The second is large enough that the projection's blocks also mix.
+BATCHES = [3, 1501]
+
+
+def arguments_for(tokens, dim=4096, dtype=torch.bfloat16):
+    return [t.cuda() for t in (*make_inputs([tokens], 4, dim, dtype), *make_params(4, dim))]
+
+
+def step(*arguments):
+    leaves = [argument.detach().requires_grad_() for argument in arguments]
+    results = pt.mhc_post_pre(*leaves)
+    return *results, *torch.autograd.grad(results, leaves, results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dim", [1000, 7168, 8192 + 8])
+def test_a_token_has_the_same_bits_alone_and_in_a_large_batch(dim, dtype):
+    arguments = arguments_for(2500, dim, dtype)
+    weight = torch.randn(dim, device="cuda")
+    whole = pt.mhc_post_pre(*arguments, norm_weight=weight)
+    assert_same_bits(pt.mhc_pre(whole[0], *arguments[4:], norm_weight=weight), whole[1:])
+    for index in (slice(0, 1), slice(1203, 1290), slice(2499, None)):
+        part = [argument[index] for argument in arguments[:4]]
+        got = pt.mhc_post_pre(*part, *arguments[4:], norm_weight=weight, out=part[1])
+        assert_same_bits(got, [result[index] for result in whole])
+
+
+@pytest.mark.parametrize("tokens", BATCHES)
+def test_a_call_follows_the_current_stream_and_does_not_wait(tokens):
+    arguments = arguments_for(tokens)
+    expected = step(*arguments)
+    late = torch.zeros_like(arguments[1])
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        step(*arguments)  # fills this stream's cache, as torch may wait while it allocates
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**9)
+        late.copy_(arguments[1])
+        got = step(arguments[0], late, *arguments[2:])
+        assert not stream.query()
+    stream.synchronize()
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("tokens", BATCHES)
+def test_a_graph_replays_forward_and_backward_on_new_values(tokens):
+    arguments = arguments_for(tokens)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = step(*arguments)
+    for _ in range(3):
+        arguments[1].normal_()
+        graph.replay()
+        assert_same_bits(got, step(*arguments))
+
+
+def test_large_calls_on_several_streams_at_once():
+    arguments = arguments_for(BATCHES[1])
+    expected = pt.mhc_post_pre(*arguments)
+    torch.cuda.synchronize()
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(4)] * 5:
+        with torch.cuda.stream(stream):
+            results.append(pt.mhc_post_pre(*arguments))
+    torch.cuda.synchronize()
+    for got in results:
+        assert_same_bits(got, expected)
+
+
+def test_compiled_and_prepared():
+    *inputs, fn, scale, base = arguments_for(5)
+    expected = pt.mhc_post_pre(*inputs, fn, scale, base)
+    compiled = torch.compile(pt.mhc_post_pre, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(*inputs, pt.prepare(fn.T.contiguous().T), scale, base), expected)
+
+
+def test_temporary_memory_is_torchs_and_goes_back():
+    arguments = arguments_for(BATCHES[1])
+    before = torch.cuda.memory_allocated()
+    step(*arguments)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_more_than_2_to_the_31_elements():
+    y = torch.randn(1, 2**29 + 8, device="cuda", dtype=torch.bfloat16)
+    out = pt.static_post(y, torch.tensor([1.0, 2, 4, 8], device="cuda"))
+    assert torch.equal(out[3], 8 * y[0])
+    assert torch.equal(pt.static_pre(out, torch.tensor([0, 0, 0, 0.125], device="cuda")), y)
+
+
+def test_mixed_devices_are_named():
+    x, pre = torch.zeros(4, 8, device="cuda"), torch.zeros(4, device="cuda")
+    with pytest.raises(ValueError, match="pre is on device cpu, but x is on cuda:0"):
+        pt.mhc_mix(x, pre.cpu())
+    with pytest.raises(ValueError, match="pre is on device cuda:0, but x is on cpu"):
+        pt.mhc_mix(x.cpu(), pre)
+    with pytest.raises(ValueError, match=r"x is on a CUDA device.*use plait\.torch"):
+        plait.mhc_mix(x, pre)
