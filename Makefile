@@ -34,7 +34,7 @@ develop: $(BIN)/python
 	$(INSTALL) --upgrade pip
 	$(INSTALL) cmake ninja 'nanobind>=3.0' 'scikit-build-core>=1.0'
 	$(INSTALL) --no-build-isolation --editable '.[test]' -Cbuild-dir=$(BUILD) \
-	    -Ccmake.define.PLAIT_TESTS=ON -Ccmake.define.PLAIT_WERROR=ON \
+	    -Ccmake.define.PLAIT_TESTS=ON -Ccmake.define.PLAIT_WERROR=ON -Ccmake.define.PLAIT_AMX=ON \
 	    -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
 lint:

@@ -13,6 +13,7 @@ add_library(
   plait_objects OBJECT
   cpu/dispatch.cpp
   cpu/limits.cpp
+  cpu/matmul.cpp
   cpu/mhc.cpp
   cpu/mhc_backward.cpp
   cpu/param_grads.cpp
@@ -21,6 +22,7 @@ add_library(
   ops/arguments.cpp
   ops/guard.cpp
   ops/machine.cpp
+  ops/matmul.cpp
   ops/mhc.cpp
   ops/mhc_arguments.cpp
   ops/mhc_backward.cpp
@@ -61,6 +63,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   plait_level(avx2 avx2.h ${avx2})
   plait_level(avx512 avx512.h ${avx512})
   plait_level(avx512_bf16 avx512.h ${avx512} -mavx512bf16)
+  if(PLAIT_AMX)
+    plait_level(amx amx.h ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+    set_source_files_properties(cpu/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_AMX)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   plait_level(neon neon.h)
 endif()
@@ -84,9 +90,11 @@ add_library(
   check/check.cpp
   check/dynamic_mhc.cpp
   check/gradients.cpp
+  check/matmul.cpp
   check/report.cpp
   check/rounding.cpp
   check/same_bits.cpp
   check/static_mhc.cpp
+  reference/matmul.cpp
   reference/mhc.cpp)
 plait_configure(plait_check)

@@ -14,6 +14,7 @@
 #define PLAIT_MAX_STREAMS 16 /* of the dynamic operators; the static ones take any number */
 #define PLAIT_MAX_ITERATIONS 1000
 #define PLAIT_MAX_THREADS 1024
+#define PLAIT_MAX_MATMUL_SIZE 0x7fff0000 /* of M, N and K */
 
 #define PLAIT_API __attribute__((visibility("default")))
 
@@ -208,6 +209,15 @@ PLAIT_API plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_par
 /* logits is [..., n, n]. */
 PLAIT_API plait_status plait_sinkhorn(const plait_tensor* logits, const plait_variant* variant,
                                       const plait_tensor* comb, const plait_context* context);
+
+/* ---- Matmul ---------------------------------------------------------------------------------- */
+
+/* out[..., N] = a[..., K] * b[K, N] + bias[N]. Transposes and padded rows are a matter of strides.
+ * a and b have one type; out, and bias unless it is NULL, have that type or fp32.
+ * `split_k` is the most shares that K is cut into, or 0 for automatic. It changes no bit. */
+PLAIT_API plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b,
+                                    const plait_tensor* bias, const plait_tensor* out,
+                                    int64_t split_k, const plait_context* context);
 
 /* ---- Gradients --------------------------------------------------------------------------------
  * Each call takes the gradients of an operator's results, then its inputs, then where to put the

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <stdexcept>
+#include <utility>
 
 #include "plait/plait.h"
 
@@ -34,6 +35,14 @@ struct Tensor : plait_tensor {
       : Tensor(memory, type, std::span(sizes)) {}
   Tensor(const float* memory, std::initializer_list<int64_t> sizes)
       : Tensor(memory, PLAIT_FP32, sizes) {}
+
+  // The same matrix, with its axes swapped.
+  [[nodiscard]] Tensor transposed() const {
+    Tensor swapped = *this;
+    std::swap(swapped.shape[0], swapped.shape[1]);
+    std::swap(swapped.strides[0], swapped.strides[1]);
+    return swapped;
+  }
 
   // The same view, of memory on a GPU.
   [[nodiscard]] Tensor on_cuda(int index = 0) const {
@@ -188,6 +197,11 @@ inline void mhc_head(const Tensor& x, const MhcParams& params, const Tensor& u,
 inline void sinkhorn(const Tensor& logits, const Variant& variant, const Tensor& comb,
                      const Context& context = {}) {
   throw_on_error(plait_sinkhorn(&logits, &variant, &comb, &context));
+}
+
+inline void matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const Tensor& out,
+                   int64_t split_k = 0, const Context& context = {}) {
+  throw_on_error(plait_matmul(&a, &b, detail::pointer(bias), &out, split_k, &context));
 }
 
 inline void static_pre_backward(const Tensor& grad_out, const Tensor& x, const Tensor& h,

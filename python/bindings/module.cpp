@@ -55,5 +55,6 @@ NB_MODULE(_core, module) {
   bind_torch_frontend(module);
   bind_mhc(frontend);
   bind_mhc_backward(frontend);
+  bind_matmul(frontend);
   bind_machine(module, frontend);
 }

@@ -5,6 +5,7 @@ NumPy arrays. `plait.torch` has the same functions for tensors.
 """
 
 from plait import _core
+from plait._matmul import matmul
 from plait._mhc import (
     mhc_head,
     mhc_mix,
@@ -27,6 +28,7 @@ __all__ = [
     "Prepared",
     "Variant",
     "get_num_threads",
+    "matmul",
     "mhc_head",
     "mhc_mix",
     "mhc_post",

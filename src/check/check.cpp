@@ -12,6 +12,7 @@ std::vector<Result> run_all(plait_device device) {
   check_dynamic(report);
   check_gradients(report);
   check_same_bits(report);
+  check_matmul(report);
   return report.results;
 }
 

@@ -51,5 +51,6 @@ void check_static(Report& report);
 void check_dynamic(Report& report);
 void check_gradients(Report& report);
 void check_same_bits(Report& report);
+void check_matmul(Report& report);
 
 }  // namespace plait::check

@@ -3,16 +3,11 @@
 
 #include "check/layer.h"
 #include "check/report.h"
+#include "check/threads.h"
 #include "core/dtype.h"
 
 namespace plait::check {
 namespace {
-
-// Claims any number of threads, and runs their shares one by one, last first.
-int32_t run_backwards(void* /*state*/, int64_t count, plait_task task, void* argument) {
-  for (int64_t share = count; share > 0; --share) task(share - 1, share, argument);
-  return 0;
-}
 
 void check_setup(Report& report, const Setup& setup, Random& random) {
   report.begin(setup.variant, " ", core::name_of(setup.dtype), " n=", setup.streams,
@@ -28,9 +23,7 @@ void check_setup(Report& report, const Setup& setup, Random& random) {
   }
 
   for (const int32_t threads : {1, 3, 64}) {
-    const plait_executor executor = {sizeof executor, run_backwards, nullptr, threads};
-    Context context;
-    context.executor = &executor;
+    const Threads context(threads);
     for (const int64_t count : {1, 19}) {
       report.expect("same bits on any threads",
                     post_pre(setup, in.slice(0, count), params, context) == whole.slice(0, count));

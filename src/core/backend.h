@@ -26,6 +26,8 @@ struct Backend {
   void (*pre_backward)(const BlendGradCall* first, const PreGradCall& call, const Context& context);
   void (*sinkhorn_backward)(const SinkhornGradCall& call, const Context& context);
 
+  void (*matmul)(const MatmulCall& call, const Context& context);
+
   Prepared (*prepare)(const View& weights, const Context& context);
 };
 

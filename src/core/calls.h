@@ -73,4 +73,10 @@ struct SinkhornGradCall {
   Variant variant{};
 };
 
+// out = a * b + bias. The leading axes of a [..., K] and out [..., N] are the rows.
+struct MatmulCall {
+  View a, b, bias, out;
+  int64_t split_k = 0;  // 0: automatic
+};
+
 }  // namespace plait::core

@@ -42,6 +42,11 @@ struct View {
   // The same elements, with an axis of size 1 before axis `position`.
   [[nodiscard]] View with_unit_axis(int position) const;
 
+  // The same matrix, with its axes swapped.
+  [[nodiscard]] View transposed() const {
+    return {name, data, dtype, {shape[1], shape[0]}, {strides[1], strides[0]}, device};
+  }
+
   // Where element `index`, in row-major order over the first `axes` axes, starts.
   [[nodiscard]] std::byte* locate(int64_t index, int axes) const;
 };

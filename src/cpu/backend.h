@@ -13,10 +13,11 @@ void blend_backward(const core::BlendGradCall& call, const core::Context& contex
 void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& call,
                   const core::Context& context);
 void sinkhorn_backward(const core::SinkhornGradCall& call, const core::Context& context);
+void matmul(const core::MatmulCall& call, const core::Context& context);
 core::Prepared prepare(const core::View& weights, const core::Context& context);
 
 inline constexpr core::Backend kBackend = {
-    mix, post, pre, sinkhorn, blend_backward, pre_backward, sinkhorn_backward, prepare};
+    mix, post, pre, sinkhorn, blend_backward, pre_backward, sinkhorn_backward, matmul, prepare};
 
 double measure_limit(plait_limit limit, const core::Executor& executor);
 

@@ -9,6 +9,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include "core/error.h"
@@ -16,7 +18,7 @@
 namespace plait::cpu {
 namespace {
 
-// What PLAIT_ISA may say. No kernel uses AMX, so that cap allows every x86 level.
+// What PLAIT_ISA may say.
 constexpr std::array<std::string_view, 6> kCaps = {"portable", "neon",        "avx2",
                                                    "avx512",   "avx512_bf16", "amx"};
 
@@ -48,6 +50,18 @@ std::string model_name() {
   return name + " (family " + std::to_string(family) + ", model " + std::to_string(model) + ")";
 }
 
+// Linux saves the tile registers only for a process that has asked it to.
+[[maybe_unused]] bool can_use_amx() {
+  constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned features = 0;
+  unsigned unused = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kBf16AndTiles) == kBf16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
 // The compiler's checks also ask whether the operating system saves the wide registers.
 void add_levels(std::vector<Level>& levels, std::string& features) {
   const auto has = [&](std::string_view name, bool present) {
@@ -72,6 +86,9 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
   levels.push_back({"avx512", &avx512::kKernels});
   if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
   levels.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+#ifdef PLAIT_AMX
+  if (has("amx_bf16", can_use_amx())) levels.push_back({"amx", &amx::kKernels});
+#endif
 }
 
 #elif defined(__aarch64__)

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/jobs.h"
+#include "cpu/matmul_job.h"
 
 namespace plait::cpu {
 
@@ -50,6 +51,8 @@ struct Kernels {
   void (*outer_sum)(const OuterSumJob& job, int64_t tokens, int64_t stream, Range columns,
                     float* scratch);
 
+  MatmulKernels matmul[3];  // for fp32, fp16 and bf16
+
   void (*copy_row)(Strided from, Strided to, int64_t count);
 
   // Probes of the machine's limits. Counts are multiples of 1024, and buffers are aligned.
@@ -70,6 +73,9 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 namespace avx512_bf16 {
+extern const Kernels kKernels;
+}
+namespace amx {
 extern const Kernels kKernels;
 }
 namespace neon {

@@ -1,5 +1,6 @@
 # The CUDA back end. The tests build the same sources again, over an emulator.
-set(sources backend.cpp linear.cu mhc.cu mhc_backward.cu prepare.cpp queue.cpp staging.cu totals.cu)
+set(sources backend.cpp linear.cu matmul.cu matmul_hopper.cu mhc.cu mhc_backward.cu
+            prepare.cpp queue.cpp staging.cu totals.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_target_properties(plait PROPERTIES PLAIT_CUDA_SOURCES "${sources}")
 
@@ -22,8 +23,10 @@ target_compile_options(
           $<$<BOOL:${PLAIT_WERROR}>:-Werror=all-warnings
           -Xptxas=--warn-on-spills,--warning-as-error>>)
 
+string(FIND "${CMAKE_CUDA_ARCHITECTURES}" 90a hopper)
+target_compile_definitions(plait_cuda PRIVATE PLAIT_CUDA_HOPPER=$<NOT:$<EQUAL:${hopper},-1>>)
+
 # The runtime is linked statically, so the library loads where there is no driver or toolkit.
-list(FILTER CMAKE_CUDA_ARCHITECTURES EXCLUDE REGEX "virtual")
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1")
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " names)
 foreach(target plait_cuda plait_devices)

@@ -43,6 +43,9 @@ struct Numbers {
   [[nodiscard]] PLAIT_INLINE T* at(int64_t token, int64_t i, int64_t j) const {
     return reinterpret_cast<T*>(data) + token * token_stride + i * i_stride + j * j_stride;
   }
+  [[nodiscard]] PLAIT_INLINE Numbers from(int64_t i) const {
+    return {data + i * i_stride * core::size_of(dtype), dtype, token_stride, i_stride, j_stride};
+  }
 };
 
 inline Numbers fp32_numbers(float* data, int64_t token_stride) {

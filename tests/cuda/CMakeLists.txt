@@ -13,7 +13,8 @@ foreach(part core objects ${levels})
 endforeach()
 target_include_directories(plait_emulated PUBLIC shim)
 plait_configure(plait_emulated)
-target_compile_definitions(plait_emulated PRIVATE PLAIT_CUDA_ARCHITECTURES="emulated")
+target_compile_definitions(plait_emulated PRIVATE PLAIT_CUDA_ARCHITECTURES="emulated"
+                                                  PLAIT_CUDA_HOPPER=1)
 target_compile_options(plait_emulated PRIVATE -O2 -fno-strict-aliasing)
 target_link_libraries(plait_emulated PUBLIC Threads::Threads)
 

@@ -1,10 +1,11 @@
 """Plait's operators on tensors, `HyperConnection` for any model, and `patch` for transformers'.
 
-They run on torch's own threads, so `torch.set_num_threads` rules.
+They run on torch's own threads, so `torch.set_num_threads` rules, or on its current CUDA stream.
 """
 
 from plait._prepared import Prepared
 from plait._variant import Variant
+from plait.torch._matmul import matmul
 from plait.torch._mhc import (
     mhc_head,
     mhc_mix,
@@ -28,6 +29,7 @@ __all__ = [
     "Variant",
     "collapse_streams",
     "expand_streams",
+    "matmul",
     "mhc_head",
     "mhc_mix",
     "mhc_post",

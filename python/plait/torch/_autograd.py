@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from plait.torch._library import FRONTEND, LIBRARY, Parameter, Results, register
+
+
+class Gradient(Protocol):
+    """An autograd formula: what to keep of a forward call, and how to go back through it."""
+
+    @property
+    def keep(self) -> Callable[..., None]: ...
+    @property
+    def run(self) -> Callable[..., Results]: ...
 
 
 class Backward:
@@ -35,9 +44,6 @@ class Backward:
         self.op = register(f"{name}_backward", schema, len(self._tensors), kernel, self._describe)
         torch.library.register_autograd(self.op, self._refuse_second_derivative, lib=LIBRARY)
 
-    def attach_to(self, forward: Any) -> None:
-        torch.library.register_autograd(forward, self._run, setup_context=self._keep, lib=LIBRARY)
-
     def _describe(self, *arguments: Any) -> Results:
         inputs = (arguments[self._results + index] for index in self._tensors)
         return tuple(
@@ -45,7 +51,7 @@ class Backward:
             for value, wanted in zip(inputs, arguments[-1], strict=True)
         )
 
-    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         outputs = (output,) if isinstance(output, Tensor) else output
         ctx.save_for_backward(
             *(inputs[index] for index in self._tensors), *(outputs[index] for index in self._keeps)
@@ -54,7 +60,7 @@ class Backward:
         ctx.mark_non_differentiable(*outputs[self._results :])
         ctx.set_materialize_grads(False)  # an unused result costs no array of zeros
 
-    def _run(self, ctx: Any, *gradients: Tensor | None) -> Results:
+    def run(self, ctx: Any, *gradients: Tensor | None) -> Results:
         incoming = gradients[: self._results]
         outgoing: list[Tensor | None] = [None] * len(ctx.settings)
         if all(gradient is None for gradient in incoming):

@@ -10,8 +10,8 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
-from plait.torch._autograd import Backward
-from plait.torch._library import FRONTEND, Parameter, Results, parse, register
+from plait.torch._autograd import Backward, Gradient
+from plait.torch._library import FRONTEND, LIBRARY, Parameter, Results, parse, register
 
 
 def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
@@ -37,6 +37,7 @@ class Operator:
         describe: Makes empty results from the arguments, and last what it saves, if it does.
         saves: Inside torch it has one more result, for the backward pass.
         keeps_first: The backward pass needs its first result too.
+        gradient: Its autograd formula, if it has no backward kernel.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Operator:
         takes_out: bool = False,
         saves: bool = False,
         keeps_first: bool = False,
+        gradient: Gradient | None = None,
     ) -> None:
         self.name = name
         self._kernel = getattr(FRONTEND, name)
@@ -60,7 +62,10 @@ class Operator:
         run = (lambda *arguments: kernel(*arguments, None)) if takes_out else kernel
         self._op = register(name, self._parameters, results + saves, run, describe)
         keeps = [0] * keeps_first + [results] * saves
-        Backward(name, self._parameters, results, keeps).attach_to(self._op)
+        formula = gradient or Backward(name, self._parameters, results, keeps)
+        torch.library.register_autograd(
+            self._op, formula.run, setup_context=formula.keep, lib=LIBRARY
+        )
         if takes_out:
             self._out_op = register(
                 f"{name}_out",

@@ -6,6 +6,7 @@
 #include "cpu/kernels/backward/sinkhorn.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/finish.h"
+#include "cpu/kernels/matmul/block.h"
 #include "cpu/kernels/mix.h"
 #include "cpu/kernels/post.h"
 #include "cpu/kernels/probe.h"
@@ -42,6 +43,7 @@ const Kernels kKernels = {
     .pack_panels = pack_panels,
     .panel_floats = panel_floats,
     .outer_sum = outer_sum,
+    .matmul = {kMatmulOf<float>, kMatmulOf<core::Half>, kMatmulOf<core::BFloat16>},
     .copy_row = copy_row,
     .probe_read = probe_read,
     .probe_copy = probe_copy,

@@ -66,6 +66,12 @@ PLAIT_INLINE void store(core::Half* to, Pair pair) {
       to, _mm256_setr_m128i(_mm256_cvtps_ph(pair.low, 0), _mm256_cvtps_ph(pair.high, 0)));
 }
 
+// A byte shuffle that puts the words' low halves before their high ones, in each half of a vector.
+PLAIT_INLINE __m256i separate_halves() {
+  return _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302, 0x0d0c090805040100,
+                            0x0f0e0b0a07060302);
+}
+
 // Rounds sixteen values to bf16 at once, given the halves to keep and those to drop.
 PLAIT_INLINE __m256i round_halves(__m256i kept, __m256i dropped) {
   // Round up past the half-way point 0x8000. An odd `kept` tips a tie over it.
@@ -77,20 +83,51 @@ PLAIT_INLINE __m256i round_halves(__m256i kept, __m256i dropped) {
 
 template <bool kBypassCache>
 PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
-  const __m256i separate = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302,
-                                              0x0d0c090805040100, 0x0f0e0b0a07060302);
+  const __m256i separate = separate_halves();
   const __m256i low = _mm256_shuffle_epi8(_mm256_castps_si256(pair.low), separate);
   const __m256i high = _mm256_shuffle_epi8(_mm256_castps_si256(pair.high), separate);
   store_bits<kBypassCache>(to, order_quarters(round_halves(_mm256_unpackhi_epi64(low, high),
                                                            _mm256_unpacklo_epi64(low, high))));
 }
 
+PLAIT_INLINE Pair widen_even_odd(Vec bits, core::BFloat16 /*type*/) {
+  const __m256i both = _mm256_castps_si256(bits);
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(both, 16)),
+          _mm256_castsi256_ps(both & _mm256_set1_epi32(-0x10000))};
+}
+
+PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
+  const __m256i apart = order_quarters(_mm256_shuffle_epi8(_mm256_castps_si256(bits), separate_halves()));
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(apart)),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))};
+}
+
+#define PLAIT_HAS_TRANSPOSE
+
+// The load unit crosses the halves of a vector for free, which leaves two shuffles for each.
+template <class Visit>
+PLAIT_INLINE void for_each_transposed(const std::byte* from, int64_t stride, const Visit& visit) {
+  _Pragma("GCC unroll 2") for (int half = 0; half < 2; ++half) {
+    const auto rows = [&](int row) __attribute__((always_inline)) {
+      const std::byte* const upper = from + row * stride + 16 * half;
+      return _mm256_loadu2_m128(reinterpret_cast<const float*>(upper + 4 * stride),
+                                reinterpret_cast<const float*>(upper));
+    };
+    const Vec in[] = {rows(0), rows(1), rows(2), rows(3)};
+    const Pair front = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};
+    const Pair back = {_mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])};
+    visit(4 * half, _mm256_shuffle_ps(front.low, front.high, 0x44));
+    visit(4 * half + 1, _mm256_shuffle_ps(front.low, front.high, 0xee));
+    visit(4 * half + 2, _mm256_shuffle_ps(back.low, back.high, 0x44));
+    visit(4 * half + 3, _mm256_shuffle_ps(back.low, back.high, 0xee));
+  }
+}
+
 #define PLAIT_HAS_EVEN_ODD
 
 PLAIT_INLINE Pair load_even_odd(const core::BFloat16* from) {
   const __m256i both = _mm256_lddqu_si256(reinterpret_cast<const __m256i*>(from));
-  return {_mm256_castsi256_ps(_mm256_slli_epi32(both, 16)),
-          _mm256_castsi256_ps(both & _mm256_set1_epi32(-0x10000))};
+  return widen_even_odd(_mm256_castsi256_ps(both), core::BFloat16{});
 }
 
 template <bool kBypassCache>

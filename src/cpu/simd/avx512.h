@@ -89,6 +89,56 @@ PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
   store_bits<kBypassCache>(to, round_to_bf16_by_integers(pair));
 }
 
+#define PLAIT_HAS_MASKED_LOADS
+
+PLAIT_INLINE Vec load_first(const float* from, int64_t count) {
+  return _mm512_maskz_loadu_ps((1U << count) - 1, from);
+}
+
+template <class T>
+PLAIT_INLINE Vec load_first(const T* from, int64_t count) {
+  const __m256i bits = _mm256_maskz_loadu_epi16((1U << count) - 1, from);
+  return load(reinterpret_cast<const T*>(&bits));
+}
+
+PLAIT_INLINE Pair widen_even_odd(Vec bits, core::BFloat16 /*type*/) {
+  const __m512i both = _mm512_castps_si512(bits);
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(both, 16)),
+          _mm512_castsi512_ps(both & _mm512_set1_epi32(-0x10000))};
+}
+
+PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
+  const __m512i both = _mm512_castps_si512(bits);
+  return {_mm512_cvtph_ps(_mm512_cvtepi32_epi16(both)),
+          _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_srli_epi32(both, 16)))};
+}
+
+PLAIT_INLINE Pair interleave(Vec a, Vec b) {
+  const __m512i front = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const __m512i back = _mm512_add_epi32(front, _mm512_set1_epi32(8));
+  return {_mm512_permutex2var_ps(a, front, b), _mm512_permutex2var_ps(a, back, b)};
+}
+
+#ifdef __AVX512BF16__
+
+// These take values that were widened from bf16, so nothing is rounded.
+PLAIT_INLINE Vec as_pairs(Vec even, Vec odd) {
+  return _mm512_castsi512_ps(_mm512_srli_epi32(_mm512_castps_si512(even), 16) |
+                             _mm512_castps_si512(odd));
+}
+
+PLAIT_INLINE void store_one(core::BFloat16* to, Vec values) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtepi32_epi16(_mm512_srli_epi32(_mm512_castps_si512(values), 16)));
+}
+
+// Subnormal values count as zero.
+PLAIT_INLINE void accumulate_pairs(Vec& sum, Vec a, Vec b) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+#endif
+
 PLAIT_INLINE void finish_bypassing() { _mm_sfence(); }
 
 }  // namespace plait::cpu::PLAIT_ISA

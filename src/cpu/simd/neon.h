@@ -54,6 +54,19 @@ PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
   vst1q_u16(&to->bits, vqaddq_u16(vreinterpretq_u16_s16(guarded), carry));
 }
 
+PLAIT_INLINE Pair widen_even_odd(Vec bits, core::BFloat16 /*type*/) {
+  const uint32x4_t both = vreinterpretq_u32_f32(bits);
+  return {vreinterpretq_f32_u32(both << 16), vreinterpretq_f32_u32(both & 0xffff0000)};
+}
+
+PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
+  const uint32x4_t both = vreinterpretq_u32_f32(bits);
+  return {vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(both))),
+          vcvt_f32_f16(vreinterpret_f16_u16(vshrn_n_u32(both, 16)))};
+}
+
+PLAIT_INLINE Pair interleave(Vec a, Vec b) { return {vzip1q_f32(a, b), vzip2q_f32(a, b)}; }
+
 PLAIT_INLINE void finish_bypassing() {}
 
 }  // namespace plait::cpu::PLAIT_ISA

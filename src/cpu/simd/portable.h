@@ -39,6 +39,19 @@ PLAIT_INLINE void store(T* to, Pair pair) {
   std::memcpy(to, rounded, sizeof rounded);
 }
 
+template <class T>
+PLAIT_INLINE Pair widen_even_odd(Vec bits, T /*type*/) {
+  T values[8];
+  std::memcpy(values, &bits, sizeof values);
+  const Vec front = load(values);
+  const Vec back = load(values + 4);
+  return {Vec{front[0], front[2], back[0], back[2]}, Vec{front[1], front[3], back[1], back[3]}};
+}
+
+PLAIT_INLINE Pair interleave(Vec a, Vec b) {
+  return {Vec{a[0], b[0], a[1], b[1]}, Vec{a[2], b[2], a[3], b[3]}};
+}
+
 PLAIT_INLINE void finish_bypassing() {}
 
 }  // namespace plait::cpu::PLAIT_ISA

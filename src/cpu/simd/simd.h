@@ -9,9 +9,16 @@
 //   load(T*)                  one Vec from any storage type, at any address
 //   store<bypass>(T*, Pair)   rounds to nearest even; to bypass the cache it must be aligned
 //   finish_bypassing()        orders such stores before later ones
+//   widen_even_odd(bits, T)   a vector of 16-bit values, as its even and its odd elements
+//   interleave(a, b)          a0, b0, a1, b1, ...
 //
-// Optionally, with PLAIT_HAS_EVEN_ODD: load_even_odd and store_even_odd, which hold a run of bf16
-// as its even and its odd elements, and so need no shuffles.
+// Optionally:
+//
+//   PLAIT_HAS_EVEN_ODD        load_even_odd and store_even_odd, which hold a run of bf16 as its even
+//                             and its odd elements, and so need no shuffles
+//   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed than the one below, in place of interleave
+//   PLAIT_HAS_MASKED_LOADS    a faster load_first
+//   __AVX512BF16__            as_pairs, store_one and accumulate_pairs, for bf16 dot products
 //
 // The build defines PLAIT_ISA, a namespace for each level, and PLAIT_ISA_HEADER.
 #pragma once
@@ -118,6 +125,43 @@ PLAIT_INLINE void advance(T*& pointer, int64_t count) {
 
 #define PLAIT_INLINE_LAMBDA __attribute__((always_inline))
 #define PLAIT_UNROLL _Pragma("GCC unroll 32")
+
+PLAIT_INLINE void store_one(float* to, Vec vector) { std::memcpy(to, &vector, sizeof vector); }
+
+#ifndef PLAIT_HAS_MASKED_LOADS
+// Touches the first `count` elements alone. The rest read as zero.
+template <class T>
+PLAIT_INLINE Vec load_first(const T* from, int64_t count) {
+  return Partial{count}.read(from).low;
+}
+#endif
+
+#ifndef PLAIT_HAS_TRANSPOSE
+// Calls visit(j, column) for each column of a square of 32-bit words, whose rows are `stride` bytes
+// apart. Interleaving the two halves of a list, again and again, transposes it.
+template <class Visit>
+PLAIT_INLINE void for_each_transposed(const std::byte* from, int64_t stride, const Visit& visit) {
+  Vec rows[kLanes];
+  PLAIT_UNROLL
+  for (int i = 0; i < kLanes; ++i) std::memcpy(&rows[i], from + i * stride, sizeof(Vec));
+  PLAIT_UNROLL
+  for (int left = kLanes; left > 1; left /= 2) {
+    Pair mixed[kLanes / 2];
+    PLAIT_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) mixed[i] = interleave(rows[i], rows[i + kLanes / 2]);
+    PLAIT_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = i % 2 == 0 ? mixed[i / 2].low : mixed[i / 2].high;
+  }
+  PLAIT_UNROLL
+  for (int j = 0; j < kLanes; ++j) visit(j, rows[j]);
+}
+#endif
+
+#ifndef __AVX512BF16__
+// Named by code that only the levels with bf16 dot products use.
+Vec as_pairs(Vec even, Vec odd);
+void accumulate_pairs(Vec& sum, Vec a, Vec b);
+#endif
 
 // Calls body(column, access) for each pair of vectors in `columns`.
 template <class Access = Whole<>, class Body>

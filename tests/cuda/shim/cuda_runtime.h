@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda.h"
 #include "grid.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's
@@ -44,6 +45,8 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 
 inline void __syncthreads() { shim::meet_block(); }
 
+inline void __syncwarp() { shim::exchange(0); }
+
 inline float __shfl_sync(unsigned /*lanes*/, float value, int lane, int width) {
   return shim::exchange(value)[shim::lane() / width * width + lane % width];
 }
@@ -61,6 +64,7 @@ enum {
   cudaMemLocationTypeDevice,
   cudaMemPoolAttrReleaseThreshold,
   cudaMemcpyDefault,
+  cudaEnableDefault,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaLaunchAttributeCooperative,
   cudaLaunchAttributeProgrammaticStreamSerialization,
@@ -139,6 +143,12 @@ inline cudaError_t cudaMallocFromPoolAsync(void** memory, size_t bytes, cudaMemP
 inline cudaError_t cudaFreeAsync(void* memory, cudaStream_t /*stream*/) { return cudaFree(memory); }
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t /*stream*/) {
   return cudaMemset(memory, value, bytes);
+}
+
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char* /*name*/, void** function,
+                                                    int /*version*/, int /*flags*/, void* /*result*/) {
+  *function = reinterpret_cast<void*>(cuTensorMapEncodeTiled);
+  return cudaSuccess;
 }
 
 namespace shim {

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <deque>
 #include <memory>
+#include <utility>
 #include <vector>
 
 namespace shim {
@@ -64,6 +65,8 @@ struct Fiber {
   const Barrier* awaited = nullptr;
   unsigned awaited_round = 0;
   bool has_yielded = false;
+  std::vector<Body> deferred;
+  std::deque<std::vector<Body>> committed;
 
   [[nodiscard]] Warp& warp() const { return block->warps[thread / 32]; }
   [[nodiscard]] bool can_run() const {
@@ -88,6 +91,7 @@ void fiber_main() {
       barrier->open_if_full();
     }
     running->block = nullptr;
+    running->committed.clear();
   }
 }
 
@@ -179,6 +183,16 @@ void meet_block() { meet(running->block->barrier); }
 void yield() {
   running->has_yielded = true;
   suspend();
+}
+
+void defer(Body work) { running->deferred.push_back(std::move(work)); }
+
+void commit() { running->committed.push_back(std::exchange(running->deferred, {})); }
+
+void complete(size_t pending) {
+  for (auto& groups = running->committed; groups.size() > pending; groups.pop_front()) {
+    for (const Body& work : groups.front()) work();
+  }
 }
 
 // Two sets of slots take turns: no lane can start a third exchange before all have left the first.

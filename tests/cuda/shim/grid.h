@@ -35,6 +35,12 @@ void meet_block();
 // Lets other warps and blocks run. A loop that waits for them must call this.
 void yield();
 
+// Asynchronous work of the running thread. It is done as late as it may be, so that a missing wait
+// shows: `complete` does all but the last `pending` commits.
+void defer(Body work);
+void commit();
+void complete(size_t pending);
+
 // Shows `bytes` to the warp, and returns all 32 lanes', valid until the next exchange.
 inline constexpr size_t kMostExchanged = 32;
 const void* exchange_bytes(const void* value, size_t bytes);

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from plait.cli.bench import mhc, static
+from plait.cli.bench import matmul, mhc, static
 from plait.cli.bench.gpu import GpuHarness
 from plait.cli.bench.harness import DTYPES, Harness, positive
 from plait.cli.info import add_device_flag, describe_machine
 from plait.cli.output import add_json_flag, print_json
 
-_SUITES = {"mhc": mhc, "static": static}
+_SUITES = {"mhc": mhc, "static": static, "matmul": matmul}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -161,12 +161,12 @@ class Harness:
             thread.submit(step).result()
         return resident("VmHWM") - before
 
-    def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    def time(self, contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
         """Each one's median seconds a call. They take turns, so that noise falls on all alike."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for function in contenders.values():
             function()  # compiles, and touches fresh memory
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, function in contenders.items():
                 deadline = time.perf_counter() + self._seconds / ROUNDS
                 end = -math.inf

@@ -1,0 +1,122 @@
+"""`plait bench matmul`."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.cli.bench.harness import (
+    DTYPES,
+    Harness,
+    Row,
+    format_ratio,
+    format_time,
+    positive,
+    relative_error,
+    with_progress,
+)
+from plait.cli.output import print_table
+
+# M, N, K.
+SHAPES = {
+    "small": [(16, 16, 1024), (16, 16, 65536), (1, 24, 16384), (64, 24, 16384), (2048, 24, 16384)],
+    "decoding": [(1, 4096, 4096), (16, 4096, 4096)],
+    "large": [(1024, 4096, 4096), (4084, 4096, 2048)],
+}
+LAYOUTS = ("[K,N]", "[N,K]")
+# On some CPUs torch's 16-bit matmul is a plain loop, which takes minutes for a large shape.
+_PEER_PATIENCE_SECONDS = 5.0
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--mnk",
+        nargs=3,
+        action="append",
+        type=positive(int, 1 << 30),
+        metavar=("M", "N", "K"),
+        help="may be repeated",
+    )
+
+
+def _is_peer_too_slow(harness: Harness, a: Any, b: Any) -> bool:
+    """Judged by its first few rows."""
+    rows = 16
+    if harness.device != "cpu" or len(a) <= rows:
+        return False
+    seconds = harness.time({"part": lambda: a[:rows] @ b}, rounds=1)["part"]
+    return seconds * len(a) / rows > _PEER_PATIENCE_SECONDS
+
+
+def _measure(harness: Harness, kind: str, shape: Sequence[int], dtype: str, layout: str) -> Row:
+    m, n, k = shape
+    a = harness.normal((m, k), dtype)
+    b = harness.normal((k, n), dtype) if layout == "[K,N]" else harness.normal((n, k), dtype).T
+    matmul, prepared = harness.plait.matmul, harness.plait.prepare(b)
+    contenders: dict[str, Callable[[], object]] = {
+        "plait": lambda: matmul(a, b),
+        "prepared": lambda: matmul(a, prepared),
+    }
+    if harness.torch and not _is_peer_too_slow(harness, a, b):
+        contenders["torch"] = lambda: harness.torch.matmul(a, b)
+    harness.refresh_limits(2 * (a.nbytes + b.nbytes))
+    times = harness.time(contenders)
+    result = matmul(a, b)
+    size = np.dtype(DTYPES[dtype]).itemsize
+    expected = harness.float64(a[-1]) @ harness.float64(b[:, -64:])
+    return {
+        "kind": kind,
+        "dtype": dtype,
+        "shape": list(shape),
+        "b_layout": layout,
+        "seconds": times["plait"],
+        "prepared_seconds": times["prepared"],
+        "torch_seconds": times.get("torch"),
+        "floor_seconds": harness.floor((m + n) * k * size, m * n * size, 2 * m * n * k),
+        "limits": harness.limits,
+        "error": relative_error(harness.float64(result[-1, -64:]), expected.tolist()),
+    }
+
+
+def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
+    groups = {"given": options.mnk} if options.mnk else SHAPES
+    shapes = [(kind, shape) for kind, some in groups.items() for shape in some]
+    for _, (m, n, k) in shapes:
+        harness.require_memory(f"the shape {[m, n, k]}", 12 * (m * k + k * n + m * n))
+    cases = list(itertools.product(options.dtype or DTYPES, shapes, LAYOUTS))
+    return [
+        _measure(harness, kind, shape, dtype, layout)
+        for dtype, (kind, shape), layout in with_progress(cases, "matmul")
+    ]
+
+
+def show(rows: list[Row]) -> None:
+    def line(row: Row) -> tuple[str, ...]:
+        m, n, k = row["shape"]
+        return (
+            row["dtype"],
+            f"{m} {n} {k}",
+            row["b_layout"],
+            format_time(row["seconds"]),
+            format_time(row["prepared_seconds"]),
+            f"{2 * m * n * k / row['seconds'] / 1e9:.0f}",
+            f"{row['floor_seconds'] / row['seconds']:.0%}",
+            format_time(row["torch_seconds"]),
+            format_ratio(row["torch_seconds"], row["seconds"]),
+            f"{row['error']:.0e}",
+        )
+
+    print("\nMatmul\n")
+    headers = ["type", "M N K", "b", "time", "prepared", "GFLOP/s", "of limit"]
+    print_table([*headers, "torch.matmul", "gain", "error"], map(line, rows), labels=3)
+    print()
+    for (dtype, kind), some in itertools.groupby(rows, lambda row: (row["dtype"], row["kind"])):
+        if gains := [row["torch_seconds"] / row["seconds"] for row in some if row["torch_seconds"]]:
+            mean = statistics.geometric_mean(gains)
+            print(f"{dtype}, {kind}: geometric mean {mean:.2f}x, least {min(gains):.2f}x")
+    print(f"torch is left out where a call of it would take over {_PEER_PATIENCE_SECONDS:.0f} s.")

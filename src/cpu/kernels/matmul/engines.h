@@ -1,0 +1,127 @@
+// The instructions that multiply. An engine takes packed rows and one panel, and sums one chunk.
+#pragma once
+
+#include "cpu/kernels/matmul/pack.h"
+#include "cpu/kernels/matmul/upcoming.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+struct Tile {
+  const float* rows;
+  const float* panel;
+  int64_t words;
+  float* sums;
+  int64_t sums_stride;
+  bool adds;  // to what `sums` holds
+};
+
+// Broadcasts a word of each row against the panel's vectors, with the sums in registers.
+template <int kValuesPerWord>
+struct VectorEngine {
+  static constexpr int kPerWord = kValuesPerWord;
+  static constexpr int kStepWords = 4;
+  static constexpr int kRows = kTileTokens * kTileRows / 2;
+  static constexpr bool kHasRowKernel = true;
+
+  PLAIT_INLINE static void add_products(Vec& sum, Vec a, Vec b) {
+    if constexpr (kPerWord == 1) {
+      accumulate(sum, a, b);
+    } else {
+      accumulate_pairs(sum, a, b);
+    }
+  }
+
+  template <int kHeight = kRows>
+  static void multiply(const Tile& tile, int64_t rows, int64_t columns, const Errands& errands) {
+    if (rows == kHeight) {
+      columns > kLanes ? multiply_in_registers<kHeight, 2>(tile, errands)
+                       : multiply_in_registers<kHeight, 1>(tile, errands);
+    } else if constexpr (kHeight > 1) {
+      multiply<kHeight - 1>(tile, rows, columns, errands);
+    }
+  }
+
+ private:
+  template <int kHeight, int kVectors>
+  [[gnu::noinline]] static void multiply_in_registers(const Tile& tile, const Errands& errands) {
+    Vec sums[kHeight][kVectors];
+    PLAIT_UNROLL
+    for (int k = 0; k < kHeight * kVectors; ++k) sums[k / kVectors][k % kVectors] = Vec{};
+    for (int r = 0; r < kHeight; ++r) __builtin_prefetch(tile.sums + r * tile.sums_stride, 1);
+    const float* rows = tile.rows;
+    const float* panel = tile.panel;
+    run_steps<2>(tile.words / kStepWords, errands, [&]() PLAIT_INLINE_LAMBDA {
+      PLAIT_UNROLL
+      for (int word = 0; word < kStepWords; ++word) {
+        Vec columns[kVectors];
+        PLAIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + word * kPairLanes + v * kLanes);
+        PLAIT_UNROLL
+        for (int r = 0; r < kHeight; ++r) {
+          const Vec factor = splat(rows[r * kRowWords + word]);
+          PLAIT_UNROLL
+          for (int v = 0; v < kVectors; ++v) add_products(sums[r][v], factor, columns[v]);
+        }
+      }
+      advance(rows, kStepWords);
+      advance(panel, kStepWords * kPairLanes);
+    });
+    float* const memory = tile.sums;
+    const int64_t stride = tile.sums_stride;
+    const bool adds = tile.adds;
+    PLAIT_UNROLL
+    for (int k = 0; k < kHeight * kVectors; ++k) {
+      float* const to = memory + k / kVectors * stride + k % kVectors * kLanes;
+      const Vec sum = sums[k / kVectors][k % kVectors];
+      store_one(to, adds ? load(to) + sum : sum);
+    }
+  }
+};
+
+#ifdef __AMX_BF16__
+
+// Four tiles of 16 by 16 sums, from two of a and two of b.
+class AmxEngine {
+ public:
+  static constexpr int kPerWord = 2;
+  static constexpr int kStepWords = 16;
+  static constexpr int kRows = 32;
+  static constexpr bool kHasRowKernel = false;  // a vector instruction would round differently
+
+  AmxEngine() { configure_tiles(); }
+  ~AmxEngine() { _tile_release(); }
+  AmxEngine(const AmxEngine&) = delete;
+  AmxEngine& operator=(const AmxEngine&) = delete;
+
+  // Rows and columns beyond those asked for hold whatever was there, and their sums go unused.
+  static void multiply(const Tile& tile, int64_t rows, int64_t columns, const Errands& errands) {
+    alignas(64) float sums[kRows][kPairLanes];
+    const float* a = tile.rows;
+    const float* b = tile.panel;
+    zero_tile_sums();
+    run_steps<8>(tile.words / kStepWords, errands, [&]() PLAIT_INLINE_LAMBDA {
+      add_tile_products(a, kRowWords, b, rows > 16, columns > 16);
+      a += kStepWords;
+      b += kStepWords * kPairLanes;
+    });
+    store_tile_sums(sums);
+    for (int64_t r = 0; r < rows; ++r) {
+      float* const to = tile.sums + r * tile.sums_stride;
+      const Pair sum = Whole{}.read(sums[r]);
+      Whole{}.write(to, tile.adds ? Whole{}.read(to) + sum : sum);
+    }
+  }
+};
+
+using BFloat16Engine = AmxEngine;
+#elif defined(__AVX512BF16__)
+using BFloat16Engine = VectorEngine<2>;
+#else
+using BFloat16Engine = VectorEngine<1>;
+#endif
+
+template <class T>
+using EngineOf =
+    std::conditional_t<std::is_same_v<T, core::BFloat16>, BFloat16Engine, VectorEngine<1>>;
+
+}  // namespace plait::cpu::PLAIT_ISA

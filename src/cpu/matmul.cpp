@@ -1,0 +1,133 @@
+// Launches the matmul: stages odd operands, borrows scratch memory, and shares out the blocks.
+#include "cpu/backend.h"
+#include "cpu/dispatch.h"
+#include "cpu/launch.h"
+#include "cpu/matmul_plan.h"
+#include "cpu/staging.h"
+
+namespace plait::cpu {
+namespace {
+
+using core::View;
+
+// `view` is [..., K]. Where neither axis is adjacent, `copy` gets a copy.
+Operand stage_operand(const View& view, core::Buffer& copy, const core::Executor& executor) {
+  const int axes = view.rank() - 1;
+  const std::optional<int64_t> line_stride = view.flat_stride(0, axes);
+  if (line_stride && view.is_aligned()) {
+    if (view.flat_stride(axes, axes + 1) == 1) return {view.data, *line_stride, true};
+    if (*line_stride == 1) return {view.data, view.strides[-1], false};
+  }
+  copy = core::allocate(bytes_of(view));
+  copy_array(view, core::dense_view(copy.get(), view.dtype, view.shape), executor);
+  return {copy.get(), view.shape[-1], true};
+}
+
+class Launch {
+ public:
+  Launch(const MatmulJob& job, int64_t rows, int64_t columns, int64_t split_k,
+         const core::Executor& executor)
+      : job_(job),
+        rows_(rows),
+        columns_(columns),
+        executor_(executor),
+        kernel_(kernels().matmul[job.dtype - PLAIT_FP32]),
+        chunks_(core::divide_up(job.depth, kernel_.chunk)),
+        plan_(plan_matmul(job, rows, columns, split_k, kernel_, executor.threads())),
+        blocks_(plan_.row_blocks * plan_.column_blocks) {}
+
+  void run() const {
+    if (chunks_ == 0) return run_empty();
+    plan_.shares > 1 ? run_split() : run_whole();
+  }
+
+ private:
+  // Neighbours in this order share their rows of a.
+  [[nodiscard]] Block block_of(int64_t index, Range chunks) const {
+    return {core::share_of(rows_, plan_.row_blocks, index / plan_.column_blocks, kernel_.tile_rows),
+            core::share_of(columns_, plan_.column_blocks, index % plan_.column_blocks, kPanelUnit),
+            chunks};
+  }
+
+  void run_empty() const {
+    core::Scratch scratch;
+    const int64_t floats = core::round_up(columns_, kPanelUnit);
+    float* const zeros = scratch.floats(floats);
+    std::fill_n(zeros, floats, 0.0F);
+    kernel_.add_chunks(job_, {0, rows_}, {0, columns_}, {zeros, 0, 0}, 1, true);
+  }
+
+  void run_whole() const {
+    const int64_t stride = plan_.block_columns + 16;
+    const WorkerScratch scratch(plan_.workers,
+                                kernel_.scratch_floats + block_of(0, {}).rows.end * stride);
+    executor_.for_each(blocks_, plan_.workers, [&](int64_t task, int64_t worker) {
+      kernel_.multiply(job_, block_of(task, {0, chunks_}),
+                       {scratch[worker] + kernel_.scratch_floats, stride, 0}, scratch[worker]);
+    });
+  }
+
+  // After the first round, the first slot holds the total so far.
+  void run_split() const {
+    const int64_t stride = core::round_up(columns_, kPanelUnit);
+    const int64_t slot = rows_ * stride;
+    const int64_t slots = core::smaller(chunks_, kMostSplitFloats / slot);
+    core::Scratch shared;
+    float* const partial = shared.floats(slots * slot);
+    const WorkerScratch scratch(plan_.workers, kernel_.scratch_floats);
+    const auto sums_at = [&](const Block& block, int64_t first_slot) {
+      return Sums{partial + first_slot * slot + block.rows.begin * stride + block.columns.begin,
+                  stride, slot};
+    };
+    for (int64_t done = 0; done < chunks_;) {
+      const int64_t kept = done > 0 ? 1 : 0;
+      const int64_t count = core::smaller(chunks_ - done, slots - kept);
+      const int64_t shares = core::smaller(plan_.shares, count);
+      executor_.for_each(blocks_ * shares, plan_.workers, [&](int64_t task, int64_t worker) {
+        const Range share = core::share_of(count, shares, task / blocks_);
+        const Block block = block_of(task % blocks_, {done + share.begin, done + share.end});
+        kernel_.multiply(job_, block, sums_at(block, kept + share.begin), scratch[worker]);
+      });
+      done += count;
+      const int64_t adders = core::smaller(workers_for(count * slot * 4, executor_), rows_);
+      executor_.for_each(adders, adders, [&](int64_t task, int64_t /*worker*/) {
+        const Block part = {core::share_of(rows_, adders, task), {0, columns_}, {}};
+        kernel_.add_chunks(job_, part.rows, part.columns, sums_at(part, 0), kept + count,
+                           done == chunks_);
+      });
+    }
+  }
+
+  const MatmulJob& job_;
+  int64_t rows_, columns_;
+  const core::Executor& executor_;
+  const MatmulKernels& kernel_;
+  int64_t chunks_;
+  MatmulPlan plan_;
+  int64_t blocks_;
+};
+
+}  // namespace
+
+void matmul(const core::MatmulCall& call, const core::Context& context) {
+  if (call.out.count() == 0) return;
+  const core::Executor& executor = context.executor;
+  const int axes = call.out.rank() - 1;
+  Staging staging(call.out, axes, executor);
+  core::Buffer a_copy;
+  core::Buffer b_copy;
+  const Operand a = stage_operand(call.a, a_copy, executor);
+  MatmulJob job = {call.a.dtype,
+                   a,
+                   stage_operand(call.b.transposed(), b_copy, executor),
+                   call.b.shape[0],
+                   staging.shared_vector(call.bias),
+                   {}};
+  staging.write(job.out, call.out);
+  staging.for_each_slab([&](int64_t rows) {
+    Launch(job, rows, call.b.shape[1], call.split_k, executor).run();
+    job.a.data += rows * (a.is_along_k ? a.stride : 1) * core::size_of(job.dtype);
+  });
+}
+
+}  // namespace plait::cpu

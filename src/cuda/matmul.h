@@ -1,0 +1,15 @@
+// What the launchers of the two matmul kernels ask of each other.
+#pragma once
+
+#include "cuda/kernels/matmul/job.h"
+#include "cuda/queue.h"
+
+namespace plait::cuda {
+
+// Chooses the job's shares, given its tiles and the caller's split_k, and borrows what they need.
+void share_out(MatmulJob& job, int64_t tiles, int64_t split_k, Queue& queue);
+
+// Returns false, having done nothing, unless this GPU and this build have a kernel for the job.
+bool launch_on_hopper(MatmulJob& job, plait_dtype dtype, int64_t split_k, Queue& queue);
+
+}  // namespace plait::cuda
