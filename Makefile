@@ -15,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 # Tests that depend on the kernels, and so run on every instruction-set level.
 KERNEL_TESTS := tests/python/kernels
 
-.PHONY: demo test develop lint format test-native test-arm test-python clean
+.PHONY: demo test gpu-report develop lint format test-native test-arm test-python clean
 .NOTPARALLEL:
 
 demo: $(BIN)/python
@@ -25,6 +25,10 @@ demo: $(BIN)/python
 	$(BIN)/plait bench mhc --dim 4096
 
 test: develop lint test-native test-arm test-python
+
+# For a machine with a GPU. It installs nothing, and needs no network.
+gpu-report:
+	PYTHON=$(PYTHON) tests/cuda/report.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(ENV)

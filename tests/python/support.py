@@ -8,6 +8,7 @@ from collections import Counter
 
 import ml_dtypes
 import torch
+from hypothesis import strategies as st
 from plait import Variant
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -32,6 +33,17 @@ def make_inputs(lead, n, dim, dtype=torch.bfloat16, variant="deepseek_v4", y_dty
     comb = None if as_variant(variant).comb == "identity" else torch.rand(*lead, n, n) * 2 / n
     y = torch.randn(*lead, dim).to(y_dtype or dtype)
     return y, torch.randn(*lead, n, dim).to(dtype), torch.rand(*lead, n) * 2, comb
+
+
+def scattered(draw, tensor):
+    """The same values, with the axes in any order, stepped over, padded and offset."""
+    order = draw(st.permutations(range(tensor.dim())))
+    strides, stride = [0] * tensor.dim(), 1
+    for axis in order if draw(st.booleans()) else reversed(range(tensor.dim())):
+        strides[axis] = stride * draw(st.sampled_from([1, 1, 1, 2]))
+        stride = strides[axis] * max(tensor.shape[axis], 1) + draw(st.sampled_from([0, 0, 3]))
+    memory = torch.full((stride + 8,), float("nan"), dtype=tensor.dtype)
+    return memory.as_strided(tensor.shape, strides, draw(st.integers(0, 7))).copy_(tensor)
 
 
 def double(*tensors):

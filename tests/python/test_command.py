@@ -50,7 +50,7 @@ def test_check():
     assert plait("check").endswith(f"{len(report['cases'])} passed, 0 failed\n")
 
 
-SMALL = "--seconds 0.01 --tokens 1 --dim 64 --shape 2 3 16 4 --dtype bf16"
+SMALL = "--seconds 0.01 --tokens 1 --dim 64 --shape 2 3 16 4 --mnk 20 8 64 --dtype bf16"
 
 
 def test_bench_beside_torch():
@@ -60,6 +60,8 @@ def test_bench_beside_torch():
     assert 0 < fused["u_error"] < 2**-8
     assert fused["weights_error"] < 5e-5
     assert report["mhc"][-1]["call"] == "post_pre and backward"
+    assert [row["b_layout"] for row in report["matmul"]] == ["[K,N]", "[N,K]"]
+    assert all(0 < row["error"] < 2**-8 and row["torch_seconds"] for row in report["matmul"])
     assert [row["operator"] for row in report["static"]] == ["pre", "post", "res"]
     assert all(
         row["error"] < 2**-8 and "einsum" in row["torch_seconds"] for row in report["static"]
@@ -68,7 +70,7 @@ def test_bench_beside_torch():
 
 def test_bench_without_torch():
     text = plait(f"bench {SMALL} --no-torch")
-    assert all(words in text for words in ("without PyTorch", "post_pre cold", "Static mHC"))
+    assert all(words in text for words in ("without PyTorch", "post_pre cold", "Static mHC", "Matmul"))
 
 
 def test_bench_refuses_what_cannot_fit():

@@ -68,6 +68,19 @@ def test_a_graph_replays_forward_and_backward_on_new_values(tokens):
         assert_same_bits(got, step(*arguments))
 
 
+@pytest.mark.parametrize("shape", [(16, 16, 65536), (1024, 4096, 512)])
+def test_a_graph_replays_matmul(shape):
+    m, n, k = shape
+    a, b = (torch.randn(size, device="cuda").bfloat16() for size in ((m, k), (k, n)))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = pt.matmul(a, b)
+    a.normal_()
+    graph.replay()
+    assert_same_bits(got, pt.matmul(a, b))
+    torch.testing.assert_close(got.double(), a.double() @ b.double(), rtol=2**-8, atol=0.01)
+
+
 def test_large_calls_on_several_streams_at_once():
     arguments = arguments_for(BATCHES[1])
     expected = pt.mhc_post_pre(*arguments)

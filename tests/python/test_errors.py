@@ -53,10 +53,12 @@ BAD = [
 @pytest.mark.parametrize("route", ["numpy", "torch", "dispatcher"])
 @pytest.mark.parametrize(("changes", "error", "words"), BAD, ids=[case[2] for case in BAD])
 def test_post_pre(route, changes, error, words):
-    arguments = good() | changes
-    function = pt.mhc_post_pre
+    assert_refused(route, "mhc_post_pre", good() | changes, error, words)
+
+
+def assert_refused(route, name, arguments, error, words):
+    function = getattr(plait if route == "numpy" else pt, name)
     if route == "numpy":
-        function = plait.mhc_post_pre
         arguments = {k: to_numpy(v) if torch.is_tensor(v) else v for k, v in arguments.items()}
     if route == "dispatcher":
         function = through_dispatcher(function)
@@ -101,6 +103,38 @@ def through_dispatcher(function):
 def test_value_errors(call, words):
     with pytest.raises(ValueError, match=re.escape(words)):
         call()
+
+
+@pytest.mark.parametrize("route", ["numpy", "torch", "dispatcher"])
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"a": Z(())}, ValueError, "a has shape []"),
+        ({"b": Z(4, 5)}, ValueError, "b has shape [4, 5]; expected [3, N], as a has shape [2, 3]"),
+        ({"b": Z(1, 3, 5)}, ValueError, "b has shape [1, 3, 5]"),
+        ({"b": Z(3, 5).half()}, TypeError, "b has dtype fp16; expected a's, which is fp32"),
+        ({"b": None}, TypeError, "b is None"),
+        ({"b": Z(1).expand(3, 2**31)}, ValueError, "the limit of M, N and K"),
+        ({"bias": Z(2)}, ValueError, "bias has shape [2]; expected [5]"),
+        ({"bias": Z(5).half()}, TypeError, "bias has dtype fp16"),
+        ({"out": torch.full((5, 2), 7.0)}, ValueError, "out has shape [5, 2]; expected [2, 5]"),
+        ({"out": torch.full((2, 5), 7.0).half()}, TypeError, "out has dtype fp16"),
+        ({"out_dtype": "int8"}, TypeError, "out_dtype is 'int8'"),
+        ({"split_k": 0}, ValueError, "split_k is 0"),
+        ({"split_k": 1.5}, TypeError, "split_k is 1.5"),
+    ],
+)
+def test_matmul(route, changes, error, words):
+    arguments = {"a": Z(2, 3), "b": Z(3, 5), "out": torch.full((2, 5), 7.0)} | changes
+    assert_refused(route, "matmul", arguments, error, words)
+
+
+def test_matmul_refuses_an_out_that_is_an_input_or_of_another_type():
+    square = Z(3, 3).half()
+    with pytest.raises(ValueError, match=r"out .* overlaps a"):
+        pt.matmul(square, square.clone(), out=square)
+    with pytest.raises(TypeError, match="out has dtype fp16, but out_dtype is fp32"):
+        pt.matmul(square, square, out_dtype=torch.float32, out=square.clone())
 
 
 def test_overlap_is_refused_unless_out_is_exactly_x():

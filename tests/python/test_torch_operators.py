@@ -23,11 +23,12 @@ def schema_arguments(name, variant):
         "mhc_post": inputs,
         "mhc_post_pre": (*inputs, *params, *norm),
         "mhc_head": (x, *head, params[-1], *norm),
+        "matmul": (x, torch.randn(5, 24).T, torch.randn(5), 1, 2),
         "sinkhorn": (comb, params[-1]),
     }[name]
 
 
-WITH_OUT = ["static_pre", "static_post", "static_res", "mhc_post", "mhc_post_pre"]
+WITH_OUT = ["static_pre", "static_post", "static_res", "mhc_post", "mhc_post_pre", "matmul"]
 NAMES = [*WITH_OUT, "mhc_weights", "mhc_mix", "mhc_pre", "mhc_head", "sinkhorn"]
 CASES = [(name, "deepseek_v4") for name in NAMES] + [("mhc_post_pre", "hy4"), ("mhc_head", "glm5")]
 
@@ -47,6 +48,7 @@ def test_opcheck(name, variant):
 def test_every_operator_compiles_whole_with_the_same_bits(dynamic):
     params, hy4, head = make_params(4, 24), make_params(4, 24, "hy4"), make_params(4, 24, head=True)
     prepared, weight, h = pt.prepare(params[0]), torch.randn(24), torch.randn(2, 2)
+    square = pt.prepare(torch.randn(24, 24))
 
     def chain(y, x, post, comb):
         variant = pt.Variant(iterations=3, post_gain=1.5)
@@ -58,6 +60,7 @@ def test_every_operator_compiles_whole_with_the_same_bits(dynamic):
         _, u, post, comb = pt.mhc_post_pre(u, x, post, none, *params, out=x)
         u = pt.mhc_mix(x, pt.mhc_weights(x, *params)[0])
         u = pt.static_pre(pt.static_res(pt.static_post(u, h[0]), h), h[1])
+        u = pt.matmul(u.float(), square, weight, out_dtype=torch.float32, split_k=2)
         return u, pt.mhc_head(x, *head), post, comb
 
     torch.compiler.reset()

@@ -104,23 +104,22 @@ PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
 
 #define PLAIT_HAS_TRANSPOSE
 
+inline constexpr int kTransposedWords = 4;
+
 // The load unit crosses the halves of a vector for free, which leaves two shuffles for each.
-template <class Visit>
-PLAIT_INLINE void for_each_transposed(const std::byte* from, int64_t stride, const Visit& visit) {
-  _Pragma("GCC unroll 2") for (int half = 0; half < 2; ++half) {
-    const auto rows = [&](int row) __attribute__((always_inline)) {
-      const std::byte* const upper = from + row * stride + 16 * half;
-      return _mm256_loadu2_m128(reinterpret_cast<const float*>(upper + 4 * stride),
-                                reinterpret_cast<const float*>(upper));
-    };
-    const Vec in[] = {rows(0), rows(1), rows(2), rows(3)};
-    const Pair front = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};
-    const Pair back = {_mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])};
-    visit(4 * half, _mm256_shuffle_ps(front.low, front.high, 0x44));
-    visit(4 * half + 1, _mm256_shuffle_ps(front.low, front.high, 0xee));
-    visit(4 * half + 2, _mm256_shuffle_ps(back.low, back.high, 0x44));
-    visit(4 * half + 3, _mm256_shuffle_ps(back.low, back.high, 0xee));
-  }
+template <class Row, class Visit>
+PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
+  const auto two = [&](int i) __attribute__((always_inline)) {
+    return _mm256_loadu2_m128(reinterpret_cast<const float*>(row(i + 4)),
+                              reinterpret_cast<const float*>(row(i)));
+  };
+  const Vec in[] = {two(0), two(1), two(2), two(3)};
+  const Pair front = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};
+  const Pair back = {_mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])};
+  visit(0, _mm256_shuffle_ps(front.low, front.high, 0x44));
+  visit(1, _mm256_shuffle_ps(front.low, front.high, 0xee));
+  visit(2, _mm256_shuffle_ps(back.low, back.high, 0x44));
+  visit(3, _mm256_shuffle_ps(back.low, back.high, 0xee));
 }
 
 #define PLAIT_HAS_EVEN_ODD

@@ -137,13 +137,15 @@ PLAIT_INLINE Vec load_first(const T* from, int64_t count) {
 #endif
 
 #ifndef PLAIT_HAS_TRANSPOSE
-// Calls visit(j, column) for each column of a square of 32-bit words, whose rows are `stride` bytes
-// apart. Interleaving the two halves of a list, again and again, transposes it.
-template <class Visit>
-PLAIT_INLINE void for_each_transposed(const std::byte* from, int64_t stride, const Visit& visit) {
+inline constexpr int kTransposedWords = kLanes;
+
+// Calls visit(j, column) for the first kTransposedWords columns of 32-bit words, in the kLanes rows that
+// row(i) points to. Interleaving the two halves of a list, again and again, transposes it.
+template <class Row, class Visit>
+PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
   Vec rows[kLanes];
   PLAIT_UNROLL
-  for (int i = 0; i < kLanes; ++i) std::memcpy(&rows[i], from + i * stride, sizeof(Vec));
+  for (int i = 0; i < kLanes; ++i) std::memcpy(&rows[i], row(i), sizeof(Vec));
   PLAIT_UNROLL
   for (int left = kLanes; left > 1; left /= 2) {
     Pair mixed[kLanes / 2];

@@ -9,18 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, make_inputs, make_params
-
-
-def scattered(draw, tensor):
-    """The same values, with the axes in any order, stepped over, padded and offset."""
-    order = draw(st.permutations(range(tensor.dim())))
-    strides, stride = [0] * tensor.dim(), 1
-    for axis in order if draw(st.booleans()) else reversed(range(tensor.dim())):
-        strides[axis] = stride * draw(st.sampled_from([1, 1, 1, 2]))
-        stride = strides[axis] * max(tensor.shape[axis], 1) + draw(st.sampled_from([0, 0, 3]))
-    memory = torch.full((stride + 8,), float("nan"), dtype=tensor.dtype)
-    return memory.as_strided(tensor.shape, strides, draw(st.integers(0, 7))).copy_(tensor)
+from support import DTYPES, assert_same_bits, make_inputs, make_params, scattered
 
 
 @given(st.data(), st.sampled_from([3, 4]), st.integers(1, 70), st.sampled_from(DTYPES))

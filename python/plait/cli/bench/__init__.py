@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 
+from plait.cli.array_files import DTYPES
 from plait.cli.bench import matmul, mhc, static
 from plait.cli.bench.gpu import GpuHarness
-from plait.cli.bench.harness import DTYPES, Harness, positive
+from plait.cli.bench.harness import Harness, positive
 from plait.cli.info import add_device_flag, describe_machine
 from plait.cli.output import add_json_flag, print_json
 

@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
@@ -24,8 +23,8 @@ from rich.progress import track
 
 import plait
 from plait._numpy import FRONTEND
+from plait.cli.array_files import DTYPES
 
-DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 ROUNDS = 9
 # DeepSeek-V4-Flash has two hyper-connections in each of 43 layers.
 WEIGHT_SETS = 86

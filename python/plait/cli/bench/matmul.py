@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from plait.cli.array_files import DTYPES
 from plait.cli.bench.harness import (
-    DTYPES,
     Harness,
     Row,
     format_ratio,

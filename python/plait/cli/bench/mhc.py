@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from plait import _core
+from plait.cli.array_files import DTYPES
 from plait.cli.bench import training
 from plait.cli.bench.harness import (
-    DTYPES,
     WEIGHT_SETS,
     Harness,
     Row,

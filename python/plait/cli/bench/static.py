@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _core
+from plait.cli.array_files import DTYPES
 from plait.cli.bench.harness import (
-    DTYPES,
     Harness,
     Row,
     format_ratio,

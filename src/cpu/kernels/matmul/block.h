@@ -2,13 +2,11 @@
 // and a's rows pass through the first, a tile's worth at a time.
 #pragma once
 
-#include "cpu/kernels/matmul/engines.h"
+#include "cpu/kernels/matmul/row.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
 inline constexpr int64_t kMostPanels = kMostBlockColumns / kPairLanes;
-// A transposed a is packed this many rows at a time, so as to use its cache lines whole.
-inline constexpr int64_t kMostPackedRows = 96;
 inline constexpr int64_t kMatmulScratch = kMostPanels * kPanelWords + kMostPackedRows * kRowWords;
 
 // Adding +0 in place of a bias hides how many zeros padded K.
@@ -52,14 +50,20 @@ class BlockProduct {
         panels_(scratch),
         rows_(scratch + kMostPanels * kPanelWords),
         across_(core::divide_up(length(block.columns), kPairLanes)),
-        band_(job.a.is_along_k ? Engine::kRows : kMostPackedRows),
+        is_three_(Engine::kRowsOfThree > 0 && core::divide_up(length(block.columns), kLanes) == 3),
+        height_(is_three_ ? Engine::kRowsOfThree : Engine::kRows),
+        band_(job.a.is_along_k ? height_ : kMostPackedRows),
         // Many rows against few columns are bound by reading a, which goes best in long runs.
-        group_(length(block.rows) > kMostPackedRows ? kMostPanels / across_ : 1) {}
+        group_(length(block.rows) > kMostPackedRows ? kMostPanels / across_ : 1) {
+    // With so few columns, packing would be a large part of the work, and fp32 can do without.
+    const bool is_narrow = std::is_same_v<T, float> && length(block.columns) <= 32 &&
+                           job.depth % Engine::kStepWords == 0;
+    is_a_in_place_ = is_narrow && job.a.is_along_k && Engine::kTakesAnyRowStride;
+    is_b_in_place_ = is_narrow && !job.b.is_along_k && length(block.columns) % kLanes == 0 &&
+                     job.b.stride <= 64 && group_ == 1;
+  }
 
   void run() {
-    if constexpr (Engine::kHasRowKernel) {
-      if (length(block_.rows) == 1) return run_row();
-    }
     [[maybe_unused]] const Engine engine;
     for (int64_t first = block_.chunks.begin; first < block_.chunks.end; first += group_) {
       run_group(core::up_to(first, group_, block_.chunks.end));
@@ -78,7 +82,7 @@ class BlockProduct {
   }
   [[nodiscard]] Range band_at(int64_t row) const { return core::up_to(row, band_, block_.rows.end); }
   [[nodiscard]] int64_t tiles_of(Range rows) const {
-    return core::divide_up(length(rows), Engine::kRows) * across_;
+    return core::divide_up(length(rows), height_) * (is_three_ ? 1 : across_);
   }
   [[nodiscard]] bool keeps_totals() const { return sums_.chunk_stride == 0; }
 
@@ -93,17 +97,19 @@ class BlockProduct {
     const auto panels_of = [&](int64_t chunk) {
       return panels_ + (chunk - chunks.begin) * across_ * kPanelWords;
     };
-    for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+    for (int64_t chunk = chunks.begin; chunk < chunks.end && !is_b_in_place_; ++chunk) {
       pack_columns<Engine>(b_patch(block_.columns, {chunk, chunk + 1}), panels_of(chunk));
     }
     const Range later = core::up_to(chunks.end, group_, block_.chunks.end);
-    next_b_ = length(later) == 0 ? Upcoming()
+    next_b_ = length(later) == 0 || is_b_in_place_ ? Upcoming()
                                  : Upcoming(b_patch(block_.columns, later),
                                             tiles_of(block_.rows) * length(chunks));
     for (Range band = band_at(block_.rows.begin); length(band) > 0; band = band_at(band.end)) {
       for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
         const int64_t tiles = tiles_of(band);
-        if (chunk + 1 < chunks.end) {
+        if (is_a_in_place_ && group_ == 1) {
+          // The hardware follows a few rows by itself.
+        } else if (chunk + 1 < chunks.end) {
           next_a_ = {a_patch(band, chunk + 1), tiles};
         } else if (band.end < block_.rows.end) {
           next_a_ = {a_patch(band_at(band.end), chunks.begin), tiles};
@@ -120,55 +126,28 @@ class BlockProduct {
 
   void run_band(Range band, int64_t chunk, const float* panels) {
     const Patch<T> a = a_patch(band, chunk);
-    pack_rows<Engine>(a, rows_);
-    float* const sums = sums_of(band, chunk);
-    for (int64_t row = 0; row < a.lines; row += Engine::kRows) {
-      for (int64_t panel = 0; panel < across_; ++panel) {
-        Errands errands;
-        next_a_.deal(errands);
-        next_b_.deal(errands);
-        Engine::multiply({rows_ + row * kRowWords, panels + panel * kPanelWords,
-                          words_of<Engine>(a.depth), sums + row * sums_.row_stride + panel * kPairLanes,
-                          sums_.row_stride, keeps_totals() && chunk > block_.chunks.begin},
-                         core::smaller(Engine::kRows, a.lines - row),
-                         length(block_.columns) - panel * kPairLanes, errands);
+    const Patch<T> b = b_patch(block_.columns, {chunk, chunk + 1});
+    if (!is_a_in_place_) pack_rows<Engine>(a, rows_);
+    Tile tile = {.row_stride = is_a_in_place_ ? a.stride : kRowWords,
+                 .word_stride = is_b_in_place_ ? b.stride : kPairLanes,
+                 .panel_stride = is_b_in_place_ ? kPairLanes : kPanelWords,
+                 .words = words_of<Engine>(a.depth),
+                 .sums_stride = sums_.row_stride,
+                 .adds = keeps_totals() && chunk > block_.chunks.begin};
+    const float* const rows = is_a_in_place_ ? reinterpret_cast<const float*>(a.data) : rows_;
+    if (is_b_in_place_) panels = reinterpret_cast<const float*>(b.data);
+    const int64_t width = is_three_ ? 3 * kLanes : kPairLanes;
+    for (int64_t row = 0; row < a.lines; row += height_) {
+      for (int64_t column = 0; column < b.lines; column += width) {
+        errands_.count = 0;
+        next_a_.deal(errands_);
+        next_b_.deal(errands_);
+        tile.rows = rows + row * tile.row_stride;
+        tile.panel = panels + column / kPairLanes * tile.panel_stride;
+        tile.sums = sums_of(band, chunk) + row * sums_.row_stride + column;
+        Engine::multiply(tile, core::smaller(height_, a.lines - row),
+                         core::smaller(width, b.lines - column), errands_);
       }
-    }
-  }
-
-  // One row uses each value of b once, so b goes straight from memory into the sums.
-  void run_row() {
-    // Along K, a few lines at a time run through all the chunks, so that each is one long read.
-    const int64_t width = job_.b.is_along_k ? 3 * kLanes : kMostRowColumns;
-    for (int64_t first = block_.columns.begin; first < block_.columns.end; first += width) {
-      const Range columns = core::up_to(first, width, block_.columns.end);
-      for (int64_t chunk = block_.chunks.begin; chunk < block_.chunks.end; ++chunk) {
-        row_chunk(columns, chunk, sums_of(block_.rows, chunk) + (first - block_.columns.begin));
-      }
-    }
-    if (keeps_totals()) write_results(job_, block_.rows.begin, block_.columns, sums_.data);
-  }
-
-  [[gnu::noinline]] void row_chunk(Range columns, int64_t chunk, float* to) {
-    const Patch<T> a = a_patch(block_.rows, chunk);
-    // A last run's padding meets these words, which must not be NaN.
-    if (a.depth < kDepth) std::memset(rows_, 0, kRowWords * sizeof(float));
-    pack_rows<Engine>(a, rows_);
-    const float* const factors = rows_;
-    Vec* const sums = reinterpret_cast<Vec*>(panels_);
-    const int64_t vectors = core::divide_up(length(columns), kLanes);
-    for (int64_t v = 0; v < vectors; ++v) sums[v] = Vec{};
-    for_each_run<Engine::kPerWord, 8 / Engine::kPerWord>(
-        b_patch(columns, {chunk, chunk + 1}), vectors,
-        [=](int64_t v, int64_t first, const auto& read) PLAIT_INLINE_LAMBDA {
-          Vec sum = sums[v];
-          read([&](int j, Vec words)
-                   PLAIT_INLINE_LAMBDA { Engine::add_products(sum, splat(factors[first + j]), words); });
-          sums[v] = sum;
-        });
-    const bool adds = keeps_totals() && chunk > block_.chunks.begin;
-    for (int64_t v = 0; v < vectors; ++v) {
-      store_one(to + v * kLanes, adds ? load(to + v * kLanes) + sums[v] : sums[v]);
     }
   }
 
@@ -178,13 +157,24 @@ class BlockProduct {
   float* panels_;
   float* rows_;
   int64_t across_;  // panels
+  bool is_three_;  // vectors wide
+  int64_t height_;  // of a tile
   int64_t band_;    // rows that are packed at once
   int64_t group_;   // chunks of b that are packed at once
+  bool is_a_in_place_, is_b_in_place_;
+  Errands errands_;
   Upcoming next_a_, next_b_;
 };
 
 template <class T>
 void multiply(const MatmulJob& job, const Block& block, const Sums& sums, float* scratch) {
+  if constexpr (EngineOf<T>::kHasRowKernel) {
+    if (length(block.rows) == 1) {
+      RowProduct<T>(job, block, sums, scratch).run();
+      if (sums.chunk_stride == 0) write_results(job, block.rows.begin, block.columns, sums.data);
+      return;
+    }
+  }
   BlockProduct<T>(job, block, sums, scratch).run();
 }
 

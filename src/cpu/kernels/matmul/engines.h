@@ -7,10 +7,13 @@
 namespace plait::cpu::PLAIT_ISA {
 
 struct Tile {
-  const float* rows;
-  const float* panel;
+  const float* rows = nullptr;
+  int64_t row_stride;
+  const float* panel = nullptr;
+  int64_t word_stride;
+  int64_t panel_stride;
   int64_t words;
-  float* sums;
+  float* sums = nullptr;
   int64_t sums_stride;
   bool adds;  // to what `sums` holds
 };
@@ -21,7 +24,10 @@ struct VectorEngine {
   static constexpr int kPerWord = kValuesPerWord;
   static constexpr int kStepWords = 4;
   static constexpr int kRows = kTileTokens * kTileRows / 2;
+  // Exactly three vectors of columns go in one lower tile. A tile of one would wait on its own sums.
+  static constexpr int kRowsOfThree = kRows * 2 / 3;
   static constexpr bool kHasRowKernel = true;
+  static constexpr bool kTakesAnyRowStride = kRows <= 6;  // more would not find address registers
 
   PLAIT_INLINE static void add_products(Vec& sum, Vec a, Vec b) {
     if constexpr (kPerWord == 1) {
@@ -34,6 +40,14 @@ struct VectorEngine {
   template <int kHeight = kRows>
   static void multiply(const Tile& tile, int64_t rows, int64_t columns, const Errands& errands) {
     if (rows == kHeight) {
+      if constexpr (kHeight <= kRowsOfThree) {
+        if (columns > kPairLanes) return multiply_in_registers<kHeight, 3>(tile, errands);
+      }
+      if constexpr (kHeight == kRows) {  // nearly all of a large product
+        if (columns > kLanes && tile.row_stride == kRowWords && tile.word_stride == kPairLanes) {
+          return multiply_in_registers<kRows, 2, true>(tile, errands);
+        }
+      }
       columns > kLanes ? multiply_in_registers<kHeight, 2>(tile, errands)
                        : multiply_in_registers<kHeight, 1>(tile, errands);
     } else if constexpr (kHeight > 1) {
@@ -42,7 +56,7 @@ struct VectorEngine {
   }
 
  private:
-  template <int kHeight, int kVectors>
+  template <int kHeight, int kVectors, bool kIsPacked = false>
   [[gnu::noinline]] static void multiply_in_registers(const Tile& tile, const Errands& errands) {
     Vec sums[kHeight][kVectors];
     PLAIT_UNROLL
@@ -50,21 +64,25 @@ struct VectorEngine {
     for (int r = 0; r < kHeight; ++r) __builtin_prefetch(tile.sums + r * tile.sums_stride, 1);
     const float* rows = tile.rows;
     const float* panel = tile.panel;
+    const int64_t row_stride = kTakesAnyRowStride && !kIsPacked ? tile.row_stride : kRowWords;
+    const int64_t third = tile.panel_stride;
+    const int64_t word_stride = kIsPacked ? kPairLanes : tile.word_stride;
     run_steps<2>(tile.words / kStepWords, errands, [&]() PLAIT_INLINE_LAMBDA {
       PLAIT_UNROLL
       for (int word = 0; word < kStepWords; ++word) {
         Vec columns[kVectors];
         PLAIT_UNROLL
-        for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + word * kPairLanes + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + (v < 2 ? v * kLanes : third));
+        panel += word_stride;
         PLAIT_UNROLL
         for (int r = 0; r < kHeight; ++r) {
-          const Vec factor = splat(rows[r * kRowWords + word]);
+          const Vec factor = splat(rows[r * row_stride + word]);
           PLAIT_UNROLL
           for (int v = 0; v < kVectors; ++v) add_products(sums[r][v], factor, columns[v]);
         }
       }
       advance(rows, kStepWords);
-      advance(panel, kStepWords * kPairLanes);
+      advance(panel, 0);
     });
     float* const memory = tile.sums;
     const int64_t stride = tile.sums_stride;
@@ -86,7 +104,9 @@ class AmxEngine {
   static constexpr int kPerWord = 2;
   static constexpr int kStepWords = 16;
   static constexpr int kRows = 32;
+  static constexpr int kRowsOfThree = 0;
   static constexpr bool kHasRowKernel = false;  // a vector instruction would round differently
+  static constexpr bool kTakesAnyRowStride = false;
 
   AmxEngine() { configure_tiles(); }
   ~AmxEngine() { _tile_release(); }

@@ -11,6 +11,9 @@ inline constexpr int64_t kRowWords = kChunkWords + 16;
 // A panel is a pair of vectors of b's columns for each word, and the same skew.
 inline constexpr int64_t kPanelWords = kChunkWords * kPairLanes + 16;
 
+// A transposed a is packed this many rows at a time, so as to use its cache lines whole.
+inline constexpr int64_t kMostPackedRows = 96;
+
 template <class Engine>
 PLAIT_INLINE int64_t words_of(int64_t depth) {
   return core::round_up(core::divide_up(depth, Engine::kPerWord), Engine::kStepWords);
@@ -21,18 +24,28 @@ template <class Engine, class T>
   const auto place = [=](int64_t vector, int64_t word) PLAIT_INLINE_LAMBDA {
     return panels + vector / 2 * kPanelWords + word * kPairLanes + vector % 2 * kLanes;
   };
-  for_each_run<Engine::kPerWord, 4>(
-      b, 2, [=](int64_t vector, int64_t first, const auto& read) PLAIT_INLINE_LAMBDA {
-        float* const to = place(vector, first);
-        read([=](int j, Vec words) PLAIT_INLINE_LAMBDA { store_one(to + j * kPairLanes, words); });
-      });
+  if (b.is_along_k) {
+    for (int64_t v = 0; v * kLanes < b.lines; ++v) {
+      float* const to = place(v, 0);
+      Across<T>(b.data + v * kLanes * b.stride, b.stride, b.lines - v * kLanes)
+          .template read_all<Engine::kPerWord>(b.depth, [=](int64_t word, Vec words) PLAIT_INLINE_LAMBDA {
+            store_one(to + word * kPairLanes, words);
+          });
+    }
+  } else {
+    constexpr int kRun = 4;
+    for_each_run<Engine::kPerWord, kRun>(
+        b, [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
+          PLAIT_UNROLL
+          for (int j = 0; j < kRun; ++j) store_one(place(v, first + j), words[j]);
+        });
+  }
   for (int64_t word = core::divide_up(b.depth, Engine::kPerWord); word < words_of<Engine>(b.depth);
        ++word) {
     for (int64_t v = 0; v * kLanes < b.lines; ++v) store_one(place(v, word), Vec{});
   }
 }
 
-// `rows` has room for whole vectors' worth of 16-bit lines.
 template <class Engine, class T>
 [[gnu::noinline]] void pack_rows(const Patch<T>& a, float* rows) {
   using Element = std::conditional_t<Engine::kPerWord == 1, float, T>;
@@ -46,13 +59,11 @@ template <class Engine, class T>
       }
     }
   } else {
-    constexpr int64_t kPiece = sizeof(Vec) / sizeof(T);
     for (int64_t k = 0; k < a.depth; k += kLanes) {
-      for (int64_t line = 0; line < a.lines; line += kPiece) {
-        for_each_across<1>(a.data + k * a.stride + line, a.stride, a.depth - k, a.lines - line,
-                           [&](int j, Vec values)
-                               PLAIT_INLINE_LAMBDA { store_one(row(line + j) + k, values); });
-      }
+      Across<T>(a.data + k * a.stride, a.stride, a.depth - k)
+          .template read_all<1>(a.lines, [=](int64_t line, Vec values) PLAIT_INLINE_LAMBDA {
+            if (line < a.lines) store_one(row(line) + k, values);
+          });
     }
   }
   const int64_t padding = words_of<Engine>(a.depth) * Engine::kPerWord - a.depth;

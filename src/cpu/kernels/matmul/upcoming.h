@@ -10,7 +10,8 @@ namespace plait::cpu::PLAIT_ISA {
 struct Errands {
   static constexpr int64_t kMost = 128;
 
-  const std::byte* lines[kMost];
+  // Those beyond `count` are earlier ones, or null, and do no harm.
+  const std::byte* lines[kMost] = {};
   int64_t count = 0;
 };
 
@@ -63,14 +64,13 @@ class Upcoming {
 template <int kErrandsPerStep, class Step>
 PLAIT_INLINE void run_steps(int64_t steps, const Errands& errands, const Step& step) {
   const std::byte* const* next = errands.lines;
-  const std::byte* const* const end = next + errands.count;
-  for (; steps > 0; --steps) {
+  const int64_t busy = core::smaller(core::divide_up(errands.count, kErrandsPerStep), steps);
+  for (const auto* const end = next + busy * kErrandsPerStep; next != end;) {
     PLAIT_UNROLL
-    for (int k = 0; k < kErrandsPerStep; ++k) {
-      if (next != end) prefetch(*next++);
-    }
+    for (int k = 0; k < kErrandsPerStep; ++k) prefetch(*next++);
     step();
   }
+  for (steps -= busy; steps > 0; --steps) step();
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

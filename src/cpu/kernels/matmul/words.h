@@ -12,7 +12,7 @@ namespace plait::cpu::PLAIT_ISA {
 // A chunk is this many words. It shapes the tree of sums, so it is a constant and never a knob.
 inline constexpr int64_t kChunkWords = 256;
 
-// One chunk of some lines of an operand.
+// Part of an operand.
 template <class T>
 struct Patch {
   PLAIT_INLINE Patch(const Operand& operand, Range some_lines, Range some_k)
@@ -29,94 +29,85 @@ struct Patch {
   bool is_along_k;
 };
 
+// Up to kLanes rows of memory, read across: row i goes to lane i, and the last fills any spare lanes.
 template <class T>
-[[gnu::noinline]] void pad_with_zeros(const T* from, int64_t stride, int64_t rows, int64_t count,
-                                      Vec (&to)[kLanes]) {
-  for (Vec& row : to) row = Vec{};
-  for (int64_t r = 0; r < rows; ++r) std::memcpy(&to[r], from + r * stride, count * sizeof(T));
-}
+class Across {
+ public:
+  // The values of each row that one `read` takes.
+  static constexpr int64_t kPiece = kTransposedWords * 4 / sizeof(T);
 
-// Calls visit(j, vector) for each word j of one vector's worth of kLanes rows, with row i's in lane i.
-// Beyond `rows` and `count` they are zero.
-template <int kPerWord, class T, class Visit>
-PLAIT_INLINE void for_each_across(const T* from, int64_t stride, int64_t rows, int64_t count,
-                                  const Visit& visit) {
-  constexpr int64_t kRun = sizeof(Vec) / sizeof(T);
-  Vec padded[kLanes];
-  if (rows < kLanes || count < kRun) [[unlikely]] {
-    pad_with_zeros(from, stride, core::smaller(rows, kLanes), core::smaller(count, kRun), padded);
-    from = reinterpret_cast<const T*>(padded);
-    stride = kRun;
+  PLAIT_INLINE Across(const T* first, int64_t stride, int64_t rows) {
+    PLAIT_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows_[i] = first + core::smaller(i, rows - 1) * stride;
   }
-  for_each_transposed(reinterpret_cast<const std::byte*>(from), stride * int64_t{sizeof(T)},
-                      [&](int j, Vec bits) PLAIT_INLINE_LAMBDA {
-                        if constexpr (sizeof(T) * kPerWord == 4) {
-                          visit(j, bits);
-                        } else {
-                          const Pair two = widen_even_odd(bits, T{});
-                          visit(2 * j, two.low);
-                          visit(2 * j + 1, two.high);
-                        }
-                      });
-}
 
-// One word of `count` adjacent lines, where K has `depth` values left.
-template <int kPerWord, bool kIsWhole, class T>
-PLAIT_INLINE Vec read_word(const T* from, int64_t stride, int64_t count, int64_t depth) {
-  const auto row = [&](int k) PLAIT_INLINE_LAMBDA {
-    if constexpr (kIsWhole) {
-      return load(from + k * stride);
-    } else {
-      return k < depth ? load_first(from + k * stride, core::smaller(count, kLanes)) : Vec{};
+  // Calls visit(j, vector) for each word j of the piece from `column` on.
+  template <int kPerWord, class Visit>
+  PLAIT_INLINE void read(int64_t column, const Visit& visit) const {
+    for_each_transposed([&](int i) PLAIT_INLINE_LAMBDA { return rows_[i] + column; },
+                        [&](int j, Vec bits) PLAIT_INLINE_LAMBDA {
+                          if constexpr (sizeof(T) * kPerWord == 4) {
+                            visit(j, bits);
+                          } else {
+                            const Pair two = widen_even_odd(bits, T{});
+                            visit(2 * j, two.low);
+                            visit(2 * j + 1, two.high);
+                          }
+                        });
+  }
+
+  // The same for every word of the first `count` columns. Zeros pad the last piece.
+  template <int kPerWord, class Visit>
+  PLAIT_INLINE void read_all(int64_t count, const Visit& visit) const {
+    int64_t column = 0;
+    const auto numbered =
+        [&](int j, Vec words) PLAIT_INLINE_LAMBDA { visit(column / kPerWord + j, words); };
+    for (; column + kPiece <= count; column += kPiece) read<kPerWord>(column, numbered);
+    if (column == count) return;
+    T padded[kLanes][kPiece] = {};
+    for (int i = 0; i < kLanes; ++i) {
+      std::memcpy(padded[i], rows_[i] + column, (count - column) * sizeof(T));
     }
-  };
-  if constexpr (kPerWord == 1) {
-    return row(0);
-  } else {
-    return as_pairs(row(0), row(1));
+    Across(padded[0], kPiece, kLanes).read<kPerWord>(0, numbered);
   }
-}
 
-// Reads a patch in the order of its memory, but each line in the order of K. For each short run of
-// words of each vector of lines it calls body(vector, first word, read), where read(visit) calls
-// visit(j, words) for each word of the run. A last run is padded with zeros.
-template <int kPerWord, int kRunAcross, class T, class Body>
-PLAIT_INLINE void for_each_run(const Patch<T> patch, int64_t vectors_at_once, const Body& body) {
-  const int64_t vectors = core::divide_up(patch.lines, kLanes);
-  if (patch.is_along_k) {
-    // A whole cache line at a time: the lines' strides are often such that they evict each other.
-    constexpr int64_t kLine = 64 / sizeof(T);
-    constexpr int64_t kPiece = sizeof(Vec) / sizeof(T);
-    for (int64_t first = 0; first < vectors; first += vectors_at_once) {
-      for (int64_t k = 0; k < patch.depth; k += kLine) {
-        for (int64_t v = first; v < core::smaller(first + vectors_at_once, vectors); ++v) {
-          const T* const from = patch.data + v * kLanes * patch.stride + k;
-          for (int64_t done = 0; done < kLine && k + done < patch.depth; done += kPiece) {
-            body(v, (k + done) / kPerWord, [&](const auto& visit) PLAIT_INLINE_LAMBDA {
-              for_each_across<kPerWord>(from + done, patch.stride, patch.lines - v * kLanes,
-                                        patch.depth - k - done, visit);
-            });
-          }
+  PLAIT_INLINE void prefetch_line(int64_t column) const {
+    PLAIT_UNROLL
+    for (const T* const row : rows_) prefetch(row + column);
+  }
+
+ private:
+  const T* rows_[kLanes];
+};
+
+// Reads a patch whose lines are adjacent, kRun words of K at a time. For each vector of lines it calls
+// body(vector, first word, words). Zeros pad the last run and the last vector.
+template <int kPerWord, int kRun, class T, class Body>
+PLAIT_INLINE void for_each_run(const Patch<T> patch, const Body& body) {
+  for (int64_t k = 0; k < patch.depth; k += kRun * kPerWord) {
+    const T* const first = patch.data + k * patch.stride;
+    const auto run = [&](int64_t vector, const auto& row) PLAIT_INLINE_LAMBDA {
+      Vec words[kRun];
+      PLAIT_UNROLL
+      for (int j = 0; j < kRun; ++j) {
+        if constexpr (kPerWord == 1) {
+          words[j] = row(j);
+        } else {
+          words[j] = as_pairs(row(2 * j), row(2 * j + 1));
         }
       }
-    }
-    return;
-  }
-  for (int64_t k = 0; k < patch.depth; k += kRunAcross * kPerWord) {
-    const auto run = [&]<bool kIsWhole>(int64_t v) PLAIT_INLINE_LAMBDA {
-      body(v, k / kPerWord, [&](const auto& visit) PLAIT_INLINE_LAMBDA {
-        PLAIT_UNROLL
-        for (int j = 0; j < kRunAcross; ++j) {
-          const int64_t own = k + j * kPerWord;
-          visit(j, read_word<kPerWord, kIsWhole>(patch.data + own * patch.stride + v * kLanes,
-                                                 patch.stride, patch.lines - v * kLanes,
-                                                 patch.depth - own));
-        }
-      });
+      body(vector, k / kPerWord, words);
     };
-    const int64_t whole = k + kRunAcross * kPerWord <= patch.depth ? patch.lines / kLanes : 0;
-    for (int64_t v = 0; v < whole; ++v) run.template operator()<true>(v);
-    for (int64_t v = whole; v < vectors; ++v) run.template operator()<false>(v);
+    const int64_t whole = k + kRun * kPerWord <= patch.depth ? patch.lines / kLanes : 0;
+    for (int64_t v = 0; v < whole; ++v) {
+      run(v, [&](int j) PLAIT_INLINE_LAMBDA { return load(first + j * patch.stride + v * kLanes); });
+    }
+    for (int64_t v = whole; v * kLanes < patch.lines; ++v) {
+      const int64_t count = core::smaller(patch.lines - v * kLanes, kLanes);
+      run(v, [&](int j) PLAIT_INLINE_LAMBDA {
+        return k + j < patch.depth ? load_first(first + j * patch.stride + v * kLanes, count) : Vec{};
+      });
+    }
   }
 }
 

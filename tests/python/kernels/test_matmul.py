@@ -1,0 +1,132 @@
+"""Matmul against float64, NumPy and torch, and its same-bits promise."""
+
+import numpy as np
+import plait
+import plait.torch as pt
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DTYPES, assert_same_bits, double, scattered, to_numpy
+
+dtypes = st.sampled_from(DTYPES)
+
+
+def transposed(matrix):
+    return matrix.T.contiguous().T
+
+
+def assert_fp32_sums(got, a, b, bias=None):
+    """Rounding errors of either sign, each relative to the sum of the terms' sizes."""
+    expected, sizes = a.double() @ b.double(), a.double().abs() @ b.double().abs()
+    if bias is not None:
+        expected, sizes = expected + bias, sizes + bias.abs()
+    info = torch.finfo(got.dtype)
+    allowed = 2**-24 * 4 * b.shape[0] ** 0.5 * sizes + info.eps / 2 * (expected.abs() + info.tiny)
+    assert got.shape == expected.shape
+    assert ((got - expected).abs() <= allowed).all()
+
+
+@given(
+    st.lists(st.integers(0, 13), max_size=2),
+    st.integers(0, 300),
+    st.one_of(st.integers(0, 40), st.integers(200, 1700)),
+    dtypes,
+    st.data(),
+)
+def test_any_shape_type_and_layout(lead, n, k, dtype, data):
+    a, b = torch.randn(*lead, k).to(dtype), torch.randn(k, n).to(dtype)
+    bias_dtype, out_dtype = (data.draw(st.sampled_from([dtype, torch.float32])) for _ in range(2))
+    bias = torch.randn(n).to(bias_dtype)
+    expected = pt.matmul(a, b, bias, out_dtype=out_dtype)
+    assert expected.dtype == out_dtype
+    assert_fp32_sums(expected, a, b, bias)
+    views = [scattered(data.draw, tensor) for tensor in (a, b, bias)]
+    out = scattered(data.draw, -expected)
+    assert pt.matmul(*views, out=out, split_k=data.draw(st.integers(1, 9))) is out
+    assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("n", "k"), [(24, 16384), (16, 2048), (1100, 520), (40, 1031)])
+def test_a_row_alone_equals_that_row_among_1024(n, k, dtype):
+    a, b = torch.randn(1024, k).to(dtype), torch.randn(k, n).to(dtype)
+    whole = pt.matmul(a, b, out_dtype=torch.float32)
+    assert_fp32_sums(whole, a, b)
+    assert_same_bits(pt.matmul(transposed(a), transposed(b), out_dtype=torch.float32), whole)
+    for threads, split_k in ((1, None), (2, None), (7, None), (2, 1), (3, 5), (2, 10**30)):
+        torch.set_num_threads(threads)
+        for weights in (b, transposed(b), pt.prepare(transposed(b))):
+            for rows in (0, 1023, slice(5, 8), slice(100, 116), slice(900, 1007)):
+                got = pt.matmul(a[rows], weights, out_dtype=torch.float32, split_k=split_k)
+                assert_same_bits(got, whole[rows])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_million_terms_of_one_sign(dtype):
+    a, b = torch.rand(3, 2**20).to(dtype), torch.rand(2**20, 8).to(dtype)
+    got = pt.matmul(a, b, out_dtype=torch.float32)
+    torch.testing.assert_close(got.double(), a.double() @ b.double(), rtol=1e-5, atol=0)
+    assert_same_bits(pt.matmul(a[1], transposed(b), out_dtype=torch.float32, split_k=1), got[1])
+
+
+def test_a_split_whose_sums_do_not_fit_at_once():
+    a, b = torch.randn(700, 1700), torch.randn(1700, 1300)
+    assert_same_bits(pt.matmul(a, b, split_k=3), pt.matmul(a, b, split_k=1))
+
+
+@pytest.mark.parametrize("split_k", [None, 1, 2, 7, 64])
+def test_the_bias_is_added_once_and_partial_sums_are_not_rounded(split_k):
+    a, b = torch.ones(2, 8192).bfloat16(), torch.zeros(8192, 3).bfloat16()
+    b[0], b[1], b[-1] = 4096, 1, -4096
+    assert pt.matmul(a, b, torch.full((3,), 0.5), split_k=split_k).tolist() == [[1.5] * 3] * 2
+
+
+def test_no_terms_leave_the_bias():
+    a, b, bias = torch.ones(2, 0), torch.ones(0, 3), torch.tensor([1.0, 2, 3])
+    assert pt.matmul(a, b, out=torch.full((2, 3), 9.0)).tolist() == [[0] * 3] * 2
+    assert pt.matmul(a, b, bias).tolist() == [[1, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, 9])
+def test_nan_and_infinity_as_in_numpy(rows, dtype):
+    a, b = torch.randn(rows, 531).to(dtype), torch.randn(531, 21).to(dtype)
+    a[0, 530], b[530, 3], b[7, 20], b[300, 5] = float("inf"), 0, float("nan"), float("-inf")
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("mk,kn->mn", a.cpu().double().numpy(), b.cpu().double().numpy())
+    for weights in (b, transposed(b)):
+        got = pt.matmul(a, weights, out_dtype=torch.float32)
+        np.testing.assert_allclose(got.cpu(), expected, atol=1e-3)
+
+
+def test_expanded_operands():
+    a, b = torch.randn(1, 72).expand(9, 72), torch.randn(1, 40).expand(72, 40)
+    assert_same_bits(pt.matmul(a, b), pt.matmul(a.contiguous(), b.contiguous()))
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_numpy_arrays_reversed_and_prepared(dtype):
+    tensors = torch.randn(2, 5, 300).to(dtype), torch.randn(300, 33).to(dtype), torch.randn(33)
+    a, b, bias = map(to_numpy, tensors)
+    expected = to_numpy(pt.matmul(*tensors))
+    np.testing.assert_array_equal(plait.matmul(a, plait.prepare(b), bias), expected)
+    np.testing.assert_array_equal(plait.matmul(a[0, ::-1], b, bias), expected[0, ::-1])
+    np.testing.assert_array_equal(plait.matmul(a, b[:, ::-1], bias[::-1]), expected[..., ::-1])
+    assert plait.matmul(a, b, out_dtype="float32").dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("out_dtype", [None, torch.float32])
+@pytest.mark.parametrize("lead", [(), (0,), (3, 100)])
+def test_gradients(lead, out_dtype, dtype):
+    arguments = torch.randn(*lead, 70).to(dtype), torch.randn(33, 70).to(dtype).T, torch.randn(33)
+    leaves = [argument.requires_grad_() for argument in arguments]
+    wide = [leaf.detach().requires_grad_() for leaf in double(*leaves)]
+    result = pt.matmul(*leaves, out_dtype=out_dtype)
+    incoming = torch.randn_like(result)
+    expected = torch.autograd.grad(wide[0] @ wide[1] + wide[2], wide, incoming.double())
+    for leaf, a, b in zip(leaves, torch.autograd.grad(result, leaves, incoming), expected, strict=True):
+        assert a.dtype == leaf.dtype
+        assert (a - b).norm() <= max(torch.finfo(a.dtype).eps, 1e-6) * b.norm()
