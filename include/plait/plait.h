@@ -92,9 +92,10 @@ typedef struct plait_executor {
   int32_t threads;
 } plait_executor;
 
-/* Someone else's GPU memory, for a call's temporary arrays. `allocate` returns memory aligned to 256
- * bytes on the call's device, or NULL. `release` comes as soon as the kernels are queued, so the
- * memory may be reused by later work on the same stream, and by nothing else until that is done. */
+/* Someone else's GPU memory, for a call's temporary arrays. `allocate` returns memory aligned to
+ * 256 bytes on the call's device, or NULL. `release` comes as soon as the kernels are queued, so
+ * the memory may be reused by later work on the same stream, and by nothing else until that is
+ * done. */
 typedef struct plait_allocator {
   size_t struct_size;
   void* (*allocate)(void* state, size_t bytes);

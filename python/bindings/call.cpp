@@ -19,7 +19,8 @@ Result Call::result(const MaybeShape& shape, plait_dtype dtype, nb::handle out) 
   }
   nb::object array = frontend_.empty(*shape, dtype, device());
   const plait_tensor* const tensor = keep(frontend_.borrow("result", array, Access::kWrite));
-  if (tensor->device == PLAIT_CPU) plait_advise_huge_pages(tensor->data, static_cast<size_t>(bytes));
+  if (tensor->device == PLAIT_CPU)
+    plait_advise_huge_pages(tensor->data, static_cast<size_t>(bytes));
   return {std::move(array), tensor};
 }
 

@@ -46,9 +46,9 @@ plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::d
   const int32_t device = tensor.device.device_type;
   const bool is_host = device == nb::device::cpu::value || device == nb::device::cuda_host::value;
   if (!is_host && device != nb::device::cuda::value) {
-    throw nb::value_error(
-        (std::string(name) + " is on device " + describe(array, "device") + "; expected the CPU or a CUDA device")
-            .c_str());
+    throw nb::value_error((std::string(name) + " is on device " + describe(array, "device") +
+                           "; expected the CPU or a CUDA device")
+                              .c_str());
   }
   std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   plait_tensor result =

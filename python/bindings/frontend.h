@@ -45,7 +45,8 @@ class Frontend {
 
   [[nodiscard]] virtual Borrowed borrow(const char* name, nb::handle array,
                                         Access access) const = 0;
-  [[nodiscard]] virtual nb::object empty(const Shape& shape, plait_dtype dtype, Device device) const = 0;
+  [[nodiscard]] virtual nb::object empty(const Shape& shape, plait_dtype dtype,
+                                         Device device) const = 0;
   // Fills in the threads, stream and allocator for `placement.device`.
   virtual void place(Placement& placement) const = 0;
 };

@@ -35,8 +35,10 @@ auto export_snapshot(const Prepared& prepared) {
   const nb::dlpack::dtype dtype = {
       static_cast<uint8_t>(tensor.dtype == PLAIT_BF16 ? Code::Bfloat : Code::Float),
       static_cast<uint8_t>(tensor.dtype == PLAIT_FP32 ? 32 : 16), 1};
-  return nb::ndarray<>(tensor.data, 2, shape.data(), nb::find(prepared), tensor.strides, dtype,
-                       tensor.device == PLAIT_CPU ? nb::device::cpu::value : nb::device::cuda::value, tensor.device_index);
+  return nb::ndarray<>(
+      tensor.data, 2, shape.data(), nb::find(prepared), tensor.strides, dtype,
+      tensor.device == PLAIT_CPU ? nb::device::cpu::value : nb::device::cuda::value,
+      tensor.device_index);
 }
 
 }  // namespace

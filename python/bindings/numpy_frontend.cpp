@@ -46,7 +46,8 @@ class NumpyFrontend final : public Frontend {
     return borrowed;
   }
 
-  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype, Device /*device*/) const override {
+  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype,
+                                 Device /*device*/) const override {
     return empty_(to_tuple(shape), dtypes_[dtype]);
   }
 
@@ -84,7 +85,8 @@ class NumpyFrontend final : public Frontend {
     }
     if (nb::cast<int32_t>(array.attr("__dlpack_device__")()[0]) == nb::device::cuda::value) {
       throw nb::value_error((std::string(name) + " is on a CUDA device, and these functions return "
-                             "NumPy arrays; use plait.torch").c_str());
+                                                 "NumPy arrays; use plait.torch")
+                                .c_str());
     }
     nb::ndarray<nb::ro> imported;
     if (!nb::try_cast(array, imported, false)) {

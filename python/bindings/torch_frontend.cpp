@@ -1,5 +1,6 @@
-// Takes and returns torch tensors, on torch's own threads or streams. Everything that it needs of torch is
-// found at run time, so building needs no torch and one build serves every version from 2.10 on.
+// Takes and returns torch tensors, on torch's own threads or streams. Everything that it needs of
+// torch is found at run time, so building needs no torch and one build serves every version
+// from 2.10 on.
 #include <dlfcn.h>
 #include <nanobind/stl/string.h>
 
@@ -23,8 +24,8 @@ struct ExchangeApi {
   int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
 };
 
-// The part of torch's stable C interface that we use. Each function returns 0 on success. Its numbers
-// for the CPU and for CUDA are plait_device's.
+// The part of torch's stable C interface that we use. Each function returns 0 on success. Its
+// numbers for the CPU and for CUDA are plait_device's.
 struct StableApi {
   explicit StableApi(const std::string& path) {
     void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
@@ -80,13 +81,15 @@ class TorchFrontend final : public Frontend {
     if (exchange_->view_from_python(array.ptr(), &tensor) != 0) {
       PyErr_Clear();  // torch's message names no argument
       const char* const format = "{0} has layout {1.layout} on device {1.device}; expected {2}";
-      throw nb::value_error(nb::str(format).format(name, array, "a dense CPU or CUDA tensor").c_str());
+      throw nb::value_error(
+          nb::str(format).format(name, array, "a dense CPU or CUDA tensor").c_str());
     }
     return {from_dlpack(name, array, tensor), nb::borrow(array)};
   }
 
   // Through Python, one token's four results would take a fifth of the whole call.
-  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype, Device device) const override {
+  [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype,
+                                 Device device) const override {
     constexpr std::array kScalarTypes = {0, 6, 5, 15};  // torch's numbers for ours
     Shape strides = shape;
     for (int64_t axis = shape.size() - 1, stride = 1; axis >= 0; --axis) {
@@ -96,14 +99,16 @@ class TorchFrontend final : public Frontend {
     void* tensor = nullptr;
     void* object = nullptr;
     if (stable_.to_python != nullptr &&
-        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(), kScalarTypes[dtype], device.kind, device.index, &tensor) == 0) {
+        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(), kScalarTypes[dtype],
+                              device.kind, device.index, &tensor) == 0) {
       stable_.to_python(tensor, nullptr, &object);
       stable_.release(tensor);
     }
     // Python's route also turns a failure into the exception that torch's users expect.
     if (object != nullptr) return nb::steal(static_cast<PyObject*>(object));
     return empty_(to_tuple(shape), nb::arg("dtype") = dtypes_[dtype],
-                  nb::arg("device") = device.kind == PLAIT_CPU ? devices_[0] : devices_[1]("cuda", device.index));
+                  nb::arg("device") =
+                      device.kind == PLAIT_CPU ? devices_[0] : devices_[1]("cuda", device.index));
   }
 
   void place(Placement& placement) const override {
@@ -132,7 +137,8 @@ class TorchFrontend final : public Frontend {
                  return (value.type().is(tensor_type_) || value.type().is(parameter_type_)) &&
                         !(recording && holds(value.attr(requires_grad_))) && !holds(is_neg_(value));
                }) &&
-           (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)) || holds(arguments[0].attr(is_cuda_)));
+           (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)) ||
+            holds(arguments[0].attr(is_cuda_)));
   }
 
  private:
@@ -166,7 +172,8 @@ class TorchFrontend final : public Frontend {
   static void release(void* state, void* memory) {
     const auto& placement = *static_cast<Placement*>(state);
     for (const auto& [data, tensor] : placement.lent) {
-      if (data == memory) static_cast<const TorchFrontend*>(placement.frontend)->stable_.release(tensor);
+      if (data == memory)
+        static_cast<const TorchFrontend*>(placement.frontend)->stable_.release(tensor);
     }
   }
 

@@ -54,9 +54,9 @@ void run(const Kernel& kernel, plait_dtype dtype, uint32_t blocks, const uint8_t
   require_room("h", h,
                product(sizes, {sizes.streams, is_matrix ? sizes.streams : 1,
                                h_dtype == PLAIT_FP32 ? 4 : 2}));
-  const plait::Tensor weights = on_device(is_matrix
-                                    ? plait::Tensor(h, h_dtype, {sizes.streams, sizes.streams})
-                                    : plait::Tensor(h, h_dtype, {sizes.streams}));
+  const plait::Tensor weights =
+      on_device(is_matrix ? plait::Tensor(h, h_dtype, {sizes.streams, sizes.streams})
+                          : plait::Tensor(h, h_dtype, {sizes.streams}));
   plait::Context context;
   context.blocks = blocks;
   const plait_status status = kernel.run(&input, &weights, &output, &context);

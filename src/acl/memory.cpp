@@ -6,7 +6,8 @@ using namespace plait::acl;
 
 namespace {
 
-void allocate(State& runtime, const plait::devices::Device& owner, const char* name, void** pointer, size_t size, bool huge_pages) {
+void allocate(State& runtime, const plait::devices::Device& owner, const char* name, void** pointer,
+              size_t size, bool huge_pages) {
   require(pointer != nullptr, name, " is null");
   require(size > 0, "size is 0");
   const std::shared_ptr<void> memory = owner.allocate(size);
@@ -44,8 +45,9 @@ aclError aclrtFree(void* devPtr) {
 }
 
 aclError aclrtMallocHost(void** hostPtr, size_t size) {
-  return with_state(__func__,
-                    [&](State& runtime) { allocate(runtime, plait::devices::device(PLAIT_CPU), "hostPtr", hostPtr, size, true); });
+  return with_state(__func__, [&](State& runtime) {
+    allocate(runtime, plait::devices::device(PLAIT_CPU), "hostPtr", hostPtr, size, true);
+  });
 }
 
 aclError aclrtFreeHost(void* hostPtr) {

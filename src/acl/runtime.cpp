@@ -101,7 +101,10 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
 }
 
 aclError aclrtSynchronizeEvent(aclrtEvent event) {
-  return with_state(__func__, [&](State& runtime) { find_handle(runtime.events, "event", event); device().synchronize(); });
+  return with_state(__func__, [&](State& runtime) {
+    find_handle(runtime.events, "event", event);
+    device().synchronize();
+  });
 }
 
 aclError aclrtEventElapsedTime(float* ms, aclrtEvent startEvent, aclrtEvent endEvent) {

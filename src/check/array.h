@@ -1,4 +1,5 @@
-// A dense array that owns its memory, on the device that is being checked, and shows its values as doubles.
+// A dense array that owns its memory, on the device that is being checked, and shows its values as
+// doubles.
 #pragma once
 
 #include <cstddef>

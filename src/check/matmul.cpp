@@ -27,7 +27,8 @@ class Stored {
     for (int64_t index = 0; index < std::ssize(values); ++index) {
       const int64_t i = index / columns_;
       const int64_t j = index % columns_;
-      memory_.set(is_transposed ? j * pitch_ + i : i * pitch_ + j, static_cast<float>(values[index]));
+      memory_.set(is_transposed ? j * pitch_ + i : i * pitch_ + j,
+                  static_cast<float>(values[index]));
     }
   }
 
@@ -97,8 +98,11 @@ void check_same_bits(Report& report, const Problem& problem) {
   }
   const Stored transposed(b, true, 8);
   const Prepared prepared(transposed);
-  for (const auto& [rows, weights] : {std::pair<int64_t, Tensor>{1, b}, {1, transposed},
-                                      {2, transposed}, {3, b}, {7, prepared.tensor()}}) {
+  for (const auto& [rows, weights] : {std::pair<int64_t, Tensor>{1, b},
+                                      {1, transposed},
+                                      {2, transposed},
+                                      {3, b},
+                                      {7, prepared.tensor()}}) {
     report.expect("matmul: same bits in any batch",
                   problem.product(a.slice(sizes.m - rows, rows), weights) ==
                       whole.slice(sizes.m - rows, rows));
@@ -121,8 +125,14 @@ void check_non_finite(Report& report, Problem problem) {
 void check_matmul(Report& report) {
   Random random(5);
   for (const plait_dtype dtype : kDtypes) {
-    for (const Sizes& sizes : {Sizes{1, 1, 1}, {0, 5, 8}, {5, 0, 8}, {3, 9, 0}, {1, 37, 300},
-                               {4, 24, 77}, {17, 3, 529}, {70, 131, 45}}) {
+    for (const Sizes& sizes : {Sizes{1, 1, 1},
+                               {0, 5, 8},
+                               {5, 0, 8},
+                               {3, 9, 0},
+                               {1, 37, 300},
+                               {4, 24, 77},
+                               {17, 3, 529},
+                               {70, 131, 45}}) {
       check_layouts(report, Problem(report, sizes, dtype, random));
     }
     check_same_bits(report, Problem(report, {20, 40, 2100}, dtype, random));

@@ -19,8 +19,12 @@ std::optional<int64_t> View::flat_stride(int begin, int end) const {
 
 View View::with_unit_axis(int position) const {
   if (!*this) return *this;
-  return {name, data, dtype, shape.first(position) + Shape{1} + shape.from(position),
-          strides.first(position) + Shape{0} + strides.from(position), device};
+  return {name,
+          data,
+          dtype,
+          shape.first(position) + Shape{1} + shape.from(position),
+          strides.first(position) + Shape{0} + strides.from(position),
+          device};
 }
 
 std::byte* View::locate(int64_t index, int axes) const {

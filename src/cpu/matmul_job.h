@@ -1,7 +1,8 @@
 // What the matmul kernels are given.
 //
-// Every result is the same sum: K is cut into chunks, each chunk is summed in order from zero, and the
-// chunks are added in order. Layouts, tiles, blocks and threads only decide who does which part.
+// Every result is the same sum: K is cut into chunks, each chunk is summed in order from zero, and
+// the chunks are added in order. Layouts, tiles, blocks and threads only decide who does which
+// part.
 #pragma once
 
 #include "cpu/jobs.h"
@@ -27,8 +28,8 @@ struct Block {
   Range rows, columns, chunks;
 };
 
-// Where a block's sums go, from its first row, column and chunk on. Rows have room for whole panels.
-// With no chunk stride, the chunks are added up and the results written to the job's `out`.
+// Where a block's sums go, from its first row, column and chunk on. Rows have room for whole
+// panels. With no chunk stride, the chunks are added up and the results written to the job's `out`.
 struct Sums {
   float* data;
   int64_t row_stride;

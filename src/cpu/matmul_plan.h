@@ -21,8 +21,8 @@ struct MatmulPlan {
 inline MatmulPlan plan_matmul(const MatmulJob& job, int64_t rows, int64_t columns, int64_t split_k,
                               const MatmulKernels& kernel, int64_t threads) {
   using core::divide_up;
-  // Handing work to a thread costs about as much as this many multiply-adds. Reading b costs as much
-  // as a few rows do.
+  // Handing work to a thread costs about as much as this many multiply-adds. Reading b costs as
+  // much as a few rows do.
   constexpr double kWorkPerWorker = 1 << 18;
   // More rows pack b less often, but their sums must stay in cache from chunk to chunk.
   constexpr int64_t kMostBlockRows = 1056;

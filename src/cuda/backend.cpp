@@ -36,7 +36,8 @@ const Machine& machine() {
 void require_usable(const core::View& view) {
   const Gpu& gpu = machine().gpu(view.device.index, view.name, " is on device cuda:");
   core::require(gpu.architecture >= kOldestArchitecture, view.name, " is on device ", view.device,
-                ", an sm_", gpu.architecture, "; Plait needs sm_", kOldestArchitecture, " or later");
+                ", an sm_", gpu.architecture, "; Plait needs sm_", kOldestArchitecture,
+                " or later");
   if (view.count() == 0) return;
   // A kernel that met a wrong pointer would end every later use of the GPU in this process.
   cudaPointerAttributes memory{};

@@ -1,5 +1,5 @@
-// The CUDA back end, as the ops layer sees it. backend.cpp defines this, or in a build without CUDA,
-// absent.cpp.
+// The CUDA back end, as the ops layer sees it. backend.cpp defines this, or in a build without
+// CUDA, absent.cpp.
 #pragma once
 
 #include <cstdint>

@@ -72,9 +72,9 @@ struct PostJob {
   Numbers post, comb;
 };
 
-// The tensor cores take eight tokens at a time: a tile. A block takes one chunk of the columns of up
-// to four streams, and keeps that much of up to 24 rows of fn in its registers. These constants shape
-// the tree of sums, so none is a knob.
+// The tensor cores take eight tokens at a time: a tile. A block takes one chunk of the columns of
+// up to four streams, and keeps that much of up to 24 rows of fn in its registers. These constants
+// shape the tree of sums, so none is a knob.
 inline constexpr int kTileTokens = 8;
 inline constexpr int kChunk = kThreads / kTileTokens * kPack;
 inline constexpr int kGroupStreams = 4;
@@ -113,8 +113,8 @@ struct PreJob {
   Norm norm;
   Numbers pre, post, comb, saved;
   PartialSums sums;
-  int teams = 1;                 // of blocks. Each takes every `teams`-th tile
-  uint64_t* mailbox = nullptr;   // zeroed. Given one, the teams also mix
+  int teams = 1;                // of blocks. Each takes every `teams`-th tile
+  uint64_t* mailbox = nullptr;  // zeroed. Given one, the teams also mix
 };
 
 struct SinkhornJob {

@@ -71,7 +71,8 @@ void share_out(MatmulJob& job, int64_t tiles, int64_t split_k, Queue& queue) {
   const int64_t multiprocessors = queue.gpu().multiprocessors;
   // With this many tiles a split could only cost memory.
   if (tiles >= 4 * multiprocessors) split_k = 1;
-  job.shares = std::clamp<int64_t>(split_k > 0 ? split_k : multiprocessors / tiles, 1, job.chunks());
+  job.shares =
+      std::clamp<int64_t>(split_k > 0 ? split_k : multiprocessors / tiles, 1, job.chunks());
   if (job.shares > 1) job.partial = queue.floats(job.chunks() * job.a.lines * job.padded_columns());
 }
 
@@ -89,9 +90,9 @@ void matmul(const core::MatmulCall& call, const core::Context& context) {
                    .bias = Staging(queue, 0).read_numbers(call.bias),
                    .out = staging.write_numbers(call.out),
                    .has_aligned_out = false};
-  job.has_aligned_out = job.out.i_stride == 1 &&
-                        reinterpret_cast<uintptr_t>(job.out.data) % 16 == 0 &&
-                        (job.a.lines == 1 || job.out.token_stride * core::size_of(job.out.dtype) % 16 == 0);
+  job.has_aligned_out =
+      job.out.i_stride == 1 && reinterpret_cast<uintptr_t>(job.out.data) % 16 == 0 &&
+      (job.a.lines == 1 || job.out.token_stride * core::size_of(job.out.dtype) % 16 == 0);
   if (depth > 0) {
     job.a = stage_operand(call.a, queue);
     job.b = stage_operand(call.b.transposed(), queue);

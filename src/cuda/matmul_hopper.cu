@@ -49,21 +49,22 @@ void launch(MatmulJob& job, plait_dtype dtype, int64_t split_k, Queue& queue) {
   const int64_t tiles = job.tiles(Shape::kRows, Shape::kColumns);
   share_out(job, tiles, split_k, queue);
   const int64_t tasks = tiles * job.shares;
-  queue.launch(
-      dtype == PLAIT_FP16 ? kernel_for<core::Half, Shape>(job)
-                          : kernel_for<core::BFloat16, Shape>(job),
-      {.blocks = core::smaller(tasks, queue.gpu().multiprocessors),
-       .shared_bytes = sizeof(HopperShared<Shape>),
-       .threads = Shape::kBlockThreads},
-      HopperJob{map_of(job.a, job.depth, Shape::kRows), map_of(job.b, job.depth, Shape::kColumns),
-                job, static_cast<int>(tasks)});
+  queue.launch(dtype == PLAIT_FP16 ? kernel_for<core::Half, Shape>(job)
+                                   : kernel_for<core::BFloat16, Shape>(job),
+               {.blocks = core::smaller(tasks, queue.gpu().multiprocessors),
+                .shared_bytes = sizeof(HopperShared<Shape>),
+                .threads = Shape::kBlockThreads},
+               HopperJob{map_of(job.a, job.depth, Shape::kRows),
+                         map_of(job.b, job.depth, Shape::kColumns), job, static_cast<int>(tasks)});
 }
 
 // In clocks for each step of K: waves of tiles, which the tensor cores or else the copies bound.
 template <class Shape>
 int64_t cost_of(const MatmulJob& job, const Gpu& gpu) {
-  const int64_t waves = core::divide_up(job.tiles(Shape::kRows, Shape::kColumns), gpu.multiprocessors);
-  return waves * std::max(Shape::kRows * Shape::kColumns / 32, (Shape::kRows + Shape::kColumns) * 5 / 2);
+  const int64_t waves =
+      core::divide_up(job.tiles(Shape::kRows, Shape::kColumns), gpu.multiprocessors);
+  return waves *
+         std::max(Shape::kRows * Shape::kColumns / 32, (Shape::kRows + Shape::kColumns) * 5 / 2);
 }
 
 }  // namespace

@@ -24,8 +24,8 @@ PostJob stage_post(Staging& staging, const core::PostCall& call) {
           .comb = staging.read_numbers(call.comb)};
 }
 
-// The teams mix when the streams would have left the cache before another kernel could. Their blocks
-// wait for each other, so each needs a multiprocessor of its own.
+// The teams mix when the streams would have left the cache before another kernel could. Their
+// blocks wait for each other, so each needs a multiprocessor of its own.
 template <class T>
 bool should_teams_mix(const PreJob& job, const Gpu& gpu) {
   const Extent& extent = job.extent;

@@ -67,8 +67,8 @@ void launch_blend_in_parts(const Blend& blend, Queue& queue) {
     add_up(Dots{of_x, forward.x, blend.grad_out, 1, blend.is_static}, transposed(blend.grad_comb),
            queue);
   } else {
-    add_up(Dots{extent, blend.grad_out, forward.x, blend.sources, blend.is_static},
-           blend.grad_comb, queue);
+    add_up(Dots{extent, blend.grad_out, forward.x, blend.sources, blend.is_static}, blend.grad_comb,
+           queue);
   }
 }
 
@@ -166,8 +166,8 @@ void launch_fn(FnGradJob job, const Numbers& grad_fn, Queue& queue) {
   const int64_t row = extent.streams * extent.width;
   job.sums = queue.floats(job.slices * job.terms.logits * row);
   core::with_type(job.x.dtype, [&]<class T>() {
-    queue.launch(fn_backward_kernel<T>, {core::divide_up(job.slices * warps_per_slice(job), kWarps)},
-                 job);
+    queue.launch(fn_backward_kernel<T>,
+                 {core::divide_up(job.slices * warps_per_slice(job), kWarps)}, job);
   });
   add_up(Terms{job.sums, job.terms.logits, job.slices, extent.streams, extent.true_width, row,
                job.terms.logits * row, extent.width},
@@ -183,7 +183,7 @@ void blend_backward(const core::BlendGradCall& call, const Context& context) {
   const Blend blend(call, call.grad_out, staging, call.is_static ? shared : staging);
   const PostJob& forward = blend.forward;
   if (forward.y && forward.x && forward.extent.streams == kGroupStreams &&
- forward.extent.width > 0) {
+      forward.extent.width > 0) {
     StreamsGradJob job;
     job.extent = forward.extent;
     job.grad_out = blend.grad_out;
@@ -211,8 +211,14 @@ void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& cal
   gates.grad_post = staging.read_numbers(call.grad_post);
   gates.grad_comb = staging.read_numbers(call.grad_comb);
 
-  const Rows grad_mix = launch_norm({extent, x, staging.read_rows(call.grad_u), gates.gates,
-                                     gates.saved, stage_norm(inputs.norm, queue), {}, {}},
+  const Rows grad_mix = launch_norm({extent,
+                                     x,
+                                     staging.read_rows(call.grad_u),
+                                     gates.gates,
+                                     gates.saved,
+                                     stage_norm(inputs.norm, queue),
+                                     {},
+                                     {}},
                                     shared.write_numbers(call.grad_norm_weight), queue);
   if (grad_mix && inputs.fn) {
     gates.mix_dots = fp32_numbers(queue.floats(extent.tokens * extent.streams), extent.streams);
@@ -226,8 +232,9 @@ void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& cal
     by_row.finish();
   }
   if (first != nullptr || call.grad_x) {
-    StreamsGradJob job = {extent, {}, terms, x, grad_mix, stage_fn(inputs.fn, extent, queue),
-                          {},     {}, staging.write_rows(call.grad_x)};
+    StreamsGradJob job = {extent, {},       terms,
+                          x,      grad_mix, stage_fn(inputs.fn, extent, queue),
+                          {},     {},       staging.write_rows(call.grad_x)};
     std::optional<Blend> post;
     if (first != nullptr) job.grad_out = post.emplace(*first, inputs.x, staging, staging).grad_out;
     launch_streams(job, post ? &*post : nullptr, queue);
@@ -246,8 +253,8 @@ void sinkhorn_backward(const core::SinkhornGradCall& call, const Context& contex
       staging.write_numbers(call.grad_logits)};
   const Grid grid =
       grid_with_tape(extent.tokens, tape_floats(extent.streams, call.variant), job.tape, queue);
-  queue.launch(extent.streams == 4 ? sinkhorn_backward_kernel<4> : sinkhorn_backward_kernel<0>, grid,
-               job);
+  queue.launch(extent.streams == 4 ? sinkhorn_backward_kernel<4> : sinkhorn_backward_kernel<0>,
+               grid, job);
   staging.finish();
 }
 

@@ -16,8 +16,8 @@ struct Terms {
 // to[group, i, j] = the sum over the terms. Does nothing if `to` is absent.
 void add_up(Terms terms, const Numbers& to, Queue& queue);
 
-// to[token, b, a] = the dot product of those streams of `b_rows` and `a_rows`. Where `is_static`, `to`
-// has no token axis, and the sum runs over the tokens too.
+// to[token, b, a] = the dot product of those streams of `b_rows` and `a_rows`. Where `is_static`,
+// `to` has no token axis, and the sum runs over the tokens too.
 struct Dots {
   Extent extent;  // of a_rows
   Rows a_rows, b_rows;

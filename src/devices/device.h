@@ -1,6 +1,6 @@
-// Memory and clocks of the CPU or of the current GPU, behind one interface. The operators never need
-// this, as their callers own the memory. It serves the callers that we ship: the checks, and the
-// Ascend-style runtime. Failures are exceptions.
+// Memory and clocks of the CPU or of the current GPU, behind one interface. The operators never
+// need this, as their callers own the memory. It serves the callers that we ship: the checks, and
+// the Ascend-style runtime. Failures are exceptions.
 #pragma once
 
 #include <cstddef>

@@ -61,7 +61,8 @@ PLAIT_LANES_INLINE void orient(Vec* matrix, auto n, const core::Variant& variant
 
 // Turns oriented logits into comb, in place, and shows each line's divisor to `record`.
 template <class Record>
-PLAIT_LANES_INLINE void iterate(Vec* matrix, auto n, const core::Variant& variant, const Record& record) {
+PLAIT_LANES_INLINE void iterate(Vec* matrix, auto n, const core::Variant& variant,
+                                const Record& record) {
   const Vec eps = splat(variant.eps);
   const int64_t iterations = variant.iterations;
   softmax_rows(matrix, n, variant.eps);

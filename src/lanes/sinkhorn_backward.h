@@ -20,30 +20,31 @@ PLAIT_LANES_INLINE void unwind_line(Vec* line, Vec* gradient, auto n, int64_t st
 // Turns comb's gradient into the logits', in place. It overwrites `logits`. `matrix` has room for
 // n * n values, and `divisors` for 2 * n in each iteration.
 PLAIT_LANES_INLINE void sinkhorn_backward_in_place(Vec* logits, Vec* gradient, auto n,
-    const core::Variant& variant, Vec* matrix, Vec* divisors) {
-    orient(logits, n, variant);
-    for (int64_t k = 0; k < n * n; ++k) matrix[k] = logits[k];
-    iterate(matrix, n, variant, [&](Vec divisor) { *divisors++ = divisor; });
+                                                   const core::Variant& variant, Vec* matrix,
+                                                   Vec* divisors) {
+  orient(logits, n, variant);
+  for (int64_t k = 0; k < n * n; ++k) matrix[k] = logits[k];
+  iterate(matrix, n, variant, [&](Vec divisor) { *divisors++ = divisor; });
 
-    for (int64_t k = 0; k < n * n; ++k) gradient[k] *= matrix[k];
-    for (int64_t iteration = variant.iterations - 1; iteration >= 0; --iteration) {
-      for (int64_t j = n - 1; j >= 0; --j) unwind_line(matrix + j, gradient + j, n, n, *--divisors);
-      for (int64_t i = n - 1; i >= 0 && iteration > 0; --i) {
-        unwind_line(matrix + i * n, gradient + i * n, n, 1, *--divisors);
-      }
+  for (int64_t k = 0; k < n * n; ++k) gradient[k] *= matrix[k];
+  for (int64_t iteration = variant.iterations - 1; iteration >= 0; --iteration) {
+    for (int64_t j = n - 1; j >= 0; --j) unwind_line(matrix + j, gradient + j, n, n, *--divisors);
+    for (int64_t i = n - 1; i >= 0 && iteration > 0; --i) {
+      unwind_line(matrix + i * n, gradient + i * n, n, 1, *--divisors);
     }
+  }
 
-    for (int64_t i = 0; i < n; ++i) {
-      Vec* const softmax = logits + i * n;
-      subtract_largest(softmax, n, 1);
-      for (int64_t j = 0; j < n; ++j) softmax[j] = exp_of_negative(softmax[j]);
-      normalise_line(softmax, n, 1, Vec{});
-      for (int64_t j = 0; j < n && variant.eps != 0; ++j) {
-        gradient[i * n + j] *= softmax[j] / (softmax[j] + splat(variant.eps));
-      }
-      unwind_line(softmax, gradient + i * n, n, 1, Vec{});
+  for (int64_t i = 0; i < n; ++i) {
+    Vec* const softmax = logits + i * n;
+    subtract_largest(softmax, n, 1);
+    for (int64_t j = 0; j < n; ++j) softmax[j] = exp_of_negative(softmax[j]);
+    normalise_line(softmax, n, 1, Vec{});
+    for (int64_t j = 0; j < n && variant.eps != 0; ++j) {
+      gradient[i * n + j] *= softmax[j] / (softmax[j] + splat(variant.eps));
     }
-    orient(gradient, n, variant);
+    unwind_line(softmax, gradient + i * n, n, 1, Vec{});
+  }
+  orient(gradient, n, variant);
 }
 
 }  // namespace PLAIT_LANES

@@ -81,7 +81,7 @@ View view_of(const char* name, const plait_tensor* tensor) {
             tensor->dtype,
             {tensor->shape, tensor->rank},
             {tensor->strides, tensor->rank},
- {tensor->device, tensor->device == PLAIT_CPU ? 0 : tensor->device_index}};
+            {tensor->device, tensor->device == PLAIT_CPU ? 0 : tensor->device_index}};
   require_sound_extents(view);
   require(view.data != nullptr || view.count() == 0, name, " has shape ", view.shape,
           " but its data is null");

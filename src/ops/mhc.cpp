@@ -16,8 +16,9 @@ void set_weight_outputs(core::PreCall& call, const Streams& x, const char* post_
 }
 
 void run_pre(const core::PreCall& call, const plait_context* context) {
-  const core::Backend& backend = backend_for({&call.u, &call.pre, &call.post, &call.comb, &call.saved},
-                   {&call.x, &call.fn, &call.scale, &call.base, &call.norm.weight});
+  const core::Backend& backend =
+      backend_for({&call.u, &call.pre, &call.post, &call.comb, &call.saved},
+                  {&call.x, &call.fn, &call.scale, &call.base, &call.norm.weight});
   if (call.fn) {
     backend.pre(nullptr, call, context_of(context));
   } else {
@@ -70,7 +71,8 @@ plait_status plait_mhc_post(const plait_tensor* y, const plait_tensor* x, const 
     const Streams streams("x", x);
     core::PostCall call = post_inputs(streams, y, post, comb);
     call.out = streams.output("out", out, streams.view.shape);
-    backend_for({&call.out}, {&call.y, &call.x, &call.post, &call.comb}, &call.x).post(call, context_of(context));
+    backend_for({&call.out}, {&call.y, &call.x, &call.post, &call.comb}, &call.x)
+        .post(call, context_of(context));
   });
 }
 
@@ -87,9 +89,10 @@ plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_tensor* x,
     call.u = streams.output("u", u, streams.row());
     set_weight_outputs(call, streams, "next_post", next_post, "next_comb", next_comb);
     backend_for({&first.out, &call.u, &call.post, &call.comb, &call.saved},
-                     {&first.y, &first.x, &first.post, &first.comb, &call.fn, &call.scale,
-                      &call.base, &call.norm.weight},
-                     &first.x).pre(&first, call, context_of(context));
+                {&first.y, &first.x, &first.post, &first.comb, &call.fn, &call.scale, &call.base,
+                 &call.norm.weight},
+                &first.x)
+        .pre(&first, call, context_of(context));
   });
 }
 

@@ -30,7 +30,8 @@ core::BlendGradCall blend_of(const core::PostCall& inputs, const plait_tensor* g
 
 void run_blend(const core::BlendGradCall& call, const plait_context* context) {
   backend_for({&call.grad_y, &call.grad_x, &call.grad_post, &call.grad_comb},
-                   {&call.grad_out, &call.y, &call.x, &call.post, &call.comb}).blend_backward(call, context_of(context));
+              {&call.grad_out, &call.y, &call.x, &call.post, &call.comb})
+      .blend_backward(call, context_of(context));
 }
 
 core::PreGradCall pre_of(const Streams& x, const plait_mhc_params* params, Site site,
@@ -66,10 +67,11 @@ void run_pre(const core::BlendGradCall& first, const core::PreGradCall& call,
              const plait_context* context) {
   const core::PreCall& inputs = call.forward;
   backend_for({&first.grad_y, &first.grad_x, &first.grad_post, &first.grad_comb, &call.grad_x,
-                    &call.grad_fn, &call.grad_scale, &call.grad_base, &call.grad_norm_weight},
-                   {&first.grad_out, &first.y, &first.x, &first.post, &first.comb, &call.grad_u,
-                    &call.grad_pre, &call.grad_post, &call.grad_comb, &inputs.x, &inputs.fn,
-                    &inputs.scale, &inputs.base, &inputs.norm.weight, &inputs.saved}).pre_backward(first.x ? &first : nullptr, call, context_of(context));
+               &call.grad_fn, &call.grad_scale, &call.grad_base, &call.grad_norm_weight},
+              {&first.grad_out, &first.y, &first.x, &first.post, &first.comb, &call.grad_u,
+               &call.grad_pre, &call.grad_post, &call.grad_comb, &inputs.x, &inputs.fn,
+               &inputs.scale, &inputs.base, &inputs.norm.weight, &inputs.saved})
+      .pre_backward(first.x ? &first : nullptr, call, context_of(context));
 }
 
 }  // namespace
@@ -177,7 +179,8 @@ plait_status plait_sinkhorn_backward(const plait_tensor* grad_comb, const plait_
     const core::SinkhornGradCall call = {
         incoming_of("grad_comb", grad_comb, like.shape, PLAIT_FP32, like), like,
         gradient_of("grad_logits", grad_logits, like), inputs.variant};
-    const core::Backend& backend = backend_for({&call.grad_logits}, {&call.grad_comb, &call.logits});
+    const core::Backend& backend =
+        backend_for({&call.grad_logits}, {&call.grad_comb, &call.logits});
     if (call.grad_logits) backend.sinkhorn_backward(call, context_of(context));
   });
 }

@@ -10,7 +10,8 @@ std::vector<double> matmul(size_t rows, const std::vector<double>& a, const std:
   for (size_t i = 0; i < rows; ++i) {
     for (size_t j = 0; j < columns; ++j) c[i * columns + j] = bias[j];
     for (size_t k = 0; k < depth; ++k) {
-      for (size_t j = 0; j < columns; ++j) c[i * columns + j] += a[i * depth + k] * b[k * columns + j];
+      for (size_t j = 0; j < columns; ++j)
+        c[i * columns + j] += a[i * depth + k] * b[k * columns + j];
     }
   }
   return c;

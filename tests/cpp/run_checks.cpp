@@ -1,4 +1,5 @@
-// Runs the cases of `plait check` on the instruction-set level that the argument names, or on "cuda".
+// Runs the cases of `plait check` on the instruction-set level that the argument names, or on
+// "cuda".
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
@@ -25,7 +26,8 @@ int run(const char* level) {
   }
   int passed = 0;
   int failed = 0;
-  for (const auto& [subject, label, error] : plait::check::run_all(is_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
+  for (const auto& [subject, label, error] :
+       plait::check::run_all(is_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
     ++(error <= 1 ? passed : failed);
     if (error > 1) std::printf("FAILED %s, %s: %g\n", subject.c_str(), label.c_str(), error);
   }

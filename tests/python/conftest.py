@@ -16,7 +16,10 @@ def _seed_and_restore_threads():
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--device", choices=["cpu", "cuda"], default="cpu", help="where the tests make their tensors"
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="where the tests make their tensors",
     )
 
 

@@ -70,7 +70,9 @@ def test_bench_beside_torch():
 
 def test_bench_without_torch():
     text = plait(f"bench {SMALL} --no-torch")
-    assert all(words in text for words in ("without PyTorch", "post_pre cold", "Static mHC", "Matmul"))
+    assert all(
+        words in text for words in ("without PyTorch", "post_pre cold", "Static mHC", "Matmul")
+    )
 
 
 def test_bench_refuses_what_cannot_fit():

@@ -65,7 +65,10 @@ def test_bf16_goes_through_npy():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (RAW.replace("1024", "1000"), "a.bin has 32768 bytes of data, but [16, 1000] in fp16 needs 32000"),
+        (
+            RAW.replace("1024", "1000"),
+            "a.bin has 32768 bytes of data, but [16, 1000] in fp16 needs 32000",
+        ),
         ("cut.npy b.npy", "cut.npy has 872 bytes of data, but [16, 1024] in fp16 needs 32768"),
         (f"{RAW} --bias a.bin", "a.bin has 32768 bytes of data, but [12] in fp32 needs 48"),
         ("a.bin b.bin", "a.bin is a raw file, so it needs --mnk"),

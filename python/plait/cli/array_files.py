@@ -34,11 +34,14 @@ def is_npy(path: Path) -> bool:
         return has_npy_name(path) or file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
 
 
-def read_raw(path: Path, shape: Sequence[int], dtype: np.dtype[Any], start: int = 0) -> NDArray[Any]:
+def read_raw(
+    path: Path, shape: Sequence[int], dtype: np.dtype[Any], start: int = 0
+) -> NDArray[Any]:
     found, needed = path.stat().st_size - start, math.prod(shape) * dtype.itemsize
     if found != needed:
         raise ValueError(
-            f"{path} has {found} bytes of data, but {list(shape)} in {name_of(dtype)} needs {needed}"
+            f"{path} has {found} bytes of data, "
+            f"but {list(shape)} in {name_of(dtype)} needs {needed}"
         )
     return np.fromfile(path, dtype, offset=start).reshape(shape)
 

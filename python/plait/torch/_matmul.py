@@ -25,16 +25,14 @@ def _describe(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: int, split_k
 
 
 class _Gradient:
-    """The gradients are products too, so they have the same promises, and gradients of their own."""
+    """The gradients are products too, with the same promises and with gradients of their own."""
 
-    @staticmethod
-    def keep(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         a, b, bias = inputs[:3]
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
         ctx.dtype, ctx.bias_dtype = a.dtype, None if bias is None else bias.dtype
 
-    @staticmethod
-    def run(ctx: Any, gradient: Tensor) -> Results:
+    def run(self, ctx: Any, gradient: Tensor) -> Results:
         a, b = ctx.saved_tensors
         wants_a, wants_b, wants_bias = ctx.needs_input_grad[:3]
         rows = gradient.shape[:-1].numel()
@@ -57,7 +55,7 @@ MATMUL = Operator(
     1,
     _describe,
     takes_out=True,
-    gradient=_Gradient,
+    gradient=_Gradient(),
 )
 
 

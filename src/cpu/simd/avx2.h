@@ -97,7 +97,8 @@ PLAIT_INLINE Pair widen_even_odd(Vec bits, core::BFloat16 /*type*/) {
 }
 
 PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
-  const __m256i apart = order_quarters(_mm256_shuffle_epi8(_mm256_castps_si256(bits), separate_halves()));
+  const __m256i apart =
+      order_quarters(_mm256_shuffle_epi8(_mm256_castps_si256(bits), separate_halves()));
   return {_mm256_cvtph_ps(_mm256_castsi256_si128(apart)),
           _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))};
 }

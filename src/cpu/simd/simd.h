@@ -14,10 +14,11 @@
 //
 // Optionally:
 //
-//   PLAIT_HAS_EVEN_ODD        load_even_odd and store_even_odd, which hold a run of bf16 as its even
+//   PLAIT_HAS_EVEN_ODD        load_even_odd and store_even_odd, which hold a run of bf16 as its
+//   even
 //                             and its odd elements, and so need no shuffles
-//   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed than the one below, in place of interleave
-//   PLAIT_HAS_MASKED_LOADS    a faster load_first
+//   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed than the one below, in place of
+//   interleave PLAIT_HAS_MASKED_LOADS    a faster load_first
 //   __AVX512BF16__            as_pairs, store_one and accumulate_pairs, for bf16 dot products
 //
 // The build defines PLAIT_ISA, a namespace for each level, and PLAIT_ISA_HEADER.
@@ -139,8 +140,8 @@ PLAIT_INLINE Vec load_first(const T* from, int64_t count) {
 #ifndef PLAIT_HAS_TRANSPOSE
 inline constexpr int kTransposedWords = kLanes;
 
-// Calls visit(j, column) for the first kTransposedWords columns of 32-bit words, in the kLanes rows that
-// row(i) points to. Interleaving the two halves of a list, again and again, transposes it.
+// Calls visit(j, column) for the first kTransposedWords columns of 32-bit words, in the kLanes rows
+// that row(i) points to. Interleaving the two halves of a list, again and again, transposes it.
 template <class Row, class Visit>
 PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
   Vec rows[kLanes];

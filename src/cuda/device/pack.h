@@ -87,7 +87,8 @@ PLAIT_DEVICE Pack<T, kCount> narrow(const Floats<kCount>& values) {
   return pack;
 }
 
-// ---- Operands whose type only the launch knows ---------------------------------------------------
+// ---- Operands whose type only the launch knows
+// ---------------------------------------------------
 
 // Loading is kept apart from widening, which would wait for the load.
 template <int kCount = kPack>
@@ -167,10 +168,12 @@ PLAIT_DEVICE void get_all(const Numbers& numbers, int64_t token, auto rows, auto
 }
 
 PLAIT_DEVICE void put(const Numbers& numbers, int64_t token, int64_t i, int64_t j, float value) {
-  core::with_type(numbers.dtype, [&]<class T>() { *numbers.at<T>(token, i, j) = narrow<T>(value); });
+  core::with_type(numbers.dtype,
+                  [&]<class T>() { *numbers.at<T>(token, i, j) = narrow<T>(value); });
 }
 
-// ---- Arithmetic ----------------------------------------------------------------------------------
+// ---- Arithmetic
+// ----------------------------------------------------------------------------------
 
 template <int kCount>
 PLAIT_DEVICE Floats<kCount> operator*(float factor, Floats<kCount> values) {

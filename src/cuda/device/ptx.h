@@ -1,5 +1,5 @@
-// Every PTX instruction that the kernels name, after the PTX ISA manual. The tests replace this file
-// with one that does the same on a CPU, so nothing else may hold assembly.
+// Every PTX instruction that the kernels name, after the PTX ISA manual. The tests replace this
+// file with one that does the same on a CPU, so nothing else may hold assembly.
 #pragma once
 
 #include <cuda.h>
@@ -31,7 +31,8 @@ PLAIT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// ---- Arithmetic ----------------------------------------------------------------------------------
+// ---- Arithmetic
+// ----------------------------------------------------------------------------------
 
 // Within one unit in the last place. Subnormal values count as zero.
 PLAIT_DEVICE float approximate_reciprocal(float value) {
@@ -59,20 +60,21 @@ PLAIT_DEVICE float widen_half(uint16_t bits) {
   return result;
 }
 
-// ---- Tensor cores --------------------------------------------------------------------------------
+// ---- Tensor cores
+// --------------------------------------------------------------------------------
 
-// c[16, 8] += a[16, 16] * b[16, 8], by a whole warp. With g = lane / 4 and t = lane % 4, and each word
-// holding k = 2t and 2t + 1:
+// c[16, 8] += a[16, 16] * b[16, 8], by a whole warp. With g = lane / 4 and t = lane % 4, and each
+// word holding k = 2t and 2t + 1:
 //   a = {a[g, k], a[g + 8, k], a[g, k + 8], a[g + 8, k + 8]}
 //   b = {b[k, g], b[k + 8, g]}
 //   c = {c[g, 2t], c[g, 2t + 1], c[g + 8, 2t], c[g + 8, 2t + 1]}
-#define PLAIT_MMA(Type, name)                                                                  \
-  PLAIT_DEVICE void mma(Type /*type*/, float (&c)[4], const uint32_t (&a)[4],                  \
-                        const uint32_t (&b)[2]) {                                              \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                                 \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                   \
+#define PLAIT_MMA(Type, name)                                                  \
+  PLAIT_DEVICE void mma(Type /*type*/, float (&c)[4], const uint32_t (&a)[4],  \
+                        const uint32_t (&b)[2]) {                              \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                 \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));   \
   }
 PLAIT_MMA(core::BFloat16, "bf16")
 PLAIT_MMA(core::Half, "f16")
@@ -82,9 +84,9 @@ PLAIT_MMA(core::Half, "f16")
 // matrix i's elements [g, 2t] and [g, 2t + 1], or if transposed [2t, g] and [2t + 1, g].
 template <bool kTransposed>
 PLAIT_DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
-#define PLAIT_LDMATRIX(form)                                                           \
+#define PLAIT_LDMATRIX(form)                                                              \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
                : "r"(shared_address(row)))
   if constexpr (kTransposed) {
     PLAIT_LDMATRIX(".trans");
@@ -94,7 +96,8 @@ PLAIT_DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
 #undef PLAIT_LDMATRIX
 }
 
-// ---- Memory --------------------------------------------------------------------------------------
+// ---- Memory
+// --------------------------------------------------------------------------------------
 
 PLAIT_DEVICE void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(line));
@@ -114,7 +117,9 @@ PLAIT_DEVICE void store_relaxed(uint64_t* to, uint64_t value) {
 // Starts copying `bytes` to shared memory, and filling the rest of 16 with zeros.
 PLAIT_DEVICE void copy_async(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               : : "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(bytes)
+               : "memory");
 }
 
 PLAIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
@@ -125,12 +130,15 @@ PLAIT_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
-// ---- Hopper: barriers and the copy engine --------------------------------------------------------
+// ---- Hopper: barriers and the copy engine
+// --------------------------------------------------------
 
 // A phase ends when `count` threads have arrived, and all the bytes that they expect.
 PLAIT_DEVICE void init_barrier(uint64_t* barrier, int count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async.shared::cta;"
-               : : "r"(shared_address(barrier)), "r"(count) : "memory");
+               :
+               : "r"(shared_address(barrier)), "r"(count)
+               : "memory");
 }
 
 PLAIT_DEVICE void arrive(uint64_t* barrier) {
@@ -139,7 +147,9 @@ PLAIT_DEVICE void arrive(uint64_t* barrier) {
 
 PLAIT_DEVICE void arrive_expecting(uint64_t* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-               : : "r"(shared_address(barrier)), "r"(bytes) : "memory");
+               :
+               : "r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
 }
 
 // Waits for the end of the phase that has this parity. The one before the first counts as ended.
@@ -147,7 +157,9 @@ PLAIT_DEVICE void await_barrier(uint64_t* barrier, uint32_t parity) {
   asm volatile(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
       "@!done bra again; }"
-      : : "r"(shared_address(barrier)), "r"(parity) : "memory");
+      :
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
 }
 
 // Starts copying the map's box at (inner, outer), with zeros beyond the array's ends.
@@ -156,7 +168,8 @@ PLAIT_DEVICE void copy_box(void* to, const CUtensorMap* map, int inner, int oute
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];"
-      : : "r"(shared_address(to)), "l"(map), "r"(inner), "r"(outer), "r"(shared_address(barrier))
+      :
+      : "r"(shared_address(to)), "l"(map), "r"(inner), "r"(outer), "r"(shared_address(barrier))
       : "memory");
 }
 
@@ -186,7 +199,9 @@ PLAIT_DEVICE void begin_wgmma(float (&sums)[kTiles][4]) {
   asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
 }
 
-PLAIT_DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+PLAIT_DEVICE void commit_wgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory");
+}
 
 template <int kPending, int kTiles>
 PLAIT_DEVICE void await_wgmma(float (&sums)[kTiles][4]) {
@@ -194,8 +209,8 @@ PLAIT_DEVICE void await_wgmma(float (&sums)[kTiles][4]) {
   pin(sums);
 }
 
-// c[64, n] = a[64, 16] * b[16, n], plus c if `adds`. Both operands are descriptors of shared memory.
-// Each warp has 16 rows of c, in the tiles of `mma`.
+// c[64, n] = a[64, 16] * b[16, n], plus c if `adds`. Both operands are descriptors of shared
+// memory. Each warp has 16 rows of c, in the tiles of `mma`.
 // clang-format off
 #define PLAIT_NAMES_64  \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
@@ -230,7 +245,8 @@ PLAIT_WGMMAS(core::BFloat16, "bf16")
 PLAIT_WGMMAS(core::Half, "f16")
 // clang-format on
 
-// ---- One kernel starting while another ends ------------------------------------------------------
+// ---- One kernel starting while another ends
+// ------------------------------------------------------
 
 PLAIT_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

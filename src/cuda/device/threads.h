@@ -25,8 +25,8 @@ PLAIT_DEVICE void for_each_item(int64_t items, const Body& body) {
   }
 }
 
-// Calls body(column) for this thread's packs of a row that its block has alone. A thread meets the same ones each time, so it
-// can read back what it wrote with no barrier.
+// Calls body(column) for this thread's packs of a row that its block has alone. A thread meets the
+// same ones each time, so it can read back what it wrote with no barrier.
 template <class Body>
 PLAIT_DEVICE void for_each_column(int64_t width, const Body& body) {
   for (int64_t column = thread_index() * kPack; column < width; column += kThreads * kPack) {

@@ -1,4 +1,5 @@
-// Mix and post on their own, and so the static operators: each thread takes 16 bytes of every stream.
+// Mix and post on their own, and so the static operators: each thread takes 16 bytes of every
+// stream.
 #pragma once
 
 #include "cuda/kernels/blend.h"
@@ -16,7 +17,7 @@ PLAIT_DEVICE void for_each_pack(const Extent& extent, const Body& body) {
 }
 
 template <class T, int kFixed>
-__global__ void __launch_bounds__(kThreads) mix_kernel(const __grid_constant__ MixJob job) {
+__global__ void __launch_bounds__(kThreads, 4) mix_kernel(const __grid_constant__ MixJob job) {
   constexpr int kCount = kColumnsOf<T>;
   const auto n = stream_count<kFixed>(job.extent.streams);
   const float share = 1 / static_cast<float>(n);
@@ -31,9 +32,9 @@ __global__ void __launch_bounds__(kThreads) mix_kernel(const __grid_constant__ M
         pre[i] = share;
       }
       if (job.pre) get_all(job.pre, token, n, stream_count<1>(0), pre);
-      write(job.u, token, 0, column,
-            mix_streams(
-                n, [&](int64_t i) { return pre[i]; }, [&](int64_t i) { return streams[i]; }));
+      write(
+          job.u, token, 0, column,
+          mix_streams(n, [&](int64_t i) { return pre[i]; }, [&](int64_t i) { return streams[i]; }));
     } else {
       const auto pre = [&](int64_t i) { return job.pre ? get(job.pre, token, i) : share; };
       write(job.u, token, 0, column, mix_streams(n, pre, x));
@@ -43,7 +44,8 @@ __global__ void __launch_bounds__(kThreads) mix_kernel(const __grid_constant__ M
 
 // `out` may be x.
 template <class T>
-__global__ void __launch_bounds__(kThreads) post_four_kernel(const __grid_constant__ PostJob job) {
+__global__ void __launch_bounds__(kThreads, 2)
+    post_four_kernel(const __grid_constant__ PostJob job) {
   constexpr int kCount = kColumnsOf<T>;
   const auto n = stream_count<kGroupStreams>(0);
   for_each_pack<kCount>(job.extent, [&](int64_t token, int64_t column) {
@@ -63,9 +65,10 @@ __global__ void __launch_bounds__(kThreads) post_four_kernel(const __grid_consta
   });
 }
 
-// Any number of streams, read again from the cache for each result. With a comb, `out` may not be x.
+// Any number of streams, read again from the cache for each result. With a comb, `out` may not be
+// x.
 template <class T>
-__global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ PostJob job) {
+__global__ void __launch_bounds__(kThreads, 2) post_kernel(const __grid_constant__ PostJob job) {
   constexpr int kCount = kColumnsOf<T>;
   for_each_pack<kCount>(job.extent, [&](int64_t token, int64_t column) {
     const auto post = [&](int64_t j) { return get(job.post, token, j); };

@@ -1,5 +1,5 @@
-// The second half of a pre. The first blocks turn the sums of 32 tokens each into pre, post and comb.
-// Beside them, one block for each token does what is left of u: the mix, the norm, or both.
+// The second half of a pre. The first blocks turn the sums of 32 tokens each into pre, post and
+// comb. Beside them, one block for each token does what is left of u: the mix, the norm, or both.
 #pragma once
 
 #include "cuda/kernels/blend.h"
@@ -99,7 +99,7 @@ PLAIT_DEVICE void finish_row(const PreJob& job, int64_t token, FinishShared<kFix
 }
 
 template <class T, int kFixed>
-__global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ PreJob job) {
+__global__ void __launch_bounds__(kThreads, 3) finish_kernel(const __grid_constant__ PreJob job) {
   auto& memory = shared<FinishShared<kFixed>>();
   await_earlier_kernels();
   if (block_index() < gate_blocks(job)) {

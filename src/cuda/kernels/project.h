@@ -26,7 +26,8 @@ struct ProjectShare {
   int part, chunk, first_stream, first_row, team;
 };
 
-// A warp's columns of fn, as the tensor cores' left operand: eight rows' high parts above their low.
+// A warp's columns of fn, as the tensor cores' left operand: eight rows' high parts above their
+// low.
 class HeldWeights {
  public:
   PLAIT_DEVICE HeldWeights(const PreJob& job, const ProjectShare& share, const Seat& seat) {

@@ -1,8 +1,9 @@
 // The mix, done by the blocks that made the projection, so that the streams cross memory only once.
 //
-// A token's pre needs the sums of all its chunks, which a team of blocks on different multiprocessors
-// holds. Each block posts its sums in a mailbox, keeps its columns in shared memory, and goes on. Two
-// tiles later the others' sums have long arrived, and it mixes its own columns.
+// A token's pre needs the sums of all its chunks, which a team of blocks on different
+// multiprocessors holds. Each block posts its sums in a mailbox, keeps its columns in shared
+// memory, and goes on. Two tiles later the others' sums have long arrived, and it mixes its own
+// columns.
 //
 // A letter is one value and its step's number in eight bytes, so it needs no fence and no flag.
 #pragma once
@@ -54,7 +55,8 @@ class TeamMix {
     }
   }
 
-  // Starts reading the team's letters. `collect` waits for them, and a barrier later `mix` uses them.
+  // Starts reading the team's letters. `collect` waits for them, and a barrier later `mix` uses
+  // them.
   PLAIT_DEVICE void peek(int step) {
     for_each_letter([&](int k, int index) { letters_[k] = load_relaxed(slot(step) + index); });
   }

@@ -32,10 +32,14 @@ struct Walk {
   PLAIT_DEVICE Walk(int64_t tokens, int team, int teams)
       : first(team),
         stride(teams),
-        steps(static_cast<int>(core::divide_up(core::divide_up(tokens, kTileTokens) - team, teams))) {}
+        steps(
+            static_cast<int>(core::divide_up(core::divide_up(tokens, kTileTokens) - team, teams))) {
+  }
 
   [[nodiscard]] PLAIT_DEVICE int64_t tile(int step) const { return first + int64_t{step} * stride; }
-  [[nodiscard]] PLAIT_DEVICE int64_t first_token(int step) const { return tile(step) * kTileTokens; }
+  [[nodiscard]] PLAIT_DEVICE int64_t first_token(int step) const {
+    return tile(step) * kTileTokens;
+  }
 
   int first, stride, steps;
 };
@@ -55,8 +59,8 @@ PLAIT_DEVICE void prefetch_tile(const Rows& rows, const Extent& extent, int stre
   }
 }
 
-// Brings the post's weights for each tile into shared memory: one thread fetches each, a step before
-// it is shared and two before it is used, so that nobody waits for it.
+// Brings the post's weights for each tile into shared memory: one thread fetches each, a step
+// before it is shared and two before it is used, so that nobody waits for it.
 class PostWeightsFeed {
  public:
   struct Shared {

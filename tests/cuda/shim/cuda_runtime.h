@@ -1,5 +1,5 @@
-// Stands in for CUDA's header, so that a host compiler builds the real kernels and launchers. It has
-// only what they use. Device memory is host memory, and a launch runs before it returns.
+// Stands in for CUDA's header, so that a host compiler builds the real kernels and launchers. It
+// has only what they use. Device memory is host memory, and a launch runs before it returns.
 #pragma once
 
 #include <bit>
@@ -146,7 +146,8 @@ inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaSt
 }
 
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char* /*name*/, void** function,
-                                                    int /*version*/, int /*flags*/, void* /*result*/) {
+                                                    int /*version*/, int /*flags*/,
+                                                    void* /*result*/) {
   *function = reinterpret_cast<void*>(cuTensorMapEncodeTiled);
   return cudaSuccess;
 }

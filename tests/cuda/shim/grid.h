@@ -1,7 +1,7 @@
 // Runs a grid of GPU threads on one CPU thread, each as a fiber.
 //
-// A warp runs as far ahead as its barriers allow, and the order of the warps and of the blocks changes,
-// so that a missing barrier shows. Shared memory starts out as NaN.
+// A warp runs as far ahead as its barriers allow, and the order of the warps and of the blocks
+// changes, so that a missing barrier shows. Shared memory starts out as NaN.
 #pragma once
 
 #include <array>

@@ -1,5 +1,5 @@
-// The emulated GPU's runtime. It has few multiprocessors and a tiny cache, so that small problems take
-// the paths that large ones do on hardware. SHIM_ARCHITECTURE chooses 80 or 90.
+// The emulated GPU's runtime. It has few multiprocessors and a tiny cache, so that small problems
+// take the paths that large ones do on hardware. SHIM_ARCHITECTURE chooses 80 or 90.
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>

@@ -80,7 +80,9 @@ def test_offsets_past_2_to_the_31(axis):
     strides = [64, 64, 1]
     strides[axis] = 2**30
     size = 3 * 2**30 + 256
-    memory = x.new_empty(size) if x.is_cuda else torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=x.dtype)
+    memory = (
+        x.new_empty(size) if x.is_cuda else torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=x.dtype)
+    )
     far = memory.as_strided(x.shape, strides).copy_(x)
     expected = pt.mhc_post_pre(y, x, post, comb, *params)
     assert_same_bits(pt.mhc_post_pre(y, far, post, comb, *params, out=far), expected)

@@ -127,6 +127,8 @@ def test_gradients(lead, out_dtype, dtype):
     result = pt.matmul(*leaves, out_dtype=out_dtype)
     incoming = torch.randn_like(result)
     expected = torch.autograd.grad(wide[0] @ wide[1] + wide[2], wide, incoming.double())
-    for leaf, a, b in zip(leaves, torch.autograd.grad(result, leaves, incoming), expected, strict=True):
+    for leaf, a, b in zip(
+        leaves, torch.autograd.grad(result, leaves, incoming), expected, strict=True
+    ):
         assert a.dtype == leaf.dtype
         assert (a - b).norm() <= max(torch.finfo(a.dtype).eps, 1e-6) * b.norm()

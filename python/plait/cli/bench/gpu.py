@@ -67,7 +67,9 @@ class GpuHarness(Harness):
         step()
         return int(self.torch.cuda.max_memory_allocated() - before)
 
-    def time(self, contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+    def time(
+        self, contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS
+    ) -> dict[str, float]:
         graphs = {name: self._capture(function) for name, function in contenders.items()}
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(rounds):

@@ -160,7 +160,9 @@ class Harness:
             thread.submit(step).result()
         return resident("VmHWM") - before
 
-    def time(self, contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+    def time(
+        self, contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS
+    ) -> dict[str, float]:
         """Each one's median seconds a call. They take turns, so that noise falls on all alike."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for function in contenders.values():

@@ -99,7 +99,9 @@ def _contenders(
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
     shapes = options.shape or SHAPES
     for shape in shapes:
-        harness.require_memory(f"the shape {list(shape)}", 20 * math.prod(shape) + 40 * shape[3] ** 2)
+        harness.require_memory(
+            f"the shape {list(shape)}", 20 * math.prod(shape) + 40 * shape[3] ** 2
+        )
     cases = list(itertools.product(options.dtype or DTYPES, shapes))
     return [
         row

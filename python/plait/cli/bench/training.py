@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from plait.cli.bench.harness import Row, format_ratio, format_time

@@ -1,5 +1,5 @@
-// One block of a matmul. Some chunks of its columns of b are packed to stay in the second-level cache,
-// and a's rows pass through the first, a tile's worth at a time.
+// One block of a matmul. Some chunks of its columns of b are packed to stay in the second-level
+// cache, and a's rows pass through the first, a tile's worth at a time.
 #pragma once
 
 #include "cpu/kernels/matmul/row.h"
@@ -80,7 +80,9 @@ class BlockProduct {
   [[nodiscard]] Patch<T> b_patch(Range columns, Range chunks) const {
     return {job_.b, columns, k_of(chunks)};
   }
-  [[nodiscard]] Range band_at(int64_t row) const { return core::up_to(row, band_, block_.rows.end); }
+  [[nodiscard]] Range band_at(int64_t row) const {
+    return core::up_to(row, band_, block_.rows.end);
+  }
   [[nodiscard]] int64_t tiles_of(Range rows) const {
     return core::divide_up(length(rows), height_) * (is_three_ ? 1 : across_);
   }
@@ -101,9 +103,10 @@ class BlockProduct {
       pack_columns<Engine>(b_patch(block_.columns, {chunk, chunk + 1}), panels_of(chunk));
     }
     const Range later = core::up_to(chunks.end, group_, block_.chunks.end);
-    next_b_ = length(later) == 0 || is_b_in_place_ ? Upcoming()
-                                 : Upcoming(b_patch(block_.columns, later),
-                                            tiles_of(block_.rows) * length(chunks));
+    next_b_ =
+        length(later) == 0 || is_b_in_place_
+            ? Upcoming()
+            : Upcoming(b_patch(block_.columns, later), tiles_of(block_.rows) * length(chunks));
     for (Range band = band_at(block_.rows.begin); length(band) > 0; band = band_at(band.end)) {
       for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
         const int64_t tiles = tiles_of(band);
@@ -157,7 +160,7 @@ class BlockProduct {
   float* panels_;
   float* rows_;
   int64_t across_;  // panels
-  bool is_three_;  // vectors wide
+  bool is_three_;   // vectors wide
   int64_t height_;  // of a tile
   int64_t band_;    // rows that are packed at once
   int64_t group_;   // chunks of b that are packed at once
@@ -179,8 +182,8 @@ void multiply(const MatmulJob& job, const Block& block, const Sums& sums, float*
 }
 
 template <class T>
-inline constexpr MatmulKernels kMatmulOf = {BlockProduct<T>::kDepth, EngineOf<T>::kRows,
-                                            kMatmulScratch, EngineOf<T>::kHasRowKernel,
-                                            multiply<T>, add_chunks};
+inline constexpr MatmulKernels kMatmulOf = {
+    BlockProduct<T>::kDepth,    EngineOf<T>::kRows, kMatmulScratch,
+    EngineOf<T>::kHasRowKernel, multiply<T>,        add_chunks};
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -24,7 +24,8 @@ struct VectorEngine {
   static constexpr int kPerWord = kValuesPerWord;
   static constexpr int kStepWords = 4;
   static constexpr int kRows = kTileTokens * kTileRows / 2;
-  // Exactly three vectors of columns go in one lower tile. A tile of one would wait on its own sums.
+  // Exactly three vectors of columns go in one lower tile. A tile of one would wait on its own
+  // sums.
   static constexpr int kRowsOfThree = kRows * 2 / 3;
   static constexpr bool kHasRowKernel = true;
   static constexpr bool kTakesAnyRowStride = kRows <= 6;  // more would not find address registers

@@ -6,7 +6,8 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-// a's rows are a cache line further apart than they are long, so that they fall into different sets.
+// a's rows are a cache line further apart than they are long, so that they fall into different
+// sets.
 inline constexpr int64_t kRowWords = kChunkWords + 16;
 // A panel is a pair of vectors of b's columns for each word, and the same skew.
 inline constexpr int64_t kPanelWords = kChunkWords * kPairLanes + 16;
@@ -28,9 +29,9 @@ template <class Engine, class T>
     for (int64_t v = 0; v * kLanes < b.lines; ++v) {
       float* const to = place(v, 0);
       Across<T>(b.data + v * kLanes * b.stride, b.stride, b.lines - v * kLanes)
-          .template read_all<Engine::kPerWord>(b.depth, [=](int64_t word, Vec words) PLAIT_INLINE_LAMBDA {
-            store_one(to + word * kPairLanes, words);
-          });
+          .template read_all<Engine::kPerWord>(
+              b.depth, [=](int64_t word, Vec words)
+                           PLAIT_INLINE_LAMBDA { store_one(to + word * kPairLanes, words); });
     }
   } else {
     constexpr int kRun = 4;
@@ -49,7 +50,9 @@ template <class Engine, class T>
 template <class Engine, class T>
 [[gnu::noinline]] void pack_rows(const Patch<T>& a, float* rows) {
   using Element = std::conditional_t<Engine::kPerWord == 1, float, T>;
-  const auto row = [=](int64_t line) { return reinterpret_cast<Element*>(rows + line * kRowWords); };
+  const auto row = [=](int64_t line) {
+    return reinterpret_cast<Element*>(rows + line * kRowWords);
+  };
   if (a.is_along_k) {
     for (int64_t line = 0; line < a.lines; ++line) {
       if constexpr (Engine::kPerWord == 1) {

@@ -1,4 +1,5 @@
-// A matmul with one row. It uses each value of b once, so b goes straight from memory into the sums.
+// A matmul with one row. It uses each value of b once, so b goes straight from memory into the
+// sums.
 #pragma once
 
 #include "cpu/kernels/matmul/engines.h"
@@ -24,7 +25,8 @@ class RowProduct {
         pack_rows<Engine>(Patch<T>(job_.a, block_.rows, k_of(chunk)), row);
       }
       if (job_.b.is_along_k) {
-        for (int64_t line = 0; line < length(block_.columns); line += kLanes) run_across(line, chunks);
+        for (int64_t line = 0; line < length(block_.columns); line += kLanes)
+          run_across(line, chunks);
       } else {
         for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) run_along(chunk, first);
       }
@@ -54,8 +56,8 @@ class RowProduct {
       const Across<T> lines(b.data + done * kDepth, b.stride, b.lines);
       const float* const factors = factors_ + done * kRowWords;
       // What comes next: more of these lines, or else the start of the next vector's.
-      const int64_t ahead =
-          (done + kAtOnce) * kDepth < b.depth ? kAtOnce * kDepth : kLanes * b.stride - done * kDepth;
+      const int64_t ahead = (done + kAtOnce) * kDepth < b.depth ? kAtOnce * kDepth
+                                                                : kLanes * b.stride - done * kDepth;
       Vec sums[kAtOnce] = {};
       for (int64_t k = 0; k < kDepth; k += lines.kPiece) {
         for (int64_t next = core::round_up(kAtOnce * k, kLine); next < kAtOnce * (k + lines.kPiece);
@@ -78,10 +80,10 @@ class RowProduct {
       const float* const factors = factors_ + done * kRowWords;
       Vec sum = {};
       Across<T>(b.data + done * kDepth, b.stride, b.lines)
-          .template read_all<Engine::kPerWord>(length(k_of(chunks.begin + done)),
-                                               [&](int64_t j, Vec words) PLAIT_INLINE_LAMBDA {
-                                                 Engine::add_products(sum, splat(factors[j]), words);
-                                               });
+          .template read_all<Engine::kPerWord>(
+              length(k_of(chunks.begin + done)), [&](int64_t j, Vec words) PLAIT_INLINE_LAMBDA {
+                Engine::add_products(sum, splat(factors[j]), words);
+              });
       keep(chunks.begin + done, line, sum);
     }
   }
@@ -98,7 +100,8 @@ class RowProduct {
         [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
           Vec sum = sums[v];
           PLAIT_UNROLL
-          for (int j = 0; j < kRun; ++j) Engine::add_products(sum, splat(factors[first + j]), words[j]);
+          for (int j = 0; j < kRun; ++j)
+            Engine::add_products(sum, splat(factors[first + j]), words[j]);
           sums[v] = sum;
         });
     for (int64_t v = 0; v < vectors; ++v) keep(chunk, v * kLanes, sums[v]);

@@ -38,7 +38,8 @@ class Upcoming {
 
   PLAIT_INLINE void deal(Errands& errands) {
     int64_t count = errands.count;
-    for (const int64_t end = core::smaller(count + share_, Errands::kMost); count < end && runs_ > 0;) {
+    for (const int64_t end = core::smaller(count + share_, Errands::kMost);
+         count < end && runs_ > 0;) {
       const int64_t taken = core::smaller(end - count, run_lines_ - line_);
       for (int64_t k = 0; k < taken; ++k) errands.lines[count + k] = run_ + (line_ + k) * 64;
       count += taken;

@@ -1,7 +1,7 @@
 // Reads an operand of either layout as vectors of words, one line in each lane.
 //
-// A word is what one multiply-add takes from a line: an fp32 value, or for the bf16 instructions a pair
-// of values that follow each other in K.
+// A word is what one multiply-add takes from a line: an fp32 value, or for the bf16 instructions a
+// pair of values that follow each other in K.
 #pragma once
 
 #include "cpu/matmul_job.h"
@@ -29,7 +29,8 @@ struct Patch {
   bool is_along_k;
 };
 
-// Up to kLanes rows of memory, read across: row i goes to lane i, and the last fills any spare lanes.
+// Up to kLanes rows of memory, read across: row i goes to lane i, and the last fills any spare
+// lanes.
 template <class T>
 class Across {
  public:
@@ -60,8 +61,8 @@ class Across {
   template <int kPerWord, class Visit>
   PLAIT_INLINE void read_all(int64_t count, const Visit& visit) const {
     int64_t column = 0;
-    const auto numbered =
-        [&](int j, Vec words) PLAIT_INLINE_LAMBDA { visit(column / kPerWord + j, words); };
+    const auto numbered = [&](int j, Vec words)
+                              PLAIT_INLINE_LAMBDA { visit(column / kPerWord + j, words); };
     for (; column + kPiece <= count; column += kPiece) read<kPerWord>(column, numbered);
     if (column == count) return;
     T padded[kLanes][kPiece] = {};
@@ -80,8 +81,8 @@ class Across {
   const T* rows_[kLanes];
 };
 
-// Reads a patch whose lines are adjacent, kRun words of K at a time. For each vector of lines it calls
-// body(vector, first word, words). Zeros pad the last run and the last vector.
+// Reads a patch whose lines are adjacent, kRun words of K at a time. For each vector of lines it
+// calls body(vector, first word, words). Zeros pad the last run and the last vector.
 template <int kPerWord, int kRun, class T, class Body>
 PLAIT_INLINE void for_each_run(const Patch<T> patch, const Body& body) {
   for (int64_t k = 0; k < patch.depth; k += kRun * kPerWord) {
@@ -100,12 +101,14 @@ PLAIT_INLINE void for_each_run(const Patch<T> patch, const Body& body) {
     };
     const int64_t whole = k + kRun * kPerWord <= patch.depth ? patch.lines / kLanes : 0;
     for (int64_t v = 0; v < whole; ++v) {
-      run(v, [&](int j) PLAIT_INLINE_LAMBDA { return load(first + j * patch.stride + v * kLanes); });
+      run(v,
+          [&](int j) PLAIT_INLINE_LAMBDA { return load(first + j * patch.stride + v * kLanes); });
     }
     for (int64_t v = whole; v * kLanes < patch.lines; ++v) {
       const int64_t count = core::smaller(patch.lines - v * kLanes, kLanes);
       run(v, [&](int j) PLAIT_INLINE_LAMBDA {
-        return k + j < patch.depth ? load_first(first + j * patch.stride + v * kLanes, count) : Vec{};
+        return k + j < patch.depth ? load_first(first + j * patch.stride + v * kLanes, count)
+                                   : Vec{};
       });
     }
   }

@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (ahead < tokens.end && line < core::smaller(strip + kStripColumns, extent.width)) {
       prefetch_to_l2(job.x.at<T>(ahead, stream, line));
     }
-    const Split<4> factors[] = {split(now.factors[0]), split(now.factors[1]), split(now.factors[2])};
+    const Split<4> factors[] = {split(now.factors[0]), split(now.factors[1]),
+                                split(now.factors[2])};
     add_outer_products(factors, now.x, sums);
   }
 
@@ -108,7 +109,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (own_row >= job.terms.logits || own_column >= extent.width) continue;
     Floats<> values;
     PLAIT_UNROLL
-    for (int e = 0; e < kPack; ++e) values.at[e] = sums[k / 2][e][k % 2] + sums[k / 2][e][k % 2 + 2];
+    for (int e = 0; e < kPack; ++e)
+      values.at[e] = sums[k / 2][e][k % 2] + sums[k / 2][e][k % 2 + 2];
     const int64_t line = (slice * job.terms.logits + own_row) * extent.streams + stream;
     store(job.sums + line * extent.width + own_column, narrow<float>(values));
   }

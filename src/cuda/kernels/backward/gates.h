@@ -139,7 +139,8 @@ __global__ void sinkhorn_backward_kernel(const __grid_constant__ SinkhornGradJob
     float matrix[kEntries];
     get_all(job.forward.logits, token, n, n, logits);
     get_all(job.grad_comb, token, n, n, gradient);
-    sinkhorn_backward_in_place(logits, gradient, n, variant, matrix, own_tape(job.tape, n, variant));
+    sinkhorn_backward_in_place(logits, gradient, n, variant, matrix,
+                               own_tape(job.tape, n, variant));
     for (int k = 0; k < n * n; ++k) put(job.grad_logits, token, k / n, k % n, gradient[k]);
   });
 }

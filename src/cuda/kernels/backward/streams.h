@@ -43,9 +43,9 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// A warp's columns of fn, as the tensor cores' right operand: eight rows' high parts, then their low.
-// The left operand has the tokens' high factors above their low. The columns are so arranged that
-// four products leave each lane with its own pack.
+// A warp's columns of fn, as the tensor cores' right operand: eight rows' high parts, then their
+// low. The left operand has the tokens' high factors above their low. The columns are so arranged
+// that four products leave each lane with its own pack.
 class HeldColumns {
  public:
   PLAIT_DEVICE HeldColumns(const StreamsGradJob& job, const Seat& seat) {

@@ -1,5 +1,5 @@
-// The matmul for every GPU: asynchronous copies into a ring of shared tiles, and `mma`. fp32 takes the
-// same road with plain multiply-adds, as the tensor cores would drop half of its digits.
+// The matmul for every GPU: asynchronous copies into a ring of shared tiles, and `mma`. fp32 takes
+// the same road with plain multiply-adds, as the tensor cores would drop half of its digits.
 #pragma once
 
 #include "cuda/kernels/matmul/job.h"
@@ -20,7 +20,8 @@ struct GeneralShape {
 using LargeGeneralShape = GeneralShape<2, 8, 2, 64>;
 using SmallGeneralShape = GeneralShape<1, 1, 4, 256>;
 
-// One step of K of one operand, lying as it does in memory, with rows padded off each other's banks.
+// One step of K of one operand, lying as it does in memory, with rows padded off each other's
+// banks.
 template <class T, class Shape>
 class SharedTile {
  public:
@@ -82,7 +83,7 @@ class SharedTile {
     return is_along_k ? line * kLinePitch + k : k * kKPitch + line;
   }
 
-  alignas(16) T values_[std::max(Shape::kSide * kLinePitch, kStep * kKPitch)];
+  alignas(16) T values_[std::max(Shape::kSide * kLinePitch, kStep* kKPitch)];
 };
 
 template <class T, class Shape>
@@ -100,7 +101,8 @@ PLAIT_DEVICE void multiply_step(const MatmulJob& job, const SharedTile<T, Shape>
   for (int k = 0; k < SharedTile<T, Shape>::kStep; k += 16) {
     uint32_t left[Shape::kDown][4];
     PLAIT_UNROLL
-    for (int i = 0; i < Shape::kDown; ++i) a.load_fragment(job.a.is_along_k, row + 16 * i, k, left[i]);
+    for (int i = 0; i < Shape::kDown; ++i)
+      a.load_fragment(job.a.is_along_k, row + 16 * i, k, left[i]);
     PLAIT_UNROLL
     for (int j = 0; j < Shape::kAcross; j += 2) {
       uint32_t right[4];  // two operands

@@ -1,6 +1,6 @@
-// The 16-bit matmul for sm_90. One thread has the copy engine fill a ring of shared tiles, and groups of
-// four warps multiply them with `wgmma`. A block stays for all its tasks, so that the next one's copies
-// run while this one's results leave.
+// The 16-bit matmul for sm_90. One thread has the copy engine fill a ring of shared tiles, and
+// groups of four warps multiply them with `wgmma`. A block stays for all its tasks, so that the
+// next one's copies run while this one's results leave.
 #pragma once
 
 #include "cuda/kernels/matmul/job.h"
@@ -92,7 +92,8 @@ PLAIT_DEVICE void fill_ring(const HopperJob& hopper, HopperShared<Shape>& memory
   }
 }
 
-// Tells `wgmma` where sixteen of K lie, from `k` on: see "Matrix Descriptor Format" in the PTX manual.
+// Tells `wgmma` where sixteen of K lie, from `k` on: see "Matrix Descriptor Format" in the PTX
+// manual.
 template <bool kAlongK>
 PLAIT_DEVICE uint64_t describe_boxes(const void* boxes, int k) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
@@ -172,7 +173,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
     drain_ring<T, Shape, kAAlongK, kBAlongK>(job, memory);
   } else {
     if constexpr (Shape::kGroups > 1) shrink_registers<40>();
-    if (thread_index() == kMultiplyingWarps * kWarp) fill_ring<Shape, kAAlongK, kBAlongK>(job, memory);
+    if (thread_index() == kMultiplyingWarps * kWarp)
+      fill_ring<Shape, kAAlongK, kBAlongK>(job, memory);
   }
 #endif
 }

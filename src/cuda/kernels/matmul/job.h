@@ -9,7 +9,8 @@
 
 namespace plait::cuda {
 
-// a, or the transpose of b: [lines, K]. One axis is adjacent, and the other steps by 16 bytes or more.
+// a, or the transpose of b: [lines, K]. One axis is adjacent, and the other steps by 16 bytes or
+// more.
 struct Operand {
   const std::byte* data;
   int64_t lines;
@@ -36,7 +37,8 @@ struct MatmulJob {
   }
 };
 
-// One share of one tile. Tiles go down bands of a few, so that those that run at once share operands.
+// One share of one tile. Tiles go down bands of a few, so that those that run at once share
+// operands.
 template <int kRows, int kColumns>
 struct Task {
   PLAIT_DEVICE Task(const MatmulJob& job, int index) {
@@ -105,7 +107,8 @@ PLAIT_DEVICE void store_sums(const MatmulJob& job, int64_t top, int64_t left, in
       if (k / 2 / kAtOnce * kAtOnce != first) continue;
       const float* const pair = sums[k / 2] + k % 2 * 2;
       float* const line = exit[lane_index() / 4 + k % 2 * 8];
-      *reinterpret_cast<float2*>(line + k / 2 % kAtOnce * 8 + lane_index() % 4 * 2) = {pair[0], pair[1]};
+      *reinterpret_cast<float2*>(line + k / 2 % kAtOnce * 8 + lane_index() % 4 * 2) = {pair[0],
+                                                                                       pair[1]};
     }
     __syncwarp();
     store_packs(job, top, left + 8 * first, 8 * kAtOnce, chunk, exit);

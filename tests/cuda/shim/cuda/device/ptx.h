@@ -1,4 +1,5 @@
-// Takes the place of src/cuda/device/ptx.h: the same instructions, as the PTX ISA manual defines them.
+// Takes the place of src/cuda/device/ptx.h: the same instructions, as the PTX ISA manual defines
+// them.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -174,8 +175,9 @@ std::array<float, 16> described_line(uint64_t descriptor, int line) {
   const auto field = [&](int shift) { return static_cast<int>(descriptor >> shift & 0x3fff) * 16; };
   std::array<float, 16> values{};
   for (int k = 0; k < 16; ++k) {
-    const int offset = kTransposed ? line / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + line % 64 * 2
-                                   : line / 8 * field(32) + line % 8 * 128 + k * 2;
+    const int offset = kTransposed
+                           ? line / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + line % 64 * 2
+                           : line / 8 * field(32) + line % 8 * 128 + k * 2;
     values[k] = core::to_float(*reinterpret_cast<const T*>(swizzled(field(0) + offset)));
   }
   return values;
