@@ -46,7 +46,7 @@ lint:
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
-	@echo clang-tidy; printf '%s\n' $(filter %.c %.cpp,$(SOURCES)) | \
+	@echo clang-tidy; printf '%s\n' $(filter %.c %.cpp %.cu,$(SOURCES)) | \
 	    xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
 
 format:

@@ -20,6 +20,8 @@ add_library(
   cpu/staging.cpp
   cpu/weights.cpp
   ops/arguments.cpp
+  ops/collectives.cpp
+  ops/group.cpp
   ops/guard.cpp
   ops/machine.cpp
   ops/matmul.cpp
@@ -31,7 +33,21 @@ add_library(
   ops/variant.cpp)
 plait_configure(plait_objects)
 
-plait_shared_library(plait $<TARGET_OBJECTS:plait_core> $<TARGET_OBJECTS:plait_objects>)
+add_library(
+  plait_comm OBJECT
+  comm/channel.cpp
+  comm/collectives.cpp
+  comm/gather.cpp
+  comm/group.cpp
+  comm/host.cpp
+  comm/matrix.cpp
+  comm/reduce.cpp
+  comm/rendezvous.cpp
+  comm/waiter.cpp)
+plait_configure(plait_comm)
+
+plait_shared_library(plait $<TARGET_OBJECTS:plait_core> $<TARGET_OBJECTS:plait_comm>
+                     $<TARGET_OBJECTS:plait_objects>)
 add_library(plait::plait ALIAS plait)
 target_link_libraries(plait PRIVATE Threads::Threads)
 target_include_directories(plait INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

@@ -15,6 +15,7 @@
 #define PLAIT_MAX_ITERATIONS 1000
 #define PLAIT_MAX_THREADS 1024
 #define PLAIT_MAX_MATMUL_SIZE 0x7fff0000 /* of M, N and K */
+#define PLAIT_MAX_RANKS 1024
 
 #define PLAIT_API __attribute__((visibility("default")))
 
@@ -35,6 +36,10 @@ typedef PLAIT_ENUM(plait_status){
 
 /* The message of the calling thread's latest failure, valid until its next one. */
 PLAIT_API const char* plait_last_error(void);
+/* For adapters, such as plait/mpi.h: makes that message "operation: message", and returns `status`.
+ */
+PLAIT_API plait_status plait_set_error(plait_status status, const char* operation,
+                                       const char* message);
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
 
@@ -103,6 +108,14 @@ typedef struct plait_allocator {
   void* state;
 } plait_allocator;
 
+/* How a collective is cut up. 0 means automatic, and rank 0's plan is the one that counts. */
+typedef struct plait_plan {
+  size_t struct_size;
+  int64_t tile_rows;    /* in one exchange, over all ranks */
+  int64_t tile_columns; /* a tile shrinks to fit the exchange buffer */
+  int64_t lag;          /* how many later tiles a rank starts before it waits for one: 1 to 3 */
+} plait_plan;
+
 /* The last argument of every operator. NULL means the defaults. Nothing here changes a result.
  * A call runs where its tensors are. On a GPU it queues its kernels and returns without waiting. */
 typedef struct plait_context {
@@ -111,6 +124,7 @@ typedef struct plait_context {
   int64_t blocks; /* work blocks; 0, or more than there is work for, means automatic */
   void* stream;   /* a cudaStream_t of the tensors' device; NULL: its default stream */
   const plait_allocator* allocator; /* NULL: a stream-ordered pool of Plait's own */
+  const plait_plan* plan;           /* for the collectives; NULL: automatic */
 } plait_context;
 
 /* Sizes Plait's own pool. The default is PLAIT_NUM_THREADS, or else the cores that affinity and
@@ -219,6 +233,100 @@ PLAIT_API plait_status plait_sinkhorn(const plait_tensor* logits, const plait_va
 PLAIT_API plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b,
                                     const plait_tensor* bias, const plait_tensor* out,
                                     int64_t split_k, const plait_context* context);
+
+/* ---- Groups -----------------------------------------------------------------------------------
+ * Ranks that call collectives together, in the same order, from one thread at a time. Those on one
+ * host share memory, and an engine carries the rest. plait/mpi.h makes a group from a communicator.
+ *
+ * A call on which the ranks disagree fails on all of them with PLAIT_INVALID_VALUE. One that fails
+ * while it runs may have written part of its outputs, and the group refuses every later call. */
+
+typedef struct plait_group plait_group;
+
+/* Someone else's messages. Those from one rank to another arrive in order, into receives in the
+ * order in which they were posted, and each has its receive's size. No function may block. Each
+ * returns NULL, or why it failed. */
+typedef struct plait_engine {
+  size_t struct_size;
+  int32_t rank;
+  int32_t size;
+  void* state;
+  const char* (*send)(void* state, int32_t peer, const void* data, size_t bytes, void** request);
+  const char* (*receive)(void* state, int32_t peer, void* data, size_t bytes, void** request);
+  /* A request that is done is not tested again. */
+  const char* (*test)(void* state, void* request, int32_t* is_done);
+  /* May be NULL. Called when the group is freed or cannot be made, unless a request is unfinished.
+   */
+  void (*release)(void* state);
+} plait_engine;
+
+typedef PLAIT_ENUM(plait_link){
+    PLAIT_LINK_AUTO = 0,
+    PLAIT_LINK_ENGINE = 1, /* this rank shares no memory, as if it had a host of its own */
+} plait_link;
+
+#define PLAIT_DEFAULT_TIMEOUT 600.0
+
+typedef struct plait_group_options {
+  size_t struct_size;
+  double timeout; /* the seconds that any one wait may take; 0: the default */
+  plait_link link;
+  int32_t (*interrupted)(void* state); /* asked now and then in a wait, which anything but 0 ends */
+  void* state;
+} plait_group_options;
+
+/* Every rank calls one of these at once. `options` may be NULL. */
+PLAIT_API plait_status plait_group_from_engine(const plait_engine* engine,
+                                               const plait_group_options* options,
+                                               plait_group** group);
+/* For processes or threads of one user on one host. Give each job a name of its own. */
+PLAIT_API plait_status plait_group_from_name(const char* name, int32_t rank, int32_t size,
+                                             const plait_group_options* options,
+                                             plait_group** group);
+
+typedef struct plait_group_info {
+  size_t struct_size;
+  int32_t rank;
+  int32_t size;
+  int32_t hosts;
+  int32_t host_ranks; /* on this rank's host, itself included */
+} plait_group_info;
+
+PLAIT_API plait_status plait_group_get_info(const plait_group* group, plait_group_info* info);
+/* Fails if the group is broken, or if a rank of this host has died or failed. */
+PLAIT_API plait_status plait_group_check(plait_group* group);
+/* Waits for nobody. */
+PLAIT_API void plait_group_free(plait_group* group);
+
+/* ---- Collectives ------------------------------------------------------------------------------
+ * Shares are of the first axis, and the first (size % ranks) ranks get one more. Sums are made in
+ * fp32, in a fixed tree over the ranks, and rounded once. The fused forms take what plait_matmul
+ * does. */
+
+#define PLAIT_EQUAL_SHARES (-1) /* as `total_rows`: every rank has as many rows as this one */
+
+/* `out` may be x itself. */
+PLAIT_API plait_status plait_all_reduce(const plait_tensor* x, const plait_tensor* out,
+                                        plait_group* group, const plait_context* context);
+PLAIT_API plait_status plait_reduce_scatter(const plait_tensor* x, const plait_tensor* out,
+                                            plait_group* group, const plait_context* context);
+PLAIT_API plait_status plait_all_gather(const plait_tensor* x, int64_t total_rows,
+                                        const plait_tensor* out, plait_group* group,
+                                        const plait_context* context);
+/* The bias is added once, and every rank passes the same one. */
+PLAIT_API plait_status plait_matmul_all_reduce(const plait_tensor* a, const plait_tensor* b,
+                                               const plait_tensor* bias, const plait_tensor* out,
+                                               plait_group* group, const plait_context* context);
+PLAIT_API plait_status plait_matmul_reduce_scatter(const plait_tensor* a, const plait_tensor* b,
+                                                   const plait_tensor* bias,
+                                                   const plait_tensor* out, plait_group* group,
+                                                   const plait_context* context);
+/* `gathered`, unless it is NULL, gets all ranks' a. */
+PLAIT_API plait_status plait_all_gather_matmul(const plait_tensor* a, const plait_tensor* b,
+                                               const plait_tensor* bias, int64_t total_rows,
+                                               const plait_tensor* out,
+                                               const plait_tensor* gathered, plait_group* group,
+                                               const plait_context* context);
 
 /* ---- Gradients --------------------------------------------------------------------------------
  * Each call takes the gradients of an operator's results, then its inputs, then where to put the

@@ -112,6 +112,39 @@ class Prepared {
   std::shared_ptr<plait_prepared> handle_;
 };
 
+struct GroupOptions : plait_group_options {
+  GroupOptions() : plait_group_options{} { struct_size = sizeof(plait_group_options); }
+};
+
+class Group {
+ public:
+  // Takes over one that was made in C, such as by plait_group_from_mpi.
+  explicit Group(plait_group* group) : handle_(group, plait_group_free) {}
+
+  static Group from_engine(const plait_engine& engine, const GroupOptions& options = {}) {
+    plait_group* group = nullptr;
+    throw_on_error(plait_group_from_engine(&engine, &options, &group));
+    return Group(group);
+  }
+  static Group from_name(const char* name, int rank, int size, const GroupOptions& options = {}) {
+    plait_group* group = nullptr;
+    throw_on_error(plait_group_from_name(name, rank, size, &options, &group));
+    return Group(group);
+  }
+
+  [[nodiscard]] plait_group* get() const { return handle_.get(); }
+  [[nodiscard]] plait_group_info info() const {
+    plait_group_info info{};
+    info.struct_size = sizeof info;
+    throw_on_error(plait_group_get_info(get(), &info));
+    return info;
+  }
+  void check() const { throw_on_error(plait_group_check(get())); }
+
+ private:
+  std::unique_ptr<plait_group, void (*)(plait_group*)> handle_;
+};
+
 inline void set_num_threads(int threads) { throw_on_error(plait_set_num_threads(threads)); }
 
 inline int get_num_threads() {
@@ -202,6 +235,41 @@ inline void sinkhorn(const Tensor& logits, const Variant& variant, const Tensor&
 inline void matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const Tensor& out,
                    int64_t split_k = 0, const Context& context = {}) {
   throw_on_error(plait_matmul(&a, &b, detail::pointer(bias), &out, split_k, &context));
+}
+
+inline void all_reduce(const Tensor& x, const Tensor& out, const Group& group,
+                       const Context& context = {}) {
+  throw_on_error(plait_all_reduce(&x, &out, group.get(), &context));
+}
+
+inline void reduce_scatter(const Tensor& x, const Tensor& out, const Group& group,
+                           const Context& context = {}) {
+  throw_on_error(plait_reduce_scatter(&x, &out, group.get(), &context));
+}
+
+inline void all_gather(const Tensor& x, int64_t total_rows, const Tensor& out, const Group& group,
+                       const Context& context = {}) {
+  throw_on_error(plait_all_gather(&x, total_rows, &out, group.get(), &context));
+}
+
+inline void matmul_all_reduce(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
+                              const Tensor& out, const Group& group, const Context& context = {}) {
+  throw_on_error(
+      plait_matmul_all_reduce(&a, &b, detail::pointer(bias), &out, group.get(), &context));
+}
+
+inline void matmul_reduce_scatter(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
+                                  const Tensor& out, const Group& group,
+                                  const Context& context = {}) {
+  throw_on_error(
+      plait_matmul_reduce_scatter(&a, &b, detail::pointer(bias), &out, group.get(), &context));
+}
+
+inline void all_gather_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
+                              int64_t total_rows, const Tensor& out, const OptionalTensor& gathered,
+                              const Group& group, const Context& context = {}) {
+  throw_on_error(plait_all_gather_matmul(&a, &b, detail::pointer(bias), total_rows, &out,
+                                         detail::pointer(gathered), group.get(), &context));
 }
 
 inline void static_pre_backward(const Tensor& grad_out, const Tensor& x, const Tensor& h,

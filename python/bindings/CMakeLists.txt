@@ -3,9 +3,19 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS call.cpp frontend.cpp machine.cpp
-                    matmul.cpp mhc.cpp mhc_backward.cpp module.cpp
-                    numpy_frontend.cpp torch_frontend.cpp)
+nanobind_add_module(
+  _core NOMINSIZE NB_SUPPRESS_WARNINGS
+  call.cpp
+  collectives.cpp
+  frontend.cpp
+  groups.cpp
+  machine.cpp
+  matmul.cpp
+  mhc.cpp
+  mhc_backward.cpp
+  module.cpp
+  numpy_frontend.cpp
+  torch_frontend.cpp)
 plait_configure(_core)
 target_link_libraries(_core PRIVATE plait_check plait_devices plait::plait)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")

@@ -58,5 +58,7 @@ NB_MODULE(_core, module) {
   bind_mhc(frontend);
   bind_mhc_backward(frontend);
   bind_matmul(frontend);
+  bind_groups(module);
+  bind_collectives(frontend);
   bind_machine(module, frontend);
 }

@@ -5,6 +5,15 @@ NumPy arrays. `plait.torch` has the same functions for tensors.
 """
 
 from plait import _core
+from plait._collectives import (
+    all_gather,
+    all_gather_matmul,
+    all_reduce,
+    matmul_all_reduce,
+    matmul_reduce_scatter,
+    reduce_scatter,
+)
+from plait._group import Group, Plan
 from plait._matmul import matmul
 from plait._mhc import (
     mhc_head,
@@ -25,10 +34,17 @@ from plait._variant import Variant
 __version__ = _core.version()
 
 __all__ = [
+    "Group",
+    "Plan",
     "Prepared",
     "Variant",
+    "all_gather",
+    "all_gather_matmul",
+    "all_reduce",
     "get_num_threads",
     "matmul",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
     "mhc_head",
     "mhc_mix",
     "mhc_post",
@@ -36,6 +52,7 @@ __all__ = [
     "mhc_pre",
     "mhc_weights",
     "prepare",
+    "reduce_scatter",
     "set_num_threads",
     "sinkhorn",
     "static_post",

@@ -29,11 +29,11 @@ def split_of(split_k: int | None) -> int:
     return min(operator.index(split_k), 2**31)
 
 
-def _code_of(out_dtype: Any) -> int:
+def code_of(out_dtype: Any) -> int:
     try:
         return 0 if out_dtype is None else _CODES[np.dtype(out_dtype)]
     except (KeyError, TypeError):
-        message = f"matmul: out_dtype is {out_dtype!r}; expected a's dtype or float32"
+        message = f"out_dtype is {out_dtype!r}; expected a's dtype or float32"
         raise TypeError(message) from None
 
 
@@ -54,4 +54,4 @@ def matmul(
         out_dtype: a's type or float32. The default is `out`'s, or else a's.
         split_k: The most shares that K is cut into. It changes no bit of the result.
     """
-    return FRONTEND.matmul(a, unwrap(b), bias, _code_of(out_dtype), split_of(split_k), out)
+    return FRONTEND.matmul(a, unwrap(b), bias, code_of(out_dtype), split_of(split_k), out)

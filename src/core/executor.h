@@ -57,6 +57,7 @@ struct Context {
   int64_t blocks = 0;
   void* stream = nullptr;
   const plait_allocator* allocator = nullptr;
+  const plait_plan* plan = nullptr;
 };
 
 }  // namespace plait::core

@@ -101,6 +101,15 @@ struct OuterSumJob {
 // of the result's definition.
 inline constexpr int64_t kTokenChunk = 48;
 
+// Adjacent, aligned values from each rank. The result has their type, unless that is fp32.
+struct SumJob {
+  const std::byte* const* sources;
+  int ranks;
+  plait_dtype dtype;
+  std::byte* to;
+  plait_dtype to_dtype;
+};
+
 // One row of elements, at any stride and alignment.
 struct Strided {
   std::byte* data;

@@ -53,6 +53,9 @@ struct Kernels {
 
   MatmulKernels matmul[3];  // for fp32, fp16 and bf16
 
+  // `bias`, unless null, starts at the first of `values`.
+  void (*sum_ranks)(const SumJob& job, Range values, const float* bias);
+
   void (*copy_row)(Strided from, Strided to, int64_t count);
 
   // Probes of the machine's limits. Counts are multiples of 1024, and buffers are aligned.

@@ -24,8 +24,6 @@ inline MatmulPlan plan_matmul(const MatmulJob& job, int64_t rows, int64_t column
   // Handing work to a thread costs about as much as this many multiply-adds. Reading b costs as
   // much as a few rows do.
   constexpr double kWorkPerWorker = 1 << 18;
-  // More rows pack b less often, but their sums must stay in cache from chunk to chunk.
-  constexpr int64_t kMostBlockRows = 1056;
   const double work = static_cast<double>(rows + 6) * static_cast<double>(columns * job.depth);
   const auto workers =
       static_cast<int64_t>(std::clamp(work / kWorkPerWorker, 1.0, static_cast<double>(threads)));

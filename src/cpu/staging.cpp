@@ -38,13 +38,13 @@ Staging::Staging(const View& like, int token_axes, const core::Executor& executo
       tokens_(like.shape.first(token_axes).product()),
       executor_(executor) {}
 
-const float* Staging::shared_vector(const View& view) {
+const float* as_fp32(const View& view, core::Scratch& scratch, const core::Executor& executor) {
   if (!view) return nullptr;
   if (view.dtype == PLAIT_FP32 && view.is_aligned() && view.flat_stride(0, 1) == 1) {
     return reinterpret_cast<const float*>(view.data);
   }
-  float* const copy = scratch_.floats(view.count());
-  copy_array(view, core::dense_view(copy, PLAIT_FP32, view.shape), executor_);
+  float* const copy = scratch.floats(view.count());
+  copy_array(view, core::dense_view(copy, PLAIT_FP32, view.shape), executor);
   return copy;
 }
 

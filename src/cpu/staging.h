@@ -23,6 +23,10 @@ void copy_array(const core::View& from, const core::View& to, const core::Execut
 void store_totals(const std::vector<double>& totals, const core::View& to,
                   const core::Executor& executor);
 
+// A vector as adjacent fp32, copied into `scratch` if need be. Null if it is absent.
+const float* as_fp32(const core::View& view, core::Scratch& scratch,
+                     const core::Executor& executor);
+
 class Staging {
  public:
   // The first `token_axes` axes of `like`, and of every operand, are the tokens. One or two follow.
@@ -34,8 +38,8 @@ class Staging {
   void write(Rows& rows, const core::View& view) { add(rows, view, view.dtype, true); }
   void write_from_fp32(Rows& rows, const core::View& view) { add(rows, view, PLAIT_FP32, true); }
 
-  // A vector that all tokens share, as adjacent fp32. Null if it is absent.
-  const float* shared_vector(const core::View& view);
+  // A vector that all tokens share.
+  const float* shared_vector(const core::View& view) { return as_fp32(view, scratch_, executor_); }
 
   // Calls body(tokens) for each slab. The rows number a slab's tokens from zero. A slab has
   // `slab` tokens if that is given, and otherwise all that the buffers allow.

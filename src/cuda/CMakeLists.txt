@@ -32,6 +32,8 @@ list(JOIN CMAKE_CUDA_ARCHITECTURES " " names)
 foreach(target plait_cuda plait_devices)
   target_compile_definitions(${target} PRIVATE PLAIT_CUDA_ARCHITECTURES="${names}")
   target_link_libraries(${target} PRIVATE CUDA::cudart_static)
+  # The linter reads these sources as the emulator compiles them.
+  set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endforeach()
 target_sources(plait_devices PRIVATE ../devices/cuda_device.cpp)
 target_link_libraries(plait PRIVATE CUDA::cudart_static)

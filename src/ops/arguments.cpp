@@ -149,7 +149,8 @@ core::Context context_of(const plait_context* given) {
     require(allocator->allocate != nullptr, "allocator.allocate is missing");
     require(allocator->release != nullptr, "allocator.release is missing");
   }
-  return {executor_of(context.executor), context.blocks, context.stream, context.allocator};
+  return {executor_of(context.executor), context.blocks, context.stream, context.allocator,
+          context.plan};
 }
 
 }  // namespace plait::ops

@@ -17,3 +17,8 @@ plait_status plait::ops::report(plait_status status, const char* operation,
 }
 
 const char* plait_last_error() { return last_error.data(); }
+
+plait_status plait_set_error(plait_status status, const char* operation, const char* message) {
+  return plait::ops::report(status, operation != nullptr ? operation : "",
+                            message != nullptr ? message : "");
+}

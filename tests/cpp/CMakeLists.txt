@@ -27,9 +27,43 @@ endif()
 plait_test_program(c_interface c_interface.c plait::plait)
 plait_test_program(ascend_runtime ascend_runtime.cpp plait::acl)
 plait_test_program(core core.cpp plait_core Threads::Threads)
-foreach(name c_interface ascend_runtime core)
+plait_test_program(collectives collectives.cpp plait::plait Threads::Threads)
+foreach(name c_interface ascend_runtime core collectives)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
 plait_test_program(example_in_c ${PROJECT_SOURCE_DIR}/examples/sublayer.c plait::plait)
 add_test(NAME example_in_c COMMAND example_in_c)
+
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+# All of the library but one part's objects, for tests that build that part in another way.
+function(plait_add_all_but target left_out)
+  get_target_property(levels plait PLAIT_LEVELS)
+  set(parts core objects comm cuda ${levels})
+  list(REMOVE_ITEM parts ${left_out})
+  foreach(part ${parts})
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:plait_${part}>)
+  endforeach()
+endfunction()
+
+# The protocol under ThreadSanitizer. The kernels are not
+# instrumented, but their copies are calls that it sees.
+get_target_property(sources plait_comm SOURCES)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+plait_test_program(collectives_tsan "collectives.cpp;${sources};${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp" Threads::Threads)
+plait_add_all_but(collectives_tsan "comm;cuda")
+target_compile_options(collectives_tsan PRIVATE -fsanitize=thread -O1 -g1)
+target_link_options(collectives_tsan PRIVATE -fsanitize=thread)
+set_target_properties(collectives_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+# Older sanitizers cannot cope with the address randomisation of newer kernels.
+add_test(NAME collectives_tsan COMMAND setarch -R $<TARGET_FILE:collectives_tsan>)
+set_tests_properties(collectives_tsan PROPERTIES ENVIRONMENT PLAIT_NUM_THREADS=1)
+
+find_package(MPI COMPONENTS C)
+if(MPI_FOUND)
+  plait_test_program(example_with_mpi ${PROJECT_SOURCE_DIR}/examples/all_reduce_mpi.c plait::plait
+                     MPI::MPI_C)
+endif()

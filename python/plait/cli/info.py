@@ -9,9 +9,6 @@ import plait
 from plait import _core
 from plait.cli.output import add_json_flag, print_json
 
-# The others are compiled, and their sources run on an emulator.
-_RUN_ON_HARDWARE = {"sm_90"}
-
 
 def add_device_flag(parser: argparse.ArgumentParser, meaning: str = "where to run") -> None:
     parser.add_argument(
@@ -60,9 +57,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"kernels   {machine['isa']} (this CPU can run: {', '.join(machine['levels'])})")
     print(f"threads   {machine['threads']}")
     if built := machine["cuda_architectures"]:
-        untried = ", ".join(name for name in built if name not in _RUN_ON_HARDWARE)
-        caveat = f" ({untried}: not yet run on such a GPU)" if untried else ""
-        print(f"CUDA      built for {', '.join(built)}{caveat}")
+        print(f"CUDA      built for {', '.join(built)}; these kernels have not yet run on a GPU")
     for index, gpu in enumerate(machine["gpus"]):
         print(
             f"cuda:{index:<4} {gpu['model']}, {gpu['architecture']}, "

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,36 +18,66 @@ from plait.torch._operator import Operator
 from plait.torch._prepare import unwrap
 
 # By plait_dtype's numbers.
-_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
+DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 
 
 def _describe(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: int, split_k: int) -> Results:
-    return (a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=_DTYPES[out_dtype]),)
+    return (a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=DTYPES[out_dtype]),)
+
+
+def code_of(out_dtype: torch.dtype | None) -> int:
+    if out_dtype not in DTYPES:
+        raise TypeError(f"out_dtype is {out_dtype!r}; expected a's dtype or torch.float32")
+    return DTYPES.index(out_dtype)
+
+
+class Factors:
+    """What a product's backward pass has: `a` if b wants a gradient, and `b` if a does.
+
+    The gradients are products too, with the same promises. An fp32 result's gradient is not rounded
+    before it is multiplied: in fp16 it could overflow.
+    """
+
+    @staticmethod
+    def keep(ctx: Any, inputs: Sequence[Any]) -> None:
+        a, b, bias = inputs[:3]
+        ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
+        ctx.a_shape, ctx.dtype = a.shape, a.dtype
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+
+    def __init__(self, ctx: Any) -> None:
+        self.a, self.b = ctx.saved_tensors
+        self.a_shape, self.dtype, self._bias_dtype = ctx.a_shape, ctx.dtype, ctx.bias_dtype
+
+    def gradients(self, gradient: Tensor) -> Results:
+        grad_a = None
+        if self.b is not None:
+            grad_a = matmul(gradient, self.b.T.to(gradient.dtype)).to(self.dtype)
+        return grad_a, self.grad_b(self.a, gradient), self.grad_bias(gradient)
+
+    def grad_b(self, a: Tensor | None, gradient: Tensor) -> Tensor | None:
+        if a is None:
+            return None
+        return matmul(_rows(a).T.to(gradient.dtype), _rows(gradient)).to(self.dtype)
+
+    def grad_bias(self, gradient: Tensor) -> Tensor | None:
+        if self._bias_dtype is None:
+            return None
+        rows = _rows(gradient)
+        total = matmul(rows.new_ones(rows.shape[0]), rows, out_dtype=torch.float32)
+        return total.to(self._bias_dtype)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 class _Gradient:
-    """The gradients are products too, with the same promises and with gradients of their own."""
-
     def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        a, b, bias = inputs[:3]
-        ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
-        ctx.dtype, ctx.bias_dtype = a.dtype, None if bias is None else bias.dtype
+        Factors.keep(ctx, inputs)
 
     def run(self, ctx: Any, gradient: Tensor) -> Results:
-        a, b = ctx.saved_tensors
-        wants_a, wants_b, wants_bias = ctx.needs_input_grad[:3]
-        rows = gradient.shape[:-1].numel()
-        flat = gradient.reshape(rows, gradient.shape[-1])
-        grad_a = grad_b = grad_bias = None
-        # An fp32 result's gradient is not rounded first: in fp16 it could overflow.
-        if wants_a:
-            grad_a = matmul(gradient, b.T.to(gradient.dtype)).to(ctx.dtype)
-        if wants_b:
-            grad_b = matmul(a.reshape(rows, a.shape[-1]).T.to(gradient.dtype), flat).to(ctx.dtype)
-        if wants_bias:
-            grad_bias = matmul(flat.new_ones(rows), flat, out_dtype=torch.float32)
-            grad_bias = grad_bias.to(ctx.bias_dtype)
-        return grad_a, grad_b, grad_bias, None, None
+        return *Factors(ctx).gradients(gradient), None, None
 
 
 MATMUL = Operator(
@@ -69,6 +100,4 @@ def matmul(
     out: Tensor | None = None,
 ) -> Tensor:
     """`plait.matmul` on tensors."""
-    if out_dtype not in _DTYPES:
-        raise TypeError(f"matmul: out_dtype is {out_dtype!r}; expected a's dtype or torch.float32")
-    return MATMUL(a, unwrap(b), bias, _DTYPES.index(out_dtype), split_of(split_k), out)
+    return MATMUL(a, unwrap(b), bias, code_of(out_dtype), split_of(split_k), out)

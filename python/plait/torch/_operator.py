@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch._library.effects import EffectType
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
@@ -38,6 +39,7 @@ class Operator:
         saves: Inside torch it has one more result, for the backward pass.
         keeps_first: The backward pass needs its first result too.
         gradient: Its autograd formula, if it has no backward kernel.
+        is_ordered: The compiler may neither move it past another such, nor drop it.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Operator:
         saves: bool = False,
         keeps_first: bool = False,
         gradient: Gradient | None = None,
+        is_ordered: bool = False,
     ) -> None:
         self.name = name
         self._kernel = getattr(FRONTEND, name)
@@ -74,6 +77,8 @@ class Operator:
                 self._kernel,
                 lambda *arguments: describe(*arguments[:-1])[:results],
             )
+        if is_ordered:
+            LIBRARY._register_effectful_op(f"plait::{name}", EffectType.ORDERED)
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes the kernel's arguments, `out` last if it has one."""
@@ -95,7 +100,7 @@ class Operator:
         rest = self._out_op(*arguments, out)
         if not torch.compiler.is_compiling():
             _C._increment_version((out,))
-        return out if rest is None else (out, *rest)
+        return out if rest is None else (out, *((rest,) if isinstance(rest, Tensor) else rest))
 
     def _check(self, arguments: Sequence[Any], out: Tensor | None) -> None:
         """Raises for what torch would report obscurely, or let through."""

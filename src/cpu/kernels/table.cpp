@@ -12,6 +12,7 @@
 #include "cpu/kernels/probe.h"
 #include "cpu/kernels/project.h"
 #include "cpu/kernels/sinkhorn.h"
+#include "cpu/kernels/sum_ranks.h"
 
 namespace plait::cpu::PLAIT_ISA {
 namespace {
@@ -44,6 +45,7 @@ const Kernels kKernels = {
     .panel_floats = panel_floats,
     .outer_sum = outer_sum,
     .matmul = {kMatmulOf<float>, kMatmulOf<core::Half>, kMatmulOf<core::BFloat16>},
+    .sum_ranks = sum_ranks,
     .copy_row = copy_row,
     .probe_read = probe_read,
     .probe_copy = probe_copy,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from plait.cli.array_files import DTYPES
-from plait.cli.bench import matmul, mhc, static
+from plait.cli.bench import comm, matmul, mhc, static
 from plait.cli.bench.gpu import GpuHarness
 from plait.cli.bench.harness import Harness, positive
 from plait.cli.info import add_device_flag, describe_machine
@@ -15,7 +15,9 @@ _SUITES = {"mhc": mhc, "static": static, "matmul": matmul}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", nargs="?", choices=_SUITES, help="default: all of them")
+    parser.add_argument(
+        "suite", nargs="?", choices=[*_SUITES, "comm"], help="default: all but comm"
+    )
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, help="default: the suite's own")
     parser.add_argument("--threads", type=positive(int, 1024), help="default: all usable cores")
     parser.add_argument(
@@ -24,11 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-torch", action="store_true", help="time plait on NumPy, alone")
     add_device_flag(parser)
     add_json_flag(parser)
-    for name, suite in _SUITES.items():
+    for name, suite in {**_SUITES, "comm": comm}.items():
         suite.add_arguments(parser.add_argument_group(name))
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.suite == "comm":
+        return comm.run(options)
     kind = GpuHarness if options.device == "cuda" else Harness
     harness = kind(options.threads, options.seconds, with_torch=not options.no_torch)
     report = {

@@ -67,12 +67,10 @@ class GpuHarness(Harness):
         step()
         return int(self.torch.cuda.max_memory_allocated() - before)
 
-    def time(
-        self, contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS
-    ) -> dict[str, float]:
+    def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         graphs = {name: self._capture(function) for name, function in contenders.items()}
         samples: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             for name, (graph, calls) in graphs.items():
                 spent = 0.0
                 while spent < self._seconds / ROUNDS:

@@ -121,11 +121,14 @@ class Harness:
     def torch_dtype(self, dtype: str) -> Any:
         return getattr(self.torch, np.dtype(DTYPES[dtype]).name)
 
-    def normal(self, shape: Sequence[int], dtype: str = "fp32", deviation: float = 1) -> Any:
-        values = self._random.standard_normal(shape, dtype=np.float32) * np.float32(deviation)
+    def array(self, values: NDArray[Any], dtype: str = "fp32") -> Any:
         if self.torch is None:
             return values.astype(DTYPES[dtype])
         return self.torch.from_numpy(values).to(self.torch_dtype(dtype), copy=True)
+
+    def normal(self, shape: Sequence[int], dtype: str = "fp32", deviation: float = 1) -> Any:
+        values = self._random.standard_normal(shape, dtype=np.float32)
+        return self.array(values * np.float32(deviation), dtype)
 
     def float64(self, array: Any) -> NDArray[np.float64]:
         return np.asarray(array.detach().double() if self.torch else array, dtype=np.float64)
@@ -160,14 +163,12 @@ class Harness:
             thread.submit(step).result()
         return resident("VmHWM") - before
 
-    def time(
-        self, contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS
-    ) -> dict[str, float]:
+    def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         """Each one's median seconds a call. They take turns, so that noise falls on all alike."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for function in contenders.values():
             function()  # compiles, and touches fresh memory
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             for name, function in contenders.items():
                 deadline = time.perf_counter() + self._seconds / ROUNDS
                 end = -math.inf

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import statistics
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ SHAPES = {
 }
 LAYOUTS = ("[K,N]", "[N,K]")
 # On some CPUs torch's 16-bit matmul is a plain loop, which takes minutes for a large shape.
-_PEER_PATIENCE_SECONDS = 5.0
+PEER_PATIENCE_SECONDS = 5.0
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
@@ -40,17 +41,16 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
         action="append",
         type=positive(int, 1 << 30),
         metavar=("M", "N", "K"),
-        help="may be repeated",
+        help="may be repeated; also for comm",
     )
 
 
-def _is_peer_too_slow(harness: Harness, a: Any, b: Any) -> bool:
-    """Judged by its first few rows."""
-    rows = 16
-    if harness.device != "cpu" or len(a) <= rows:
-        return False
-    seconds = harness.time({"part": lambda: a[:rows] @ b}, rounds=1)["part"]
-    return seconds * len(a) / rows > _PEER_PATIENCE_SECONDS
+def peer_seconds(harness: Harness, a: Any, b: Any) -> float:
+    """A guess at torch.matmul's time on a CPU, from its first few rows."""
+    rows = min(len(a), 16)
+    if harness.device != "cpu" or rows == len(a):
+        return 0
+    return min(timeit.repeat(lambda: a[:rows] @ b, number=1, repeat=2)) * len(a) / rows
 
 
 def _measure(harness: Harness, kind: str, shape: Sequence[int], dtype: str, layout: str) -> Row:
@@ -62,7 +62,7 @@ def _measure(harness: Harness, kind: str, shape: Sequence[int], dtype: str, layo
         "plait": lambda: matmul(a, b),
         "prepared": lambda: matmul(a, prepared),
     }
-    if harness.torch and not _is_peer_too_slow(harness, a, b):
+    if harness.torch and peer_seconds(harness, a, b) <= PEER_PATIENCE_SECONDS:
         contenders["torch"] = lambda: harness.torch.matmul(a, b)
     harness.refresh_limits(2 * (a.nbytes + b.nbytes))
     times = harness.time(contenders)
@@ -119,4 +119,4 @@ def show(rows: list[Row]) -> None:
         if gains := [row["torch_seconds"] / row["seconds"] for row in some if row["torch_seconds"]]:
             mean = statistics.geometric_mean(gains)
             print(f"{dtype}, {kind}: geometric mean {mean:.2f}x, least {min(gains):.2f}x")
-    print(f"torch is left out where a call of it would take over {_PEER_PATIENCE_SECONDS:.0f} s.")
+    print(f"torch is left out where a call of it would take over {PEER_PATIENCE_SECONDS:.0f} s.")

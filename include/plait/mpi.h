@@ -1,0 +1,83 @@
+/* A Plait group from an MPI communicator. It is all in this header, so that libplait needs no MPI
+ * and works with any. MPI is called only from the threads that call Plait. */
+#ifndef PLAIT_MPI_H
+#define PLAIT_MPI_H
+
+#include <mpi.h>
+#include <stdlib.h>
+
+#include "plait/plait.h"
+
+typedef struct plait_mpi_state {
+  MPI_Comm comm;
+  char message[MPI_MAX_ERROR_STRING];
+} plait_mpi_state;
+
+static inline const char* plait_mpi_failure(void* state, int code) {
+  char* const message = ((plait_mpi_state*)state)->message;
+  int length = 0;
+  if (code == MPI_SUCCESS) return NULL;
+  return MPI_Error_string(code, message, &length) == MPI_SUCCESS ? message : "an unknown MPI error";
+}
+
+/* Plait's messages are bytes, and far too short to overflow MPI's counts. */
+static inline const char* plait_mpi_send(void* state, int32_t peer, const void* data, size_t bytes,
+                                         void** request) {
+  if ((*request = malloc(sizeof(MPI_Request))) == NULL) return "out of memory";
+  return plait_mpi_failure(
+      state, MPI_Isend(data, (int)bytes, MPI_BYTE, peer, 0, ((plait_mpi_state*)state)->comm,
+                       (MPI_Request*)*request));
+}
+
+static inline const char* plait_mpi_receive(void* state, int32_t peer, void* data, size_t bytes,
+                                            void** request) {
+  if ((*request = malloc(sizeof(MPI_Request))) == NULL) return "out of memory";
+  return plait_mpi_failure(
+      state, MPI_Irecv(data, (int)bytes, MPI_BYTE, peer, 0, ((plait_mpi_state*)state)->comm,
+                       (MPI_Request*)*request));
+}
+
+static inline const char* plait_mpi_test(void* state, void* request, int32_t* is_done) {
+  int flag = 0;
+  const int code = MPI_Test((MPI_Request*)request, &flag, MPI_STATUS_IGNORE);
+  *is_done = flag;
+  if (code == MPI_SUCCESS && flag) free(request);
+  return plait_mpi_failure(state, code);
+}
+
+static inline void plait_mpi_release(void* state) {
+  int is_finalized = 0;
+  MPI_Finalized(&is_finalized);
+  if (!is_finalized) MPI_Comm_free(&((plait_mpi_state*)state)->comm);
+  free(state);
+}
+
+/* Every rank of `comm` calls this. The group has a duplicate of it, so it meets no message of
+ * yours. */
+static inline plait_status plait_group_from_mpi(MPI_Comm comm, const plait_group_options* options,
+                                                plait_group** group) {
+  plait_engine engine = {
+      sizeof engine,    0, 0, NULL, plait_mpi_send, plait_mpi_receive, plait_mpi_test,
+      plait_mpi_release};
+  int is_inter = 1;
+  int rank = 0;
+  int size = 0;
+  if (comm == MPI_COMM_NULL || MPI_Comm_test_inter(comm, &is_inter) != MPI_SUCCESS || is_inter) {
+    return plait_set_error(PLAIT_INVALID_VALUE, "group_from_mpi",
+                           "comm is null or an intercommunicator");
+  }
+  plait_mpi_state* const state = (plait_mpi_state*)malloc(sizeof(plait_mpi_state));
+  if (state == NULL || MPI_Comm_dup(comm, &state->comm) != MPI_SUCCESS) {
+    free(state);
+    return plait_set_error(PLAIT_RUNTIME_ERROR, "group_from_mpi", "comm could not be duplicated");
+  }
+  MPI_Comm_set_errhandler(state->comm, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(comm, &rank);
+  MPI_Comm_size(comm, &size);
+  engine.rank = rank;
+  engine.size = size;
+  engine.state = state;
+  return plait_group_from_engine(&engine, options, group);
+}
+
+#endif

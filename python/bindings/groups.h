@@ -1,0 +1,16 @@
+// Python knows a group by a number, which torch's schemas and compiler can carry.
+#pragma once
+
+#include <memory>
+
+#include "frontend.h"
+
+namespace plait::python {
+
+// Throws if the group is closed. A call holds on to it, should another thread close it meanwhile.
+std::shared_ptr<Group> group_of(int64_t number);
+
+// After a wait has failed: raises what a signal handler raised during it, if one did.
+void raise_interruption();
+
+}  // namespace plait::python

@@ -1,0 +1,142 @@
+"""Groups of ranks."""
+
+from __future__ import annotations
+
+import numbers
+import weakref
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from plait import _core
+from plait._engines import MpiEngine, TorchEngine
+
+Link = Literal["auto", "engine"]
+
+# By their numbers, for torch's compiler, which sees nothing else of them.
+OPEN_GROUPS: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
+
+
+class Plan(NamedTuple):
+    """How a collective is cut up. It changes no bit, 0 is automatic, and rank 0's counts.
+
+    Attributes:
+        tile_rows: The rows in one exchange, over all ranks.
+        tile_columns: Its columns. A tile shrinks to fit the exchange buffer.
+        lag: How many later tiles a rank starts before it waits for one: 1 to 3.
+    """
+
+    tile_rows: int = 0
+    tile_columns: int = 0
+    lag: int = 0
+
+
+def whole_number(name: str, value: Any, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; expected a whole number")
+    if not 0 <= int(value) <= most:
+        raise ValueError(f"{name} is {value}; expected 0 to {most}")
+    return int(value)
+
+
+def _seconds(timeout: float) -> float:
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout is {timeout!r}; expected a number of seconds")
+    if not timeout > 0:
+        raise ValueError(f"timeout is {timeout}; expected more than 0 seconds")
+    return float(timeout)
+
+
+def _is_forced(link: Link) -> bool:
+    if link not in ("auto", "engine"):
+        raise ValueError(f"link is {link!r}; expected 'auto' or 'engine'")
+    return link == "engine"
+
+
+class Group:
+    """Ranks that call collectives together, in the same order. All of them make it at once.
+
+    Ranks on one host share memory, and the engine carries the rest; `link="engine"` makes it carry
+    everything. A wait ends after `timeout` seconds, and then the group refuses further calls.
+
+    Attributes:
+        rank: This one's number.
+        size: How many there are.
+        hosts: How many hosts they are on.
+        host_ranks: How many share this one's memory, itself included.
+    """
+
+    rank: int
+    size: int
+    hosts: int
+    host_ranks: int
+    _number: int
+    _finalizer: Any
+
+    def __init__(self) -> None:
+        raise TypeError("use Group.from_mpi, Group.from_torch or Group.from_name")
+
+    @classmethod
+    def from_mpi(
+        cls, comm: Any, timeout: float = _core.DEFAULT_TIMEOUT, *, link: Link = "auto"
+    ) -> Group:
+        """From an mpi4py communicator."""
+        settings = _seconds(timeout), _is_forced(link)
+        return cls._adopt(_core.group_from_engine(MpiEngine(comm, timeout), *settings))
+
+    @classmethod
+    def from_torch(
+        cls,
+        process_group: Any = None,
+        timeout: float = _core.DEFAULT_TIMEOUT,
+        *,
+        link: Link = "auto",
+    ) -> Group:
+        """From a process group that has Gloo, by default the whole job."""
+        settings = _seconds(timeout), _is_forced(link)
+        return cls._adopt(_core.group_from_engine(TorchEngine(process_group), *settings))
+
+    @classmethod
+    def from_name(
+        cls, name: str, rank: int, size: int, timeout: float = _core.DEFAULT_TIMEOUT
+    ) -> Group:
+        """For ranks on one host, with no engine. Give each job a name of its own."""
+        if not isinstance(name, str) or "\0" in name:
+            raise TypeError(f"name is {name!r}; expected text")
+        place = whole_number("rank", rank), whole_number("size", size)
+        return cls._adopt(_core.group_from_name(name, *place, _seconds(timeout)))
+
+    @classmethod
+    def _adopt(cls, made: tuple[int, int, int, int, int]) -> Group:
+        group = object.__new__(cls)
+        group._number, group.rank, group.size, group.hosts, group.host_ranks = made
+        group._finalizer = weakref.finalize(group, _core.close_group, group._number)
+        OPEN_GROUPS[group._number] = group
+        return group
+
+    def share(self, total: int, rank: int | None = None) -> slice:
+        """A rank's part of `total` rows, by default this one's. The first few get one more."""
+        each, extra = divmod(total, self.size)
+        rank = self.rank if rank is None else whole_number("rank", rank, self.size - 1)
+        return slice(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+    def check(self) -> None:
+        """Raises if the group is broken, or if a rank of this host has died or failed."""
+        _core.check_group(self._number)
+
+    def close(self) -> None:
+        """Leaves the group. It waits for nobody."""
+        self._finalizer()
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return self  # a copy of a model stays in the same job
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Group cannot be pickled; save the model's state_dict")
+
+    def __repr__(self) -> str:
+        return f"Group(rank={self.rank}, size={self.size}, hosts={self.hosts})"

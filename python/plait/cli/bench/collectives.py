@@ -1,0 +1,100 @@
+"""`plait bench comm`, the plain collectives: nccl-tests' sizes and columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from plait.cli.array_files import DTYPES
+from plait.cli.bench.harness import Row, format_ratio
+from plait.cli.bench.ranks import RankHarness
+from plait.cli.output import print_table
+
+OPERATORS = ("all_reduce", "reduce_scatter", "all_gather")
+
+
+def _peers(
+    harness: RankHarness, operator: str, x: Any, out: Any
+) -> dict[str, Callable[[], object]]:
+    """The all-reduces work in place, which is their fastest way, on zeros, which stay finite."""
+    peers: dict[str, Callable[[], object]] = {}
+    if gloo := harness.gloo:
+        source, target = x.new_zeros(x.shape), out.clone()
+        peers["gloo"] = {
+            "all_reduce": lambda: gloo.all_reduce(source),
+            "reduce_scatter": lambda: gloo.reduce_scatter_tensor(target, source),
+            "all_gather": lambda: gloo.all_gather_into_tensor(target, source),
+        }[operator]
+    if (mpi := harness.mpi) and min(x.nbytes, out.nbytes) % 4 == 0:  # it has no 16-bit floats
+        sent, received = (np.zeros(array.nbytes // 4, np.float32) for array in (x, out))
+        comm = mpi.COMM_WORLD
+        peers["mpi"] = {
+            "all_reduce": lambda: comm.Allreduce(mpi.IN_PLACE, received),
+            "reduce_scatter": lambda: comm.Reduce_scatter_block(sent, received),
+            "all_gather": lambda: comm.Allgather(sent, received),
+        }[operator]
+    return peers
+
+
+def measure(harness: RankHarness, operator: str, size: int, dtype: str) -> Row:
+    """`size` is the bytes of the larger of a rank's input and result, as in nccl-tests."""
+    group, item = harness.group, np.dtype(DTYPES[dtype]).itemsize
+    parts = 1 if operator == "all_reduce" else group.size
+    count = max(size // item // parts, 1)
+
+    def pattern(rank: int) -> Any:  # whole numbers, whose sums are exact
+        return (np.arange(count * (1 if operator == "all_gather" else parts)) + rank) % 7 - 3.0
+
+    everyone = [pattern(rank) for rank in range(group.size)]
+    expected = np.concatenate(everyone) if operator == "all_gather" else np.sum(everyone, axis=0)
+    if operator == "reduce_scatter":
+        expected = expected[group.share(len(expected))]
+    x, function = harness.array(everyone[group.rank], dtype), getattr(harness.plait, operator)
+    out = harness.array(expected + 1, dtype)
+    times = harness.time(
+        {"plait": lambda: function(x, group, out=out), **_peers(harness, operator, x, out)}
+    )
+    rate = count * parts * item / times["plait"]
+    return {
+        "operator": operator,
+        "dtype": dtype,
+        "bytes": count * parts * item,
+        "count": count,
+        "seconds": times["plait"],
+        "algbw": rate,
+        "busbw": rate * (group.size - 1) / group.size * (2 if operator == "all_reduce" else 1),
+        "wrong": int(harness.gather(np.count_nonzero(harness.float64(out) != expected)).sum()),
+        "gloo_seconds": times.get("gloo"),
+        "mpi_seconds": times.get("mpi"),
+    }
+
+
+def show(rows: list[Row]) -> None:
+    headers = [
+        "",
+        "type",
+        "size (B)",
+        "count",
+        "time (us)",
+        "algbw (GB/s)",
+        "busbw (GB/s)",
+        "wrong",
+    ]
+    print()
+    print_table(
+        [*headers, "over Gloo", "over MPI"],
+        [
+            (
+                *(str(row[name]) for name in ("operator", "dtype", "bytes", "count")),
+                f"{row['seconds'] * 1e6:.1f}",
+                *(f"{row[name] / 1e9:.2f}" for name in ("algbw", "busbw")),
+                str(row["wrong"]),
+                *(format_ratio(row[f"{peer}_seconds"], row["seconds"]) for peer in ("gloo", "mpi")),
+            )
+            for row in rows
+        ],
+        labels=2,
+    )
+    print("\nMPI, which runs under mpiexec, moves the same bytes of fp32.")

@@ -1,0 +1,89 @@
+"""`plait bench comm`: the collectives, on several ranks."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import re
+
+from plait import Group
+from plait.cli import ranks
+from plait.cli.bench import collectives, fused
+from plait.cli.bench.harness import positive
+from plait.cli.bench.ranks import RankHarness
+from plait.cli.info import describe_machine
+from plait.cli.output import print_json
+
+_OPERATORS = (*collectives.OPERATORS, *fused.SHAPES)
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15})([KMG]?)", text.upper())
+    if not found or int(found[1]) == 0:
+        raise argparse.ArgumentTypeError(f"{text} is not a size such as 8, 64K or 4M")
+    return int(found[1]) << 10 * " KMG".index(found[2] or " ")
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    ranks.add_arguments(group)
+    group.add_argument(
+        "--op", nargs="+", choices=_OPERATORS, metavar="NAME", help=", ".join(_OPERATORS)
+    )
+    group.add_argument("-b", "--minbytes", type=_size, default="8K", help="default: 8K")
+    group.add_argument("-e", "--maxbytes", type=_size, default="4M", help="default: 4M")
+    group.add_argument(
+        "-f", "--stepfactor", type=positive(int, 1 << 20), default=8, help="default: 8"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.device != "cpu":
+        raise ValueError(f"--device is {options.device}; the collectives run on the CPU only")
+    if options.minbytes > options.maxbytes or options.stepfactor < 2:
+        raise ValueError(
+            f"sizes from {options.minbytes} by a factor of {options.stepfactor} "
+            f"do not lead to {options.maxbytes}"
+        )
+    return ranks.run(_measure, options)
+
+
+def _measure(group: Group, options: argparse.Namespace) -> None:
+    harness = RankHarness(group, options.threads, options.seconds, with_torch=not options.no_torch)
+    harness.require_memory(
+        f"{options.maxbytes} bytes", 16 * options.maxbytes * group.size * group.host_ranks
+    )
+    for m, n, k in options.mnk or []:
+        needed = 32 * (group.size * m * (k + n) + k * n) * group.host_ranks
+        harness.require_memory(f"the shape {[m, n, k]}", needed)
+    steps = (options.minbytes * options.stepfactor**power for power in itertools.count())
+    sizes = list(itertools.takewhile(lambda size: size <= options.maxbytes, steps))
+    plain, products = [], []
+    for dtype, operator in itertools.product(options.dtype or ["bf16"], options.op or _OPERATORS):
+        if operator in fused.SHAPES:
+            shapes = options.mnk or fused.SHAPES[operator]
+            products += [fused.measure(harness, operator, shape, dtype) for shape in shapes]
+        else:
+            plain += [collectives.measure(harness, operator, size, dtype) for size in sizes]
+    if harness.gloo:
+        harness.gloo.destroy_process_group()
+    if group.rank > 0:
+        return
+    machine = {
+        **describe_machine(),
+        "torch": harness.torch_version,
+        "ranks": group.size,
+        "hosts": group.hosts,
+    }
+    if options.json:
+        print_json({**machine, "collectives": plain, "fused": products})
+    else:
+        print(
+            "{cpu}, {isa} kernels; ranks: {ranks}, hosts: {hosts}, threads each: {threads}".format(
+                **machine
+            )
+        )
+        for suite, rows in ((collectives, plain), (fused, products)):
+            if rows:
+                suite.show(rows)
+    if wrong := sum(row["wrong"] for row in plain + products):
+        raise RuntimeError(f"{wrong} values were wrong")

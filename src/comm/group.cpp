@@ -1,0 +1,111 @@
+#include "comm/group.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "comm/rendezvous.h"
+
+namespace plait::comm {
+
+Group::Group(std::unique_ptr<Engine> engine, bool shares_memory, const Patience& patience)
+    : rank_(engine->rank()),
+      size_(engine->size()),
+      links_{rank_, size_, patience, nullptr, std::move(engine)} {
+  const std::vector<Identity> identities = introduce(shares_memory);
+  std::set<std::string> hosts;
+  std::vector<int> neighbours;
+  for (int peer = 0; peer < size_; ++peer) {
+    hosts.insert(identities[peer].host.data());
+    if (identities[peer].host == identities[rank_].host) neighbours.push_back(peer);
+  }
+  hosts_ = static_cast<int>(hosts.size());
+  connect(identities[neighbours[0]].name.data(), neighbours);
+}
+
+Group::Group(const std::string& name, int rank, int size, const Patience& patience)
+    : rank_(rank), size_(size), links_{rank, size, patience, nullptr, nullptr} {
+  std::vector<int> everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  connect(name, everyone);
+}
+
+Group::~Group() {
+  if (links_.engine && links_.host->is_forked()) links_.engine->forget();
+  keep_what_the_engine_holds();
+}
+
+std::vector<Group::Identity> Group::introduce(bool shares_memory) {
+  // Freed only if all goes well, as the engine may otherwise write to it at any time.
+  auto& all = *new std::vector<Identity>(size_);
+  Identity& own = all[rank_];
+  (shares_memory ? host_identity() : random_name()).copy(own.host.data(), own.host.size() - 1);
+  random_name().copy(own.name.data(), own.name.size() - 1);
+  Requests requests;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    links_.engine->receive(peer, reinterpret_cast<std::byte*>(&all[peer]), sizeof own, requests);
+    links_.engine->send(peer, reinterpret_cast<std::byte*>(&own), sizeof own, requests);
+  }
+  links_.await([](int /*peer*/) { return true; }, requests);
+  return *std::unique_ptr<std::vector<Identity>>(&all);
+}
+
+// It ends with an empty round, so that every rank is known to be present from here on.
+void Group::connect(const std::string& name, const std::vector<int>& neighbours) {
+  links_.host = std::make_unique<Host>(name, neighbours, rank_, size_, links_.patience);
+  channels_.reserve(kChannels);
+  for (int index = 0; index < kChannels; ++index) channels_.emplace_back(links_, index);
+  run([] { return std::string(); },
+      [&] {
+        gather().open();
+        gather().publish_to_all(0);
+        gather().receive();
+        gather().release();
+      });
+}
+
+int Group::host_ranks() const {
+  int count = 0;
+  for (int peer = 0; peer < size_; ++peer) count += links_.host->desk(peer) != nullptr ? 1 : 0;
+  return count;
+}
+
+Group::Turn::Turn(Group& group) : group_(group) {
+  if (group.links_.host->is_forked()) {
+    core::fail(PLAIT_RUNTIME_ERROR,
+               "the group belongs to the process that this one was forked from");
+  }
+  if (group.is_busy_.exchange(true, std::memory_order_acquire)) {
+    core::fail(PLAIT_RUNTIME_ERROR, "the group is in use by another thread; give each its own");
+  }
+  if (group.failure_.empty()) return;
+  group.is_busy_.store(false, std::memory_order_release);
+  core::fail(PLAIT_RUNTIME_ERROR, "the group is broken: ", group.failure_);
+}
+
+void Group::check() {
+  const Turn turn(*this);
+  for (int peer = 0; peer < size_; ++peer) {
+    const Desk* const desk = links_.host->desk(peer);
+    if (desk == nullptr) continue;
+    const std::optional<std::string> trouble = links_.host->trouble_of(peer);
+    // One that has merely finished first is no failure, until something waits for it.
+    if (!trouble || desk->state == Desk::State::kClosed) continue;
+    mark_broken(trouble->c_str());
+    core::fail(PLAIT_RUNTIME_ERROR, *trouble);
+  }
+}
+
+void Group::mark_broken(const char* reason) {
+  links_.host->announce_failure(reason);
+  failure_ = reason;
+}
+
+void Group::keep_what_the_engine_holds() {
+  if (!links_.engine || links_.engine->is_idle()) return;
+  links_.host->abandon();
+  for (Channel& channel : channels_) channel.abandon();
+}
+
+}  // namespace plait::comm

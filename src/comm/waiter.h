@@ -1,0 +1,39 @@
+// Waiting for other ranks: quick when they are quick, cheap when they are not, and never for ever.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace plait::comm {
+
+struct Patience {
+  double seconds;
+  int32_t (*interrupted)(void* state);  // or null
+  void* state;
+};
+
+// "rank 3", or "ranks 1, 2".
+std::string name_ranks(const std::vector<int>& ranks);
+
+// One wait. Call `pause` each time that what it waits for has not come.
+class Waiter {
+ public:
+  explicit Waiter(const Patience& patience) : patience_(patience) {}
+
+  // Returns true every few milliseconds, when it is time for `check` and any other slow test.
+  bool pause();
+
+  // Throws if the caller has interrupted the wait, or if it has timed out.
+  void check(const std::vector<int>& missing) const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const Patience& patience_;
+  int spins_ = 0;
+  Clock::time_point start_, last_check_;
+};
+
+}  // namespace plait::comm

@@ -1,0 +1,155 @@
+"""The collectives give the same bits on every link, with real processes and real engines."""
+
+import functools
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import plait
+import pytest
+from launching import HERE, by_hand, local_ranks, mpiexec, needs_mpi, run, torchrun
+from operators import check_operators, check_shape, normal, same_bits
+
+SCRIPT = HERE / "operators.py"
+EXAMPLES = HERE.parents[2] / "examples"
+
+
+@functools.cache
+def digest_for(size):
+    digests = local_ranks(size, check_operators)
+    assert digests == [str(digests[0])] * size
+    return digests[0]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+def test_on_one_host(size):
+    assert len(digest_for(size)) == 64
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("size", "links", "hosts"),
+    [(1, "auto", 1), (3, "auto", 1), (3, "engine", 3), (8, "auto auto engine", 3)],
+)
+def test_under_mpi(size, links, hosts):
+    assert (
+        mpiexec(size, SCRIPT, "mpi", *links.split()) == f"hosts {hosts} digest {digest_for(size)}\n"
+    )
+
+
+def test_under_torchrun():
+    assert f"hosts 2 digest {digest_for(3)}" in torchrun(3, SCRIPT, "torch", "auto", "engine")
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces, joined by a cable whose ends are both called `wire`."""
+    names = [f"plait{os.getpid()}-{end}" for end in range(2)]
+
+    def ip(arguments, check=True):
+        subprocess.run(["ip", *arguments.split()], check=check, capture_output=True)
+
+    try:
+        ip(f"netns add {names[0]}")
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"this user cannot make network namespaces: {error}")
+    try:
+        ip(f"netns add {names[1]}")
+        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for end, name in enumerate(names):
+            ip(f"-n {name} address add 192.0.2.{end + 1}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield [["ip", "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            ip(f"netns delete {name}", check=False)
+
+
+def test_two_hosts_are_found_by_themselves(two_hosts):
+    first, second = two_hosts
+    printed = by_hand(
+        [SCRIPT, "torch", "auto"], [first, second, first], "192.0.2.1", GLOO_SOCKET_IFNAME="wire"
+    )
+    assert f"hosts 2 digest {digest_for(3)}" in printed[0], printed
+
+
+def test_shapes_beyond_the_buffers():
+    def rank(group):
+        check_shape(group, (2301,), 600, 40, np.float16, None)
+        check_shape(group, (3,), 2, 600_000, np.float32, None)  # not even one row fits
+        return "done"
+
+    assert local_ranks(2, rank) == ["done"] * 2
+
+
+def test_no_value_of_the_data_is_special():
+    values = np.array([-0.0, np.nan, np.inf, 0, 1e-45], np.float32)
+
+    def rank(group):
+        same_bits(plait.all_gather(values, group), np.tile(values, 2))
+        same_bits(plait.all_reduce(values, group), values + values)
+        return "done"
+
+    assert local_ranks(2, rank) == ["done"] * 2
+
+
+def test_two_groups_back_to_back_until_the_counters_wrap():
+    name = f"second-{os.getpid()}"
+
+    def rank(group):
+        other = plait.Group.from_name(name, group.rank, group.size)
+        for step in range(70_000):
+            x = np.full(1 + step % 5, step + group.rank, np.float32)
+            assert plait.all_reduce(x, group)[-1] == 2 * step + 1
+            assert step % 7 or plait.all_gather(-x, other)[0] == -step
+        return "done"
+
+    assert local_ranks(2, rank) == ["done"] * 2
+
+
+def test_a_product_may_have_its_own_k_or_n_on_each_rank():
+    a, b = normal(0, (6, 7), "f4"), normal(1, (7, 5), "f4")
+
+    def rank(group):
+        k, n = group.share(7), group.share(5)
+        np.testing.assert_allclose(plait.matmul_all_reduce(a[:, k], b[k], group), a @ b, atol=1e-5)
+        same_bits(
+            plait.all_gather_matmul(a[group.share(6)], b[:, n], group), plait.matmul(a, b[:, n])
+        )
+        return "done"
+
+    assert local_ranks(2, rank) == ["done"] * 2
+
+
+def test_autograd_compile_and_modules():
+    assert "torch side passed" in torchrun(2, HERE / "torch_side.py")
+
+
+@needs_mpi
+def test_from_c_under_mpi(tmp_path):
+    flags = shlex.split(run(sys.executable, "-m", "plait", "config", "--cflags", "--libs"))
+    run("mpicc", EXAMPLES / "all_reduce_mpi.c", *flags, "-o", tmp_path / "program")
+    assert run("mpiexec", "-n", 3, tmp_path / "program") == "3 ranks: c[0][0] = 24\n"
+
+
+@needs_mpi
+def test_the_seam_example():
+    assert "within" in mpiexec(3, EXAMPLES / "mhc_seam.py")
+
+
+BENCH = "-m plait bench comm -b 8 -e 64k -f 64 --mnk 6 40 32 --seconds 0.005 --json"
+
+
+@pytest.mark.parametrize("launcher", ["local", pytest.param("mpi", marks=needs_mpi)])
+def test_bench(launcher):
+    if launcher == "local":
+        report = json.loads(run(sys.executable, *BENCH.split(), "--ranks=3", "--no-torch"))
+    else:
+        report = json.loads(mpiexec(2, *BENCH.split()))
+        assert all(row["gloo_seconds"] and row["mpi_seconds"] for row in report["collectives"])
+        assert all(row["torch_seconds"] for row in report["fused"])
+    assert [row["wrong"] for row in report["collectives"] + report["fused"]] == [0] * 12
