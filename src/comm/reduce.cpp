@@ -142,6 +142,7 @@ class Reduction {
     if (is_returned) {
       sum(pieces, tile, values, group_.gather().open());
       group_.gather().publish_to_all(length(piece_of(index, 0)) * core::size_of(call_.out.dtype));
+      out_.write(tile, values, group_.gather().last_published());  // while it is still in cache
     } else {
       const int64_t skipped = is_scattered_ ? share_of(group_.rank()).begin : 0;
       tile.rows = {tile.rows.begin - skipped, tile.rows.end - skipped};
@@ -174,7 +175,8 @@ class Reduction {
   void collect(int64_t index) {
     const std::span<const std::byte*> pieces = group_.gather().receive();
     for (int rank = 0; rank < ranks_; ++rank) {
-      out_.write(tile_of(index, rank), values_of(index, rank), pieces[rank]);
+      if (rank != group_.rank())
+        out_.write(tile_of(index, rank), values_of(index, rank), pieces[rank]);
     }
     group_.gather().release();
   }

@@ -49,18 +49,20 @@ function(plait_add_all_but target left_out)
   endforeach()
 endfunction()
 
-# The protocol under ThreadSanitizer. The kernels are not
-# instrumented, but their copies are calls that it sees.
+# The protocol, and the kernels that touch its buffers, under ThreadSanitizer.
 get_target_property(sources plait_comm SOURCES)
+list(APPEND sources cpu/kernels/table.cpp cuda/absent.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
-plait_test_program(collectives_tsan "collectives.cpp;${sources};${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp" Threads::Threads)
-plait_add_all_but(collectives_tsan "comm;cuda")
-target_compile_options(collectives_tsan PRIVATE -fsanitize=thread -O1 -g1)
+plait_test_program(collectives_tsan "collectives.cpp;${sources}" Threads::Threads)
+plait_add_all_but(collectives_tsan "comm;cuda;portable")
+target_compile_definitions(collectives_tsan PRIVATE PLAIT_ISA=portable
+                                                    PLAIT_ISA_HEADER="cpu/simd/portable.h")
+target_compile_options(collectives_tsan PRIVATE -fsanitize=thread -O1 -g1 -fno-strict-aliasing)
 target_link_options(collectives_tsan PRIVATE -fsanitize=thread)
 set_target_properties(collectives_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 # Older sanitizers cannot cope with the address randomisation of newer kernels.
 add_test(NAME collectives_tsan COMMAND setarch -R $<TARGET_FILE:collectives_tsan>)
-set_tests_properties(collectives_tsan PROPERTIES ENVIRONMENT PLAIT_NUM_THREADS=1)
+set_tests_properties(collectives_tsan PROPERTIES ENVIRONMENT "PLAIT_NUM_THREADS=1;PLAIT_ISA=portable")
 
 find_package(MPI COMPONENTS C)
 if(MPI_FOUND)

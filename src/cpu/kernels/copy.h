@@ -15,11 +15,28 @@ PLAIT_INLINE void convert(const From* from, To* to, int64_t count) {
   });
 }
 
+// memcpy turns to `rep movsb`, which on Zen 3 is five times slower at some alignments.
+inline void copy_bytes(const std::byte* from, std::byte* to, int64_t count) {
+  int64_t done = 0;
+  for (; done + 128 <= count; done += 128) {
+    Vec line[128 / sizeof(Vec)];
+    PLAIT_UNROLL
+    for (size_t k = 0; k < 128 / sizeof(Vec); ++k)
+      std::memcpy(line + k, from + k * sizeof(Vec), sizeof(Vec));
+    PLAIT_UNROLL
+    for (size_t k = 0; k < 128 / sizeof(Vec); ++k)
+      std::memcpy(to + k * sizeof(Vec), line + k, sizeof(Vec));
+    advance(from, 128);
+    advance(to, 128);
+  }
+  std::memcpy(to, from, count - done);
+}
+
 template <class From, class To>
 void copy_typed_row(Strided from, Strided to, int64_t count) {
   const bool is_adjacent = from.stride == 1 && to.stride == 1;
   if (is_adjacent && std::is_same_v<From, To>) {
-    std::memcpy(to.data, from.data, count * sizeof(To));
+    copy_bytes(from.data, to.data, count * int64_t{sizeof(To)});
   } else if (is_adjacent && reinterpret_cast<uintptr_t>(from.data) % sizeof(From) == 0 &&
              reinterpret_cast<uintptr_t>(to.data) % sizeof(To) == 0) {
     convert(reinterpret_cast<const From*>(from.data), reinterpret_cast<To*>(to.data), count);

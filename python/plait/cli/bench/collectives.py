@@ -18,7 +18,6 @@ OPERATORS = ("all_reduce", "reduce_scatter", "all_gather")
 def _peers(
     harness: RankHarness, operator: str, x: Any, out: Any
 ) -> dict[str, Callable[[], object]]:
-    """The all-reduces work in place, which is their fastest way, on zeros, which stay finite."""
     peers: dict[str, Callable[[], object]] = {}
     if gloo := harness.gloo:
         source, target = x.new_zeros(x.shape), out.clone()
@@ -53,6 +52,11 @@ def measure(harness: RankHarness, operator: str, size: int, dtype: str) -> Row:
         expected = expected[group.share(len(expected))]
     x, function = harness.array(everyone[group.rank], dtype), getattr(harness.plait, operator)
     out = harness.array(expected + 1, dtype)
+    wrong = np.count_nonzero(harness.float64(function(x, group, out=out)) != expected)
+    if (
+        operator == "all_reduce"
+    ):  # in place, as is fastest for all three, and on zeros, which stay finite
+        x = out = harness.array(np.zeros(count), dtype)
     times = harness.time(
         {"plait": lambda: function(x, group, out=out), **_peers(harness, operator, x, out)}
     )
@@ -65,7 +69,7 @@ def measure(harness: RankHarness, operator: str, size: int, dtype: str) -> Row:
         "seconds": times["plait"],
         "algbw": rate,
         "busbw": rate * (group.size - 1) / group.size * (2 if operator == "all_reduce" else 1),
-        "wrong": int(harness.gather(np.count_nonzero(harness.float64(out) != expected)).sum()),
+        "wrong": int(harness.gather(wrong).sum()),
         "gloo_seconds": times.get("gloo"),
         "mpi_seconds": times.get("mpi"),
     }
