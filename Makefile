@@ -10,6 +10,8 @@ BUILD := build/python
 SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '*.hpp' \
                                                        -o -name '*.c' -o -name '*.cpp' \
                                                        -o -name '*.cu')
+# Without MPI, its example cannot be compiled or linted.
+LINTED := $(filter-out $(if $(shell command -v mpicc),,%_mpi.c),$(filter %.c %.cpp %.cu,$(SOURCES)))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(BIN)/python -m pip install --quiet
 # Tests that depend on the kernels, and so run on every instruction-set level.
@@ -46,7 +48,7 @@ lint:
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
-	@echo clang-tidy; printf '%s\n' $(filter %.c %.cpp %.cu,$(SOURCES)) | \
+	@echo clang-tidy; printf '%s\n' $(LINTED) | \
 	    xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
 
 format:

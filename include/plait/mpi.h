@@ -23,7 +23,8 @@ static inline const char* plait_mpi_failure(void* state, int code) {
 /* Plait's messages are bytes, and far too short to overflow MPI's counts. */
 static inline const char* plait_mpi_send(void* state, int32_t peer, const void* data, size_t bytes,
                                          void** request) {
-  if ((*request = malloc(sizeof(MPI_Request))) == NULL) return "out of memory";
+  *request = malloc(sizeof(MPI_Request));
+  if (*request == NULL) return "out of memory";
   return plait_mpi_failure(
       state, MPI_Isend(data, (int)bytes, MPI_BYTE, peer, 0, ((plait_mpi_state*)state)->comm,
                        (MPI_Request*)*request));
@@ -31,7 +32,8 @@ static inline const char* plait_mpi_send(void* state, int32_t peer, const void* 
 
 static inline const char* plait_mpi_receive(void* state, int32_t peer, void* data, size_t bytes,
                                             void** request) {
-  if ((*request = malloc(sizeof(MPI_Request))) == NULL) return "out of memory";
+  *request = malloc(sizeof(MPI_Request));
+  if (*request == NULL) return "out of memory";
   return plait_mpi_failure(
       state, MPI_Irecv(data, (int)bytes, MPI_BYTE, peer, 0, ((plait_mpi_state*)state)->comm,
                        (MPI_Request*)*request));

@@ -72,7 +72,7 @@ def matmul_all_reduce(
     out: Array | None = None,
     plan: Plan | None = None,
 ) -> Array:
-    """Returns the sum of all ranks' `a @ b`, plus the bias once. Every rank passes the same bias."""
+    """Returns the sum of all ranks' `a @ b`, plus once the bias, which all ranks pass."""
     place = place_of(group, plan)
     return FRONTEND.matmul_all_reduce(a, unwrap(b), bias, *place, code_of(out_dtype), out)
 

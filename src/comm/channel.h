@@ -11,6 +11,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "comm/engine.h"
@@ -59,7 +60,7 @@ class Channel {
   // Some engines send only while they are being called.
   void finish_sending();
   // Keeps the inboxes until the process ends, for an engine that may still write them.
-  void abandon() { static_cast<void>(inboxes_.release()); }
+  void abandon() { std::ignore = inboxes_.release(); }
 
  private:
   struct Round {

@@ -1,5 +1,5 @@
 // All-gather, alone or in front of a matmul.
-#include <optional>
+#include <algorithm>
 
 #include "comm/collectives.h"
 #include "comm/matrix.h"

@@ -3,7 +3,7 @@
 // Three stages run a few tiles apart. Each rank puts its values of a tile in the exchange buffer.
 // Each adds up one piece of all ranks'. In an all-reduce the pieces then go to everyone. A sum is
 // made once, by one rank, so all get the same bits.
-#include <optional>
+#include <memory>
 
 #include "comm/collectives.h"
 #include "comm/matrix.h"
@@ -50,8 +50,8 @@ class Reduction {
     takes_one_round_ = !is_scattered_ && !call.b &&
                        columns_ * size_ <= std::min(kMostBytesInOneRound, most_piece * size_);
     if (call.b) {
-      a_.emplace(call.x, false, context.executor);
-      b_.emplace(call.b, false, context.executor);
+      a_ = std::make_unique<Operand>(call.x, false, context.executor);
+      b_ = std::make_unique<Operand>(call.b, false, context.executor);
       bias_ = cpu::as_fp32(call.bias, scratch_, context.executor);
     }
   }
@@ -194,7 +194,7 @@ class Reduction {
   int64_t height_ = 0, width_ = 0;  // of a tile
   int64_t down_ = 0, across_ = 0;
   core::Scratch scratch_;
-  std::optional<Operand> a_, b_;
+  std::unique_ptr<Operand> a_, b_;
   const float* bias_ = nullptr;
 };
 

@@ -131,7 +131,7 @@ bool run_shape(const plait::Group& group, int64_t m, int64_t n, int64_t k,
   const Tensor right(b.data(), {k, n});
   const Tensor added(bias.data(), {n});
 
-  Floats reduced = a;
+  Floats reduced = values_of(rank, m * k);
   Floats scattered(own * k, -99);
   Floats gathered(m * k, -99);
   plait::all_reduce({reduced.data(), {m, k}}, {reduced.data(), {m, k}}, group, context);

@@ -1,4 +1,4 @@
-"""Runs a command on several ranks: those of mpiexec or torchrun, or else local ones that it starts."""
+"""Runs a command on several ranks: those of mpiexec or torchrun, or else local ones."""
 
 from __future__ import annotations
 

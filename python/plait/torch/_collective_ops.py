@@ -1,8 +1,8 @@
 """The collectives' schemas, the shapes of their results, and their gradients.
 
-An all-reduce's result is one value that every rank holds, and so is its gradient: each rank computes
-the same loss from it, which counts once. A gather's result feeds different work on each rank, so its
-gradients add up. A fused reduction's bias is held by all, and each gets the whole of its gradient.
+An all-reduce's result is one value that every rank holds, and so is its gradient: each rank
+computes the same loss from it, which counts once. A gather's result feeds different work on each
+rank, so its gradients add up. Every rank gets the whole gradient of a fused reduction's bias.
 """
 
 from __future__ import annotations

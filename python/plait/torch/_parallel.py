@@ -1,7 +1,7 @@
 """Linear layers that are split over a group's ranks, as in Megatron-LM.
 
-A column-parallel layer and then a row-parallel one make an MLP with one exchange between them and the
-next. With `sequence_parallel`, each rank holds only its share of the first axis outside that pair.
+A column-parallel layer and then a row-parallel one make an MLP with no exchange between the two.
+With `sequence_parallel`, each rank holds only its share of the first axis outside that pair.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class _ParallelLinear(nn.Module):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """This rank's share of a layer's input features. It takes that share of x, and sums over ranks."""
+    """This rank's share of a layer's input features. It takes that share of x."""
 
     def __init__(self, linear: nn.Linear, group: Group, *, sequence_parallel: bool = False) -> None:
         super().__init__(linear, group, sequence_parallel, axis=1)

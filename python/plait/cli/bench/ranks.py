@@ -20,7 +20,7 @@ from plait.cli.bench.harness import ROUNDS, Harness
 
 
 class RankHarness(Harness):
-    """Every figure is the slowest rank's. `gloo` and `mpi` are None where they are not to be had."""
+    """Every figure is the slowest rank's. `gloo` and `mpi` are None where there is none."""
 
     def __init__(
         self, group: plait.Group, threads: int | None, seconds: float, *, with_torch: bool
@@ -36,7 +36,7 @@ class RankHarness(Harness):
     def measure_limits(self) -> dict[str, float]:
         return {}
 
-    def gather(self, *values: float) -> NDArray[np.float32]:
+    def gather(self, *values: Any) -> NDArray[np.float32]:
         return plait.all_gather(np.array([values], np.float32), self.group)
 
     def _connect_gloo(self) -> Any:
