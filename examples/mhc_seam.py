@@ -28,12 +28,12 @@ assert comb is not None
 with plait.Group.from_mpi(MPI.COMM_WORLD) as group:
     tokens, features = group.share(TOKENS), group.share(HIDDEN)
     y = plait.matmul_reduce_scatter(hidden[:, features], down[features], group)
-    streams, u, _, _ = plait.mhc_post_pre(y, x[tokens], post[tokens], comb[tokens], *params)
+    own = x[tokens], post[tokens], comb[tokens]
+    streams, u = plait.mhc_post_pre(y, *own, *params)[:2]
     next_hidden = plait.all_gather_matmul(u, up[:, features], group, total_rows=TOKENS)
 
-    all_streams, all_u, _, _ = plait.mhc_post_pre(
-        plait.matmul(hidden, down), x, post, comb, *params
-    )
+    all_y = plait.matmul(hidden, down)
+    all_streams, all_u = plait.mhc_post_pre(all_y, x, post, comb, *params)[:2]
     error = max(
         np.abs(streams - all_streams[tokens]).max(initial=0),
         np.abs(next_hidden - plait.matmul(all_u, up)[:, features]).max(),
