@@ -117,6 +117,34 @@ void check_head(Report& report, const Setup& setup, Random& random) {
                    random);
 }
 
+void check_post_and_mix(Report& report, const Setup& setup, Random& random) {
+  const State in(setup, random);
+  const State incoming(setup, random);
+  std::vector<Array> inputs = {in.x, in.post, in.row};
+  if (in.comb) inputs.push_back(*in.comb);
+  std::vector<Array> grads;
+  std::ranges::transform(inputs, std::back_inserter(grads), like);
+  const auto loss_of = [&](bool is_mix) {
+    return [&, is_mix](const Inputs& at) {
+      double total = 0;
+      for (int64_t t = 0; t < setup.tokens; ++t) {
+        const auto own = [&](size_t k) {
+          return k < at.size() ? item(at[k], t, setup.tokens) : Values{};
+        };
+        total += is_mix ? dot(reference::mix(own(0), own(1)), incoming.row.at(t))
+                        : dot(reference::post(own(2), own(0), own(1), own(3)), incoming.x.at(t));
+      }
+      return total;
+    };
+  };
+  mhc_post_backward(incoming.x, in.row, in.x, in.post, in.comb, grads[2], grads[0], grads[1],
+                    in.comb ? OptionalTensor(grads[3]) : std::nullopt);
+  expect_gradients(report, "mhc_post_backward", loss_of(false), inputs, grads, setup.dtype, random);
+  grads = {like(in.x), like(in.post)};
+  mhc_mix_backward(incoming.row, in.x, in.post, grads[0], grads[1]);
+  expect_gradients(report, "mhc_mix_backward", loss_of(true), inputs, grads, setup.dtype, random);
+}
+
 void check_static(Report& report, const Setup& setup, Random& random) {
   const int64_t n = setup.streams;
   const Array x(setup.dtype, {n, setup.tokens, setup.width}, random);
@@ -153,6 +181,7 @@ void check_gradients(Report& report) {
                              Setup{26, 4, 100, PLAIT_BF16}, Setup{5, 2, 65, PLAIT_FP16}}) {
     check_fused(report, setup, random);
     check_head(report, setup, random);
+    check_post_and_mix(report, setup, random);
     check_static(report, setup, random);
     if (setup.has_comb()) check_sinkhorn(report, setup, random);
   }

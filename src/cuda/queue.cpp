@@ -82,7 +82,7 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid,
                 " blocks of threads; the limit is ", INT32_MAX);
   if (grid.shared_bytes > 48 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(gpu_.shared_bytes)),
+                               static_cast<int>(grid.shared_bytes)),
           "asking for shared memory");
   }
   cudaLaunchConfig_t config{};

@@ -68,13 +68,13 @@ PLAIT_DEVICE float widen_half(uint16_t bits) {
 //   a = {a[g, k], a[g + 8, k], a[g, k + 8], a[g + 8, k + 8]}
 //   b = {b[k, g], b[k + 8, g]}
 //   c = {c[g, 2t], c[g, 2t + 1], c[g + 8, 2t], c[g + 8, 2t + 1]}
-#define PLAIT_MMA(Type, name)                                                  \
-  PLAIT_DEVICE void mma(Type /*type*/, float (&c)[4], const uint32_t (&a)[4],  \
-                        const uint32_t (&b)[2]) {                              \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                 \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));   \
+#define PLAIT_MMA(Type, name)                                                           \
+  PLAIT_DEVICE void mma(Type /*type*/, float (&c)[4], const uint32_t (&a)[4],           \
+                        const uint32_t (&b)[2]) {                                       \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." name "." name                 \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));   \
   }
 PLAIT_MMA(core::BFloat16, "bf16")
 PLAIT_MMA(core::Half, "f16")
