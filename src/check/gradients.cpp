@@ -27,7 +27,7 @@ Values item(const Values& all, int64_t index, int64_t count) {
 Array like(const Array& array) { return {array.dtype(), array.shape()}; }
 
 // Along a random direction, an error of relative size e moves the slope by about e times the
-// gradient's norm. Rounding the streams is part of e.
+// gradient's norm. Rounding u and the gradients is part of e.
 void expect_gradients(Report& report, const char* subject, const Loss& loss,
                       const std::vector<Array>& inputs, const std::vector<Array>& gradients,
                       plait_dtype dtype, Random& random) {
@@ -74,13 +74,22 @@ void check_fused(Report& report, const Setup& setup, Random& random) {
                         in.comb ? OptionalTensor(grads[7]) : std::nullopt,
                         {grads[3], grads[4], grads[5], grads[6]});
 
+  // The pre read the streams as rounded, and the gradient treats that rounding as a constant.
+  std::vector<Values> roundings;
+  for (int64_t t = 0; t < setup.tokens; ++t) {
+    Values& rounding = roundings.emplace_back(out.x.at(t));
+    const Values exact =
+        reference::post(in.row.at(t), in.x.at(t), in.post.at(t), values_at(in.comb, t));
+    std::ranges::transform(rounding, exact, rounding.begin(), std::minus{});
+  }
   const Loss loss = [&](const Inputs& at) {
     double total = 0;
     for (int64_t t = 0; t < setup.tokens; ++t) {
       const auto own = [&](size_t k) {
         return k < at.size() ? item(at[k], t, setup.tokens) : Values{};
       };
-      const Values x = reference::post(own(0), own(1), own(2), own(7));
+      Values x = reference::post(own(0), own(1), own(2), own(7));
+      std::ranges::transform(x, roundings[t], x.begin(), std::plus{});
       const auto weights =
           reference::weights(x, setup.streams, at[3], at[4], at[5], params.variant);
       const Values u =
