@@ -139,9 +139,12 @@ void check_matmul(Report& report) {
     check_non_finite(report, Problem(report, {3, 19, 1027}, dtype, random));
     check_non_finite(report, Problem(report, {35, 21, 33}, dtype, random));
   }
-  // Wide and tall enough for the largest tiles, with and without several chunks.
-  check_layouts(report, Problem(report, {260, 1030, 70}, PLAIT_BF16, random));
-  check_same_bits(report, Problem(report, {450, 250, 1030}, PLAIT_FP16, random));
+  // Wide and tall enough for the largest tiles and for several blocks, with one chunk or more.
+  const bool is_gpu = device_in_use->kind() == PLAIT_CUDA;
+  const Sizes wide = is_gpu ? Sizes{260, 1030, 70} : Sizes{100, 270, 70};
+  const Sizes deep = is_gpu ? Sizes{450, 250, 1030} : Sizes{110, 50, 1300};
+  check_layouts(report, Problem(report, wide, PLAIT_BF16, random));
+  check_same_bits(report, Problem(report, deep, PLAIT_FP16, random));
 }
 
 }  // namespace plait::check
