@@ -155,17 +155,19 @@ def test_nothing_is_left_after_sigkill():
     def sockets():
         return Path("/proc/net/unix").read_text()
 
-    def rank(number, size):
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL)).start()
-        plait.all_reduce(X, plait.Group.from_name(name, number, size))
-        time.sleep(30)
+    def rank(number):
+        plait.all_reduce(X, plait.Group.from_name(name, number, 2))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def killed_while_it_listens():
+        threading.Thread(target=plait.Group.from_name, args=(name, 0, 2)).start()
+        while name not in sockets():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
 
     files = set(os.listdir("/dev/shm"))
-    assert forked([lambda: rank(0, 2), lambda: rank(1, 2)]) == [None, None]
-    assert forked([lambda: rank(0, 2), lambda: time.sleep(0.25) or name in sockets()]) == [
-        None,
-        True,
-    ]
+    assert forked([lambda: rank(0), lambda: rank(1)]) == [None, None]
+    assert forked([killed_while_it_listens]) == [None]
     assert name not in sockets()
     assert set(os.listdir("/dev/shm")) == files
 
