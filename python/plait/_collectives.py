@@ -16,7 +16,7 @@ from plait._matmul import code_of
 from plait._numpy import FRONTEND, Array, Input, unwrap
 from plait._prepared import Prepared
 
-_AUTOMATIC = (0, 0, 0)
+AUTOMATIC_PLAN = (0, 0, 0)
 
 
 def place_of(group: Group, plan: Plan | None) -> tuple[int, tuple[int, ...]]:
@@ -24,7 +24,7 @@ def place_of(group: Group, plan: Plan | None) -> tuple[int, tuple[int, ...]]:
     if not isinstance(group, Group):
         raise TypeError(f"group is {group!r}; expected a plait.Group")
     if plan is None:
-        return group._number, _AUTOMATIC
+        return group._number, AUTOMATIC_PLAN
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is {plan!r}; expected a plait.Plan")
     knobs = zip(Plan._fields, plan, strict=True)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import plait
 from plait.cli import bench, check, config, info, matmul
+from plait.cli.output import FAILURES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     try:
         return int(options.run(options))
-    except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
+    except FAILURES as error:
         print(f"plait: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -11,6 +11,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+# These reach the user as one line, with no traceback.
+FAILURES = (ValueError, TypeError, RuntimeError, MemoryError, OSError)
+
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of text")

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 
 from plait import Group
+from plait.cli.output import FAILURES
 
 Work = Callable[[Group, argparse.Namespace], None]
 
@@ -84,5 +85,5 @@ def _local_rank(work: Work, options: argparse.Namespace, name: str, rank: int, s
     try:
         with Group.from_name(name, rank, size) as group:
             work(group, options)
-    except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
+    except FAILURES as error:
         sys.exit(f"plait: rank {rank}: {error}")

@@ -13,12 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait._collectives import AUTOMATIC_PLAN
 from plait._group import OPEN_GROUPS
 from plait.torch._library import Results
 from plait.torch._matmul import DTYPES, Factors, matmul
 from plait.torch._operator import Operator
-
-_AUTOMATIC = (0, 0, 0)
 
 
 def _scattered(x: Tensor, group: int) -> tuple[int, ...]:
@@ -83,9 +82,9 @@ def _all_reduce_back(factors: Factors, group: int, gradient: Tensor) -> Results:
 def _reduce_scatter_back(factors: Factors, group: int, gradient: Tensor) -> Results:
     rows = factors.a_shape[0]
     if factors.b is None:
-        return factors.gradients(ALL_GATHER(gradient, group, _AUTOMATIC, rows, None))
+        return factors.gradients(ALL_GATHER(gradient, group, AUTOMATIC_PLAN, rows, None))
     grad_a, whole = ALL_GATHER_MATMUL(
-        gradient, factors.b.T.to(gradient.dtype), None, group, _AUTOMATIC, 0, rows, True, None
+        gradient, factors.b.T.to(gradient.dtype), None, group, AUTOMATIC_PLAN, 0, rows, True, None
     )
     return grad_a.to(factors.dtype), factors.grad_b(factors.a, whole), factors.grad_bias(whole)
 
@@ -97,15 +96,14 @@ def _all_gather_back(
     if factors.b is not None:
         weights = factors.b.T.to(gradient.dtype)
         if grad_gathered is None or grad_gathered.dim() == 1:  # it was not returned
-            grad_a = MATMUL_REDUCE_SCATTER(gradient, weights, None, group, _AUTOMATIC, 0, None)
+            grad_a = MATMUL_REDUCE_SCATTER(gradient, weights, None, group, AUTOMATIC_PLAN, 0, None)
         else:
             whole = matmul(gradient, weights, out_dtype=torch.float32) + grad_gathered
-            grad_a = REDUCE_SCATTER(whole, group, _AUTOMATIC, None)
+            grad_a = REDUCE_SCATTER(whole, group, AUTOMATIC_PLAN, None)
         grad_a = grad_a.to(factors.dtype)
-    if (
-        factors.a is not None
-    ):  # gathered again, as keeping it would undo the saving of sharing it out
-        gathered = ALL_GATHER(factors.a, group, _AUTOMATIC, gradient.shape[0], None)
+    if factors.a is not None:
+        # Gathered again, as keeping it would undo the saving of sharing it out.
+        gathered = ALL_GATHER(factors.a, group, AUTOMATIC_PLAN, gradient.shape[0], None)
     return grad_a, factors.grad_b(gathered, gradient), factors.grad_bias(gradient)
 
 
@@ -126,14 +124,14 @@ REDUCE_SCATTER = _collective(
     _PLAIN,
     1,
     lambda x, group, plan: (x.new_empty(_scattered(x, group)),),
-    _Plain(lambda g, group, rows: ALL_GATHER(g, group, _AUTOMATIC, rows, None)),
+    _Plain(lambda g, group, rows: ALL_GATHER(g, group, AUTOMATIC_PLAN, rows, None)),
 )
 ALL_GATHER: Operator = _collective(
     "all_gather",
     f"{_PLAIN}, SymInt total_rows",
     1,
     lambda x, group, plan, total_rows: (x.new_empty(_gathered(x, group, total_rows)),),
-    _Plain(lambda g, group, rows: REDUCE_SCATTER(g, group, _AUTOMATIC, None)),
+    _Plain(lambda g, group, rows: REDUCE_SCATTER(g, group, AUTOMATIC_PLAN, None)),
 )
 MATMUL_ALL_REDUCE = _collective(
     "matmul_all_reduce",
