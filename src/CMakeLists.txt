@@ -23,6 +23,7 @@ add_library(
   ops/collectives.cpp
   ops/group.cpp
   ops/guard.cpp
+  ops/link.cpp
   ops/machine.cpp
   ops/matmul.cpp
   ops/mhc.cpp
@@ -30,7 +31,17 @@ add_library(
   ops/mhc_backward.cpp
   ops/prepare.cpp
   ops/static_mhc.cpp
-  ops/variant.cpp)
+  ops/tune.cpp
+  ops/variant.cpp
+  tune/file.cpp
+  tune/format.cpp
+  tune/key.cpp
+  tune/knobs.cpp
+  tune/race.cpp
+  tune/search.cpp
+  tune/space.cpp
+  tune/table.cpp
+  tune/workload.cpp)
 plait_configure(plait_objects)
 
 add_library(
@@ -43,7 +54,11 @@ add_library(
   comm/matrix.cpp
   comm/reduce.cpp
   comm/rendezvous.cpp
-  comm/waiter.cpp)
+  comm/waiter.cpp
+  link/cpu.cpp
+  link/gpu.cpp
+  link/link.cpp
+  link/messages.cpp)
 plait_configure(plait_comm)
 
 plait_shared_library(plait $<TARGET_OBJECTS:plait_core> $<TARGET_OBJECTS:plait_comm>
@@ -89,6 +104,7 @@ endif()
 
 add_library(plait_devices STATIC devices/device.cpp)
 plait_configure(plait_devices)
+target_link_libraries(plait PRIVATE plait_devices)
 
 add_subdirectory(cuda)
 

@@ -395,6 +395,97 @@ PLAIT_API plait_status plait_sinkhorn_backward(const plait_tensor* grad_comb,
                                                const plait_tensor* grad_logits,
                                                const plait_context* context);
 
+/* ---- Tuning -----------------------------------------------------------------------------------
+ * A search times plans for one problem, and keeps the fastest in the tuning file. Later calls on
+ * that problem, or on a nearby one, use it unless they set a knob themselves. No plan changes a
+ * bit of a result. docs/tuning.md lists the operators, the knobs and the file's format. */
+
+typedef struct plait_problem {
+  size_t struct_size;
+  const char* op; /* the operator's name without "plait_", such as "matmul_all_reduce" */
+  plait_dtype dtype;
+  plait_device device;
+  int32_t device_index;
+  int32_t transpose_a, transpose_b; /* whether they are stored as [K, M] and [N, K] */
+  /* Of a product: M, K and N on each rank. Of dynamic mHC: the tokens, n and D. Of static mHC: B,
+   * N, and the values in a row. */
+  int64_t sizes[3];
+} plait_problem;
+
+typedef PLAIT_ENUM(plait_search){
+    PLAIT_SEARCH_QUICK = 0,      /* stops timing the losers early */
+    PLAIT_SEARCH_EXHAUSTIVE = 1, /* times every candidate as often as the winner */
+    PLAIT_SEARCH_LIST = 2,       /* runs nothing, but fails where the others would at once */
+} plait_search;
+
+/* Its pointers are valid during the call that reports it. */
+typedef struct plait_candidate {
+  size_t struct_size;
+  const char* plan;    /* each of the operator's knobs, such as "blockDim=8 stores=1" */
+  int32_t is_untuned;  /* it is what the heuristics choose */
+  const char* dropped; /* why it is out of the running, or NULL */
+  double seconds;      /* of one call on the slowest rank: the samples' lower quartile */
+  const double* samples;
+  int64_t sample_count;
+} plait_candidate;
+
+typedef struct plait_tune_options {
+  size_t struct_size;
+  plait_search search;
+  int32_t dry_run;          /* leaves the tuning file as it is */
+  const char* const* plans; /* to try in place of the search's own, ended by NULL; or NULL */
+  /* Either may be NULL. `done` runs from 0 to 1, and anything but 0 ends the search on all ranks.
+   * `report` gets each candidate at the end: the fastest first, and the dropped ones last. */
+  int32_t (*progress)(void* state, double done);
+  void (*report)(void* state, const plait_candidate* candidate);
+  void* state;
+} plait_tune_options;
+
+/* It works on arrays of its own, with the context's threads. `options` may be NULL, and so may
+ * `group` unless the operator needs one. Every rank of a group calls this at once. */
+PLAIT_API plait_status plait_tune(const plait_problem* problem, const plait_tune_options* options,
+                                  plait_group* group, const plait_context* context);
+
+/* The strings are valid until the calling thread asks again. */
+typedef struct plait_tuning_info {
+  size_t struct_size;
+  const char* path;    /* empty if there is neither PLAIT_TUNING nor a cache folder */
+  int64_t entries;     /* for this machine's CPU and GPUs */
+  int64_t uses;        /* calls of this process that have found an entry */
+  const char* problem; /* with the file, or else empty */
+} plait_tuning_info;
+
+PLAIT_API plait_status plait_get_tuning_info(plait_tuning_info* info);
+
+/* ---- Link profile ---------------------------------------------------------------------------- */
+
+#define PLAIT_MAX_LINK_BLOCKS 256
+
+typedef PLAIT_ENUM(plait_transfer){
+    PLAIT_PUT = 0,
+    PLAIT_GET = 1,
+} plait_transfer;
+
+/* Rank `active` moves bytes to or from rank `passive`, in several blocks at once, each through a
+ * staging buffer of its own. */
+typedef struct plait_link_probe {
+  size_t struct_size;
+  plait_transfer transfer;
+  plait_device device; /* a GPU has no engine's link */
+  int32_t device_index;
+  int32_t active, passive;
+  int32_t blocks;
+  int64_t shared_bytes; /* that each block moves over shared memory */
+  int64_t engine_bytes; /* that it moves over the engine's link meanwhile */
+  int64_t staging_bytes;
+  int64_t count; /* of repeats */
+} plait_link_probe;
+
+/* Every rank calls this at once, and gets each block's cycles over all the repeats, and the cycles
+ * in a second. It fails if any byte arrives wrong. */
+PLAIT_API plait_status plait_measure_link(const plait_link_probe* probe, int64_t* cycles,
+                                          double* clock_rate, plait_group* group);
+
 /* ---- This build and this machine ------------------------------------------------------------- */
 
 PLAIT_API const char* plait_version(void);

@@ -8,6 +8,7 @@
 #include <span>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "plait/plait.h"
 
@@ -270,6 +271,35 @@ inline void all_gather_matmul(const Tensor& a, const Tensor& b, const OptionalTe
                               const Group& group, const Context& context = {}) {
   throw_on_error(plait_all_gather_matmul(&a, &b, detail::pointer(bias), total_rows, &out,
                                          detail::pointer(gathered), group.get(), &context));
+}
+
+struct TuneOptions : plait_tune_options {
+  TuneOptions() : plait_tune_options{} { struct_size = sizeof(plait_tune_options); }
+};
+
+inline void tune(const plait_problem& problem, const plait_tune_options& options = TuneOptions(),
+                 const Group* group = nullptr, const Context& context = {}) {
+  throw_on_error(
+      plait_tune(&problem, &options, group != nullptr ? group->get() : nullptr, &context));
+}
+
+inline plait_tuning_info tuning_info() {
+  plait_tuning_info info{};
+  info.struct_size = sizeof info;
+  throw_on_error(plait_get_tuning_info(&info));
+  return info;
+}
+
+struct LinkTiming {
+  std::vector<int64_t> cycles;  // of each block
+  double clock_rate = 0;
+};
+
+inline LinkTiming measure_link(const plait_link_probe& probe, const Group& group) {
+  LinkTiming timing = {std::vector<int64_t>(PLAIT_MAX_LINK_BLOCKS)};
+  throw_on_error(plait_measure_link(&probe, timing.cycles.data(), &timing.clock_rate, group.get()));
+  timing.cycles.resize(probe.blocks);
+  return timing;
 }
 
 inline void static_pre_backward(const Tensor& grad_out, const Tensor& x, const Tensor& h,

@@ -15,7 +15,8 @@ nanobind_add_module(
   mhc_backward.cpp
   module.cpp
   numpy_frontend.cpp
-  torch_frontend.cpp)
+  torch_frontend.cpp
+  tuning.cpp)
 plait_configure(_core)
 target_link_libraries(_core PRIVATE plait_check plait_devices plait::plait)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")

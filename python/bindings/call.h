@@ -72,8 +72,13 @@ class Call {
   size_t count_ = 0;
 };
 
-// Binds a method whose arguments may all be None, so that a None in the wrong place reaches code
+// Binds a function whose arguments may all be None, so that a None in the wrong place reaches code
 // that can name it.
+template <class Return, class... Arguments>
+void def(nb::module_& module, const char* name, Return (*function)(Arguments...)) {
+  module.def(name, function, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
+}
+
 template <class Return, class... Arguments>
 void def(nb::class_<Frontend>& frontend, const char* name,
          Return (*method)(const Frontend&, Arguments...)) {

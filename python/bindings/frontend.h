@@ -64,6 +64,7 @@ void bind_mhc(nb::class_<Frontend>& frontend);
 void bind_mhc_backward(nb::class_<Frontend>& frontend);
 void bind_matmul(nb::class_<Frontend>& frontend);
 void bind_groups(nb::module_& module);
+void bind_tuning(nb::module_& module);
 void bind_collectives(nb::class_<Frontend>& frontend);
 void bind_machine(nb::module_& module, nb::class_<Frontend>& frontend);
 

@@ -86,13 +86,7 @@ nb::tuple join(double timeout, bool is_engine_forced, const Make& make) {
   options.link = is_engine_forced ? PLAIT_LINK_ENGINE : PLAIT_LINK_AUTO;
   options.interrupted = run_signal_handlers;
   std::shared_ptr<Group> group;
-  try {
-    const nb::gil_scoped_release release;
-    group = std::make_shared<Group>(make(options));
-  } catch (const Error&) {
-    raise_interruption();
-    throw;
-  }
+  interruptibly([&] { group = std::make_shared<Group>(make(options)); });
   groups[++groups_made] = group;
   const plait_group_info info = group->info();
   return nb::make_tuple(groups_made, info.rank, info.size, info.hosts, info.host_ranks);

@@ -13,4 +13,16 @@ std::shared_ptr<Group> group_of(int64_t number);
 // After a wait has failed: raises what a signal handler raised during it, if one did.
 void raise_interruption();
 
+// Runs a call that may wait for other ranks, without the GIL.
+template <class Body>
+void interruptibly(const Body& body) {
+  try {
+    const nb::gil_scoped_release release;
+    body();
+  } catch (const Error&) {
+    raise_interruption();
+    throw;
+  }
+}
+
 }  // namespace plait::python

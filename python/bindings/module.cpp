@@ -60,5 +60,6 @@ NB_MODULE(_core, module) {
   bind_matmul(frontend);
   bind_groups(module);
   bind_collectives(frontend);
+  bind_tuning(module);
   bind_machine(module, frontend);
 }

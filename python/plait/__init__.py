@@ -29,14 +29,17 @@ from plait._mhc import (
 )
 from plait._numpy import get_num_threads, prepare, set_num_threads
 from plait._prepared import Prepared
+from plait._tune import Candidate, TuningInfo, tune, tuning_info
 from plait._variant import Variant
 
 __version__ = _core.version()
 
 __all__ = [
+    "Candidate",
     "Group",
     "Plan",
     "Prepared",
+    "TuningInfo",
     "Variant",
     "all_gather",
     "all_gather_matmul",
@@ -58,4 +61,6 @@ __all__ = [
     "static_post",
     "static_pre",
     "static_res",
+    "tune",
+    "tuning_info",
 ]

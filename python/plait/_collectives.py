@@ -11,7 +11,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from plait._group import Group, Plan, whole_number
+from plait._arguments import whole_number
+from plait._group import Group, Plan
 from plait._matmul import code_of
 from plait._numpy import FRONTEND, Array, Input, unwrap
 from plait._prepared import Prepared

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 class CpuInfo(TypedDict):
@@ -33,7 +33,9 @@ class TorchFrontend(Frontend):
     def are_plain(self, arguments: tuple[Any, ...], recording: bool, /) -> bool: ...
 
 MAX_STREAMS: int
+MAX_LINK_BLOCKS: int
 DEFAULT_TIMEOUT: float
+TUNED_OPERATORS: list[str]
 
 _Values = Sequence[float]
 _Joined = tuple[int, int, int, int, int]
@@ -48,6 +50,34 @@ def group_from_engine(engine: object, timeout: float, is_forced: bool, /) -> _Jo
 def group_from_name(name: str, rank: int, size: int, timeout: float, /) -> _Joined: ...
 def check_group(number: int, /) -> None: ...
 def close_group(number: int, /) -> None: ...
+def tune(
+    op: str,
+    dtype: int,
+    gpu: int,
+    transpose_a: bool,
+    transpose_b: bool,
+    sizes: Sequence[int],
+    search: int,
+    saves: bool,
+    plans: Sequence[str] | None,
+    group: int,
+    progress: Callable[[float], object] | None,
+    /,
+) -> list[tuple[str, bool, str, float, list[float]]]: ...
+def tuning_info() -> tuple[str, int, int, str]: ...
+def measure_link(
+    group: int,
+    is_put: bool,
+    gpu: int,
+    active: int,
+    passive: int,
+    blocks: int,
+    shared_bytes: int,
+    engine_bytes: int,
+    staging_bytes: int,
+    count: int,
+    /,
+) -> tuple[list[int], float]: ...
 def run_checks(on_cuda: bool, /) -> list[tuple[str, str, float]]: ...
 def reference_mix(x: _Values, pre: _Values, /) -> list[float]: ...
 def reference_post(y: _Values, x: _Values, post: _Values, comb: _Values, /) -> list[float]: ...

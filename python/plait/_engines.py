@@ -65,9 +65,9 @@ class TorchEngine:
         if "gloo" not in (backend := distributed.get_backend_config(group)):
             raise ValueError(
                 f"process_group has the backend {backend}, which cannot carry host memory; "
-                'pass new_group(backend="gloo")'
+                'pass new_group(backend="gloo"), or for GPUs backend="cpu:gloo,cuda:nccl"'
             )
-        self._group = group
+        self.process_group = group
         self.rank, self.size = group.rank(), group.size()
         self._tag = next(self._tags[group.group_name])
         self._waiters: dict[int, tuple[threading.Thread, SimpleQueue[Any]]] = {}
@@ -75,10 +75,10 @@ class TorchEngine:
         atexit.register(self.close)
 
     def send(self, peer: int, memory: memoryview) -> Future[None]:
-        return self._start(self._group.send, peer, memory)
+        return self._start(self.process_group.send, peer, memory)
 
     def receive(self, peer: int, memory: memoryview) -> Future[None]:
-        return self._start(self._group.recv, peer, memory)
+        return self._start(self.process_group.recv, peer, memory)
 
     def test(self, request: Future[None]) -> bool:
         return request.done() and request.result() is None

@@ -7,6 +7,7 @@ import weakref
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from plait import _core
+from plait._arguments import whole_number
 from plait._engines import MpiEngine, TorchEngine
 
 Link = Literal["auto", "engine"]
@@ -27,14 +28,6 @@ class Plan(NamedTuple):
     tile_rows: int = 0
     tile_columns: int = 0
     lag: int = 0
-
-
-def whole_number(name: str, value: Any, most: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is {value!r}; expected a whole number")
-    if not 0 <= int(value) <= most:
-        raise ValueError(f"{name} is {value}; expected 0 to {most}")
-    return int(value)
 
 
 def _seconds(timeout: float) -> float:
@@ -70,6 +63,7 @@ class Group:
     host_ranks: int
     _number: int
     _finalizer: Any
+    _process_group: Any = None  # torch's, which carries tensors between the GPUs of several hosts
 
     def __init__(self) -> None:
         raise TypeError("use Group.from_mpi, Group.from_torch or Group.from_name")
@@ -90,9 +84,12 @@ class Group:
         *,
         link: Link = "auto",
     ) -> Group:
-        """From a process group that has Gloo, by default the whole job."""
+        """From a process group, by default the whole job. It needs Gloo, and may have NCCL too."""
         settings = _seconds(timeout), _is_forced(link)
-        return cls._adopt(_core.group_from_engine(TorchEngine(process_group), *settings))
+        engine = TorchEngine(process_group)
+        group = cls._adopt(_core.group_from_engine(engine, *settings))
+        group._process_group = engine.process_group
+        return group
 
     @classmethod
     def from_name(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from plait import _core
+from plait._arguments import whole_number
 from plait._prepared import Prepared
 
 
@@ -32,11 +32,7 @@ def unwrap(weights: Input | Prepared | None) -> object:
 
 def set_num_threads(n: int) -> None:
     """Sizes Plait's pool. `plait.torch` follows `torch.set_num_threads` instead."""
-    if not hasattr(n, "__index__"):
-        raise TypeError(f"n is {n!r}; expected a whole number of threads")
-    if abs(n) >= 2**31:
-        raise ValueError(f"n is {n}; that is no number of threads")
-    _core.set_num_threads(operator.index(n))
+    _core.set_num_threads(whole_number("n", n, 1024, 1))
 
 
 def get_num_threads() -> int:

@@ -1,15 +1,21 @@
 // The collectives, with or without a matmul.
 #pragma once
 
-#include "comm/call.h"
 #include "comm/group.h"
+#include "core/calls.h"
 
 namespace plait::comm {
 
-void run(const Call& call, Group& group, const core::Context& context);
+using Call = core::CollectiveCall;
+using core::Pattern;
 
-// The parts of `run`, once the ranks have agreed on the call and the plan.
-void reduce(const Call& call, const Plan& plan, Group& group, const core::Context& context);
-void gather(const Call& call, const Plan& plan, Group& group, const core::Context& context);
+void run(const Call& call, Group& group, core::Context context);
+
+// For anything else that the ranks do together: fails on all unless all pass the same.
+void agree(Group& group, const char* name, const core::Shape& arguments);
+
+// The parts of `run`, once the ranks have agreed on the call and on the context's plan.
+void reduce(const Call& call, Group& group, const core::Context& context);
+void gather(const Call& call, Group& group, const core::Context& context);
 
 }  // namespace plait::comm

@@ -11,9 +11,9 @@ namespace {
 
 class Gathering {
  public:
-  Gathering(const Call& call, const Plan& plan, Group& group, const core::Context& context)
+  Gathering(const Call& call, Group& group, const core::Context& context)
       : call_(call),
-        plan_(plan),
+        plan_(context.plan),
         group_(group),
         context_(context),
         first_axis_(call.out.shape[0]),
@@ -33,8 +33,10 @@ class Gathering {
     }
     const Operand out(call_.out, true, context_.executor);
     const int64_t height = height_for(std::max<int64_t>(columns_, 1));
+    context_.record(&core::Plan::tile_rows, core::smaller(height, tallest_) * group_.size());
+    context_.record(&core::Plan::lag, height < tallest_ ? plan_.lag : 1);
     // A few rows are multiplied all at once, so that b is read only once.
-    const bool is_short = height >= tallest_ && tallest_ < cpu::kMostBlockRows / 4;
+    const bool is_short = height >= tallest_ && tallest_ < cpu::kBlockRows / 4;
     if (is_short || height == 0 || columns_ == 0) {
       multiply_copies(out, std::max<int64_t>(height, 1));
     } else {
@@ -150,7 +152,7 @@ class Gathering {
   }
 
   const Call& call_;
-  const Plan& plan_;
+  const core::Plan& plan_;
   Group& group_;
   const core::Context& context_;
   int64_t first_axis_;  // of the result
@@ -164,8 +166,8 @@ class Gathering {
 
 }  // namespace
 
-void gather(const Call& call, const Plan& plan, Group& group, const core::Context& context) {
-  Gathering(call, plan, group, context).run();
+void gather(const Call& call, Group& group, const core::Context& context) {
+  Gathering(call, group, context).run();
 }
 
 }  // namespace plait::comm

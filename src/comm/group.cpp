@@ -51,24 +51,43 @@ std::vector<Group::Identity> Group::introduce(bool shares_memory) {
   return *std::unique_ptr<std::vector<Identity>>(&all);
 }
 
-// It ends with an empty round, so that every rank is known to be present from here on.
+// It ends with a round, so that every rank is known to be present from here on.
 void Group::connect(const std::string& name, const std::vector<int>& neighbours) {
   links_.host = std::make_unique<Host>(name, neighbours, rank_, size_, links_.patience);
   channels_.reserve(kChannels);
   for (int index = 0; index < kChannels; ++index) channels_.emplace_back(links_, index);
-  run([] { return std::string(); },
-      [&] {
-        gather().open();
-        gather().publish_to_all(0);
-        gather().receive();
-        gather().release();
-      });
+  run([&] { exchange(0); });
 }
 
 int Group::host_ranks() const {
   int count = 0;
   for (int peer = 0; peer < size_; ++peer) count += links_.host->desk(peer) != nullptr ? 1 : 0;
   return count;
+}
+
+bool Group::is_first_of_host() const {
+  int first = 0;
+  while (links_.host->desk(first) == nullptr) ++first;
+  return first == rank_;
+}
+
+void Group::require_reach(core::Device device) const {
+  core::require(hosts_ == 1, "the device is ", device, ", but the group is on ", hosts_,
+                " hosts; between hosts, GPUs work through plait.torch and NCCL");
+  core::require(size_ <= cuda::kMostPeers, "the device is ", device, ", but the group has ", size_,
+                " ranks; the limit on one host's GPUs is ", cuda::kMostPeers);
+  if (!peers_) return;
+  core::require(peers_->device() == device.index, "the device is ", device,
+                ", but this rank has joined the group on cuda:", peers_->device());
+}
+
+cuda::Peers& Group::peers(int device) {
+  if (!peers_) {
+    peers_ = cuda::make_peers(device, links_.patience.seconds);
+    peers_->connect(rank_, exchange(peers_->invitation()));
+    exchange(0);  // nobody queues a wait for a rank that could not connect
+  }
+  return *peers_;
 }
 
 Group::Turn::Turn(Group& group) : group_(group) {
@@ -79,7 +98,11 @@ Group::Turn::Turn(Group& group) : group_(group) {
   if (group.is_busy_.exchange(true, std::memory_order_acquire)) {
     core::fail(PLAIT_RUNTIME_ERROR, "the group is in use by another thread; give each its own");
   }
-  if (group.failure_.empty()) return;
+  if (group.peers_ && !group.is_broken()) {
+    if (const std::optional<std::string> trouble = group.peers_->trouble())
+      group.mark_broken(trouble->c_str());
+  }
+  if (!group.is_broken()) return;
   group.is_busy_.store(false, std::memory_order_release);
   core::fail(PLAIT_RUNTIME_ERROR, "the group is broken: ", group.failure_);
 }
@@ -99,6 +122,7 @@ void Group::check() {
 
 void Group::mark_broken(const char* reason) {
   links_.host->announce_failure(reason);
+  if (peers_) peers_->give_up();
   failure_ = reason;
 }
 

@@ -3,12 +3,14 @@
 
 #include <array>
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <string>
 
 #include "comm/channel.h"
 #include "comm/engine.h"
 #include "comm/host.h"
+#include "cuda/peers.h"
 
 namespace plait::comm {
 
@@ -26,10 +28,18 @@ class Group {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int host_ranks() const;
   [[nodiscard]] int hosts() const { return hosts_; }
+  [[nodiscard]] bool is_first_of_host() const;
+  [[nodiscard]] const Links& links() const { return links_; }
+  [[nodiscard]] bool is_broken() const { return !failure_.empty(); }
 
   // Partial sums go one way, and finished values the other, each with a ring of its own.
   Channel& scatter() { return channels_[0]; }
   Channel& gather() { return channels_[1]; }
+
+  // Throws if the ranks' GPUs cannot work together with this rank on `device`.
+  void require_reach(core::Device device) const;
+  // They are connected at the first call, which must come inside `run` on every rank.
+  cuda::Peers& peers(int device);
 
   // Runs one collective. `agree` may refuse it with PLAIT_INVALID_VALUE, on every rank alike. Any
   // other failure leaves the ranks out of step, and so breaks the group.
@@ -46,6 +56,23 @@ class Group {
       throw;
     }
     core::require(refusal.empty(), refusal);
+  }
+
+  template <class Body>
+  void run(const Body& body) {
+    run([] { return std::string(); }, body);
+  }
+
+  // Every rank's `value`, of up to 4 KiB. Only inside `run`.
+  template <class Value>
+  std::vector<Value> exchange(const Value& value) {
+    std::vector<Value> all(size_);
+    std::memcpy(gather().open(), &value, sizeof value);
+    gather().publish_to_all(sizeof value);
+    const std::span<const std::byte*> pieces = gather().receive();
+    for (int peer = 0; peer < size_; ++peer) std::memcpy(&all[peer], pieces[peer], sizeof value);
+    gather().release();
+    return all;
   }
 
   // Throws if the group is broken, or a rank of this host has died or failed.
@@ -78,8 +105,14 @@ class Group {
   int hosts_ = 1;
   Links links_;
   std::vector<Channel> channels_;
+  std::unique_ptr<cuda::Peers> peers_;
   std::atomic<bool> is_busy_ = false;
   std::string failure_;
 };
 
 }  // namespace plait::comm
+
+// The handle that the C interface gives out.
+struct plait_group : plait::comm::Group {
+  using Group::Group;
+};

@@ -75,14 +75,6 @@ Operand::Operand(const View& view, bool is_output, const core::Executor& executo
     cpu::copy_array(view, core::dense_view(copy_.get(), view.dtype, view.shape), executor);
 }
 
-View Operand::part(Range rows, Range columns) const {
-  View part = matrix_;
-  part.data +=
-      (rows.begin * part.strides[0] + columns.begin * part.strides[1]) * core::size_of(part.dtype);
-  part.shape = {length(rows), length(columns)};
-  return part;
-}
-
 void Operand::finish() const {
   if (copy_)
     cpu::copy_array(core::dense_view(copy_.get(), view_.dtype, view_.shape), view_, executor_);

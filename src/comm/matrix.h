@@ -55,7 +55,9 @@ class Operand {
  public:
   Operand(const core::View& view, bool is_output, const core::Executor& executor);
 
-  [[nodiscard]] core::View part(Range rows, Range columns) const;
+  [[nodiscard]] core::View part(Range rows, Range columns) const {
+    return matrix_.part(rows, columns);
+  }
   [[nodiscard]] core::View rows(Range some) const { return part(some, {0, matrix_.shape[1]}); }
   // Of an output.
   void finish() const;

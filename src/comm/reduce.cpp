@@ -21,20 +21,21 @@ constexpr int64_t kMostBytesInOneRound = 16 << 10;
 
 class Reduction {
  public:
-  Reduction(const Call& call, const Plan& plan, Group& group, const core::Context& context)
+  Reduction(const Call& call, Group& group, const core::Context& context)
       : call_(call),
         group_(group),
         context_(context),
         ranks_(group.size()),
         rows_(rows_of(call)),
         columns_(columns_of(call)),
-        lag_(plan.lag),
+        lag_(context.plan.lag),
         dtype_(call.b ? PLAIT_FP32 : call.x.dtype),
         size_(core::size_of(dtype_)),
         is_scattered_(call.pattern == Pattern::kReduceScatter),
         x_(call.x, columns_, context.executor),
         out_(call.out, columns_, context.executor) {
     if (rows_ * columns_ == 0) return;
+    const core::Plan& plan = context.plan;
     const int64_t most_piece = group.scatter().most_piece_bytes() / size_;
     if (is_scattered_) {
       width_ = std::min({plan.tile_columns, columns_, most_piece});
@@ -47,6 +48,9 @@ class Reduction {
       down_ = core::divide_up(rows_, height_);
     }
     across_ = core::divide_up(columns_, width_);
+    context.record(&core::Plan::tile_rows, is_scattered_ ? height_ * ranks_ : height_);
+    context.record(&core::Plan::tile_columns, width_);
+    context.record(&core::Plan::lag, core::smaller(lag_, down_ * across_));
     takes_one_round_ = !is_scattered_ && !call.b &&
                        columns_ * size_ <= std::min(kMostBytesInOneRound, most_piece * size_);
     if (call.b) {
@@ -200,8 +204,8 @@ class Reduction {
 
 }  // namespace
 
-void reduce(const Call& call, const Plan& plan, Group& group, const core::Context& context) {
-  Reduction(call, plan, group, context).run();
+void reduce(const Call& call, Group& group, const core::Context& context) {
+  Reduction(call, group, context).run();
 }
 
 }  // namespace plait::comm

@@ -8,10 +8,13 @@
 #include <string>
 #include <vector>
 
-#include "comm/descriptor.h"
 #include "comm/waiter.h"
+#include "core/descriptor.h"
 
 namespace plait::comm {
+
+using core::check_system;
+using core::Descriptor;
 
 inline constexpr size_t kLongestName = 96;
 

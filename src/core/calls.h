@@ -76,7 +76,18 @@ struct SinkhornGradCall {
 // out = a * b + bias. The leading axes of a [..., K] and out [..., N] are the rows.
 struct MatmulCall {
   View a, b, bias, out;
-  int64_t split_k = 0;  // 0: automatic
+  int64_t whole_columns = 0;  // where b is part of a wider matrix, whose bits are wanted, its N
+};
+
+enum class Pattern : uint8_t { kAllReduce, kReduceScatter, kAllGather };
+
+// With b, the matmul of x and b is fused in. Shares are of x's first axis.
+struct CollectiveCall {
+  const char* name;
+  Pattern pattern;
+  View x, b, bias, out;
+  View gathered;            // all ranks' x, if that is wanted beside the product
+  int64_t total_rows = -1;  // for a gather of uneven shares
 };
 
 }  // namespace plait::core

@@ -1,12 +1,16 @@
-// How many cores this process may really use.
+// How many cores and how much memory this process may really use.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace plait::core {
 
 // The affinity mask's size, lowered to the cgroup's CPU quota.
 int usable_cores();
+
+// The machine's bytes, lowered to the cgroup's limit.
+int64_t usable_memory();
 
 // The tightest CPU quota, in whole cores, from the cgroup that `membership_file` names up to
 // `root`, in either cgroup version. Zero where there is none.

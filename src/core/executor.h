@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/float_mode.h"
+#include "core/plan.h"
 #include "core/pool.h"
 #include "core/range.h"
 
@@ -53,11 +54,16 @@ class Executor {
 
 // What a plait_context asks for.
 struct Context {
+  // Planners call this for each knob that they settle.
+  void record(int64_t Plan::* knob, int64_t value) const {
+    if (chosen != nullptr) chosen->*knob = value;
+  }
+
   Executor executor;
-  int64_t blocks = 0;
   void* stream = nullptr;
   const plait_allocator* allocator = nullptr;
-  const plait_plan* plan = nullptr;
+  Plan plan{};
+  Plan* chosen = nullptr;  // the tuner's, which wants to know what became of its plan
 };
 
 }  // namespace plait::core

@@ -6,6 +6,7 @@
 #include <new>
 #include <vector>
 
+#include "core/per_thread.h"
 #include "core/range.h"
 
 namespace plait::core {
@@ -44,10 +45,7 @@ struct Scratch::Arena {
   size_t used = 0;
 };
 
-Scratch::Arena& Scratch::this_threads_arena() {
-  thread_local Arena arena;
-  return arena;
-}
+Scratch::Arena& Scratch::this_threads_arena() { return per_thread<Arena>(); }
 
 Scratch::Scratch() : arena_(this_threads_arena()), first_(arena_.used) {}
 

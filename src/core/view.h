@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/dtype.h"
+#include "core/range.h"
 #include "core/shape.h"
 
 namespace plait::core {
@@ -45,6 +46,15 @@ struct View {
   // The same matrix, with its axes swapped.
   [[nodiscard]] View transposed() const {
     return {name, data, dtype, {shape[1], shape[0]}, {strides[1], strides[0]}, device};
+  }
+
+  // Some rows and columns of a matrix.
+  [[nodiscard]] View part(Range rows, Range columns) const {
+    const int64_t offset = rows.begin * strides[0] + columns.begin * strides[1];
+    const Shape sizes = {length(rows), length(columns)};
+    return {name,    sizes.product() > 0 ? data + offset * size_of(dtype) : data,
+            dtype,   sizes,
+            strides, device};
   }
 
   // Where element `index`, in row-major order over the first `axes` axes, starts.

@@ -139,7 +139,7 @@ Machine inspect() {
 }  // namespace
 
 const Machine& machine() {
-  static const Machine kMachine = inspect();
+  static const Machine& kMachine = *new Machine(inspect());  // outlives static destructors
   return kMachine;
 }
 

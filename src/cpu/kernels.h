@@ -56,6 +56,7 @@ struct Kernels {
   // `bias`, unless null, starts at the first of `values`.
   void (*sum_ranks)(const SumJob& job, Range values, const float* bias);
 
+  void (*copy_bytes)(const std::byte* from, std::byte* to, int64_t count);
   void (*copy_row)(Strided from, Strided to, int64_t count);
 
   // Probes of the machine's limits. Counts are multiples of 1024, and buffers are aligned.

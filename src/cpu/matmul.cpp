@@ -25,15 +25,14 @@ Operand stage_operand(const View& view, core::Buffer& copy, const core::Executor
 
 class Launch {
  public:
-  Launch(const MatmulJob& job, int64_t rows, int64_t columns, int64_t split_k,
-         const core::Executor& executor)
+  Launch(const MatmulJob& job, int64_t rows, int64_t columns, const core::Context& context)
       : job_(job),
         rows_(rows),
         columns_(columns),
-        executor_(executor),
+        executor_(context.executor),
         kernel_(kernels().matmul[job.dtype - PLAIT_FP32]),
         chunks_(core::divide_up(job.depth, kernel_.chunk)),
-        plan_(plan_matmul(job, rows, columns, split_k, kernel_, executor.threads())),
+        plan_(plan_matmul(job, rows, columns, kernel_, context)),
         blocks_(plan_.row_blocks * plan_.column_blocks) {}
 
   void run() const {
@@ -125,7 +124,7 @@ void matmul(const core::MatmulCall& call, const core::Context& context) {
                    {}};
   staging.write(job.out, call.out);
   staging.for_each_slab([&](int64_t rows) {
-    Launch(job, rows, call.b.shape[1], call.split_k, executor).run();
+    Launch(job, rows, call.b.shape[1], context).run();
     job.a.data += rows * (a.is_along_k ? a.stride : 1) * core::size_of(job.dtype);
   });
 }

@@ -39,8 +39,6 @@ struct Sums {
 // Blocks start at multiples of this many columns, and are at most kMostBlockColumns wide.
 inline constexpr int64_t kPanelUnit = 32;
 inline constexpr int64_t kMostBlockColumns = 256;
-// More rows pack b less often, but their sums must stay in cache from chunk to chunk.
-inline constexpr int64_t kMostBlockRows = 1056;
 // A single row needs no panels, so its blocks can be wider.
 inline constexpr int64_t kMostRowColumns = 4096;
 

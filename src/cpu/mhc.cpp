@@ -86,7 +86,7 @@ void mix(const core::MixCall& call, const Context& context) {
   const int64_t bytes_per_token = (bytes_of(call.x) + bytes_of(call.u)) / staging.tokens();
   const auto kernel = kernels().mix;
   staging.for_each_slab([&](int64_t tokens) {
-    job.bypass_cache = !call.norm.weight && should_bypass_cache(tokens * bytes_per_token);
+    job.bypass_cache = !call.norm.weight && should_bypass_cache(tokens * bytes_per_token, context);
     for_each_rectangle(tokens, job.width, call.norm.weight ? job.width : kStrip,
                        tokens * bytes_per_token, 0, context,
                        [&](Range rows, Range columns, float*) { kernel(job, rows, columns); });
@@ -103,7 +103,8 @@ void post(const core::PostCall& call, const Context& context) {
   const Kernels& kernel = kernels();
   staging.for_each_slab([&](int64_t tokens) {
     // In place, each line is already in the cache when it is written.
-    job.bypass_cache = job.out.data != job.x.data && should_bypass_cache(tokens * bytes_per_token);
+    job.bypass_cache =
+        job.out.data != job.x.data && should_bypass_cache(tokens * bytes_per_token, context);
     for_each_rectangle(tokens, job.width, kStrip, tokens * bytes_per_token,
                        call.comb ? kernel.scratch_floats(job.streams, 0) : 0, context,
                        [&](Range rows, Range columns, float* scratch) {

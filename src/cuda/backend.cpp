@@ -29,12 +29,12 @@ Machine inspect() {
 }  // namespace
 
 const Machine& machine() {
-  static const Machine kMachine = inspect();
+  static const Machine& kMachine = *new Machine(inspect());  // outlives static destructors
   return kMachine;
 }
 
 void require_usable(const core::View& view) {
-  const Gpu& gpu = machine().gpu(view.device.index, view.name, " is on device cuda:");
+  const Gpu& gpu = machine().gpus[view.device.index];
   core::require(gpu.architecture >= kOldestArchitecture, view.name, " is on device ", view.device,
                 ", an sm_", gpu.architecture, "; Plait needs sm_", kOldestArchitecture,
                 " or later");

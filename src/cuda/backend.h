@@ -38,7 +38,7 @@ struct Machine {
 // Found at first use, so that a process that never asks never starts the driver.
 const Machine& machine();
 
-// The view's device exists, can run our kernels, and can reach the view's memory.
+// The view's device can run our kernels, and can reach the view's memory.
 void require_usable(const core::View& view);
 
 const core::Backend& backend();

@@ -6,8 +6,7 @@
 
 namespace plait::cuda {
 
-// `blocks` is a context's.
-void launch_mix(const MixJob& job, const Queue& queue, int64_t blocks = 0);
-void launch_post(const PostJob& job, const Queue& queue, int64_t blocks = 0);
+void launch_mix(const MixJob& job, const Queue& queue);
+void launch_post(const PostJob& job, const Queue& queue);
 
 }  // namespace plait::cuda

@@ -45,34 +45,40 @@ Operand stage_operand(const View& view, Queue& queue) {
 }
 
 template <class Shape>
-void launch_general(MatmulJob& job, plait_dtype dtype, int64_t split_k, Queue& queue) {
+void launch_general(MatmulJob& job, plait_dtype dtype, Queue& queue) {
   const int64_t tiles = job.tiles(Shape::kSide, Shape::kSide);
-  share_out(job, tiles, split_k, queue);
+  share_out(job, Shape::kSide, Shape::kSide, queue);
   core::with_type(dtype, [&]<class T>() {
     queue.launch(general_matmul_kernel<T, Shape>,
                  {tiles * job.shares, sizeof(GeneralShared<T, Shape>)}, job);
   });
 }
 
-void launch_products(MatmulJob& job, plait_dtype dtype, int64_t split_k, Queue& queue) {
-  if (launch_on_hopper(job, dtype, split_k, queue)) return;
+void launch_products(MatmulJob& job, plait_dtype dtype, Queue& queue) {
+  if (launch_on_hopper(job, dtype, queue)) return;
   constexpr int kSide = LargeGeneralShape::kSide;
-  if (core::smaller(job.a.lines, job.b.lines) <= kSide / 2 ||
-      4 * job.tiles(kSide, kSide) * job.chunks() <= queue.gpu().multiprocessors) {
-    launch_general<SmallGeneralShape>(job, dtype, split_k, queue);
+  const bool is_small = core::smaller(job.a.lines, job.b.lines) <= kSide / 2 ||
+                        4 * job.tiles(kSide, kSide) * job.chunks() <= queue.gpu().multiprocessors;
+  if (const int64_t asked = queue.context().plan.block_columns;
+      asked > 0 ? asked < kSide : is_small) {
+    launch_general<SmallGeneralShape>(job, dtype, queue);
   } else {
-    launch_general<LargeGeneralShape>(job, dtype, split_k, queue);
+    launch_general<LargeGeneralShape>(job, dtype, queue);
   }
 }
 
 }  // namespace
 
-void share_out(MatmulJob& job, int64_t tiles, int64_t split_k, Queue& queue) {
+void share_out(MatmulJob& job, int rows, int columns, Queue& queue) {
+  const core::Context& context = queue.context();
   const int64_t multiprocessors = queue.gpu().multiprocessors;
+  const int64_t tiles = job.tiles(rows, columns);
   // With this many tiles a split could only cost memory.
-  if (tiles >= 4 * multiprocessors) split_k = 1;
+  const int64_t split_k = tiles >= 4 * multiprocessors ? 1 : context.plan.split_k;
   job.shares =
-      std::clamp<int64_t>(split_k > 0 ? split_k : multiprocessors / tiles, 1, job.chunks());
+      std::clamp<int64_t>(core::knob_or(split_k, multiprocessors / tiles), 1, job.chunks());
+  context.record(&core::Plan::block_columns, columns);
+  context.record(&core::Plan::split_k, job.shares);
   if (job.shares > 1) job.partial = queue.floats(job.chunks() * job.a.lines * job.padded_columns());
 }
 
@@ -85,7 +91,7 @@ void matmul(const core::MatmulCall& call, const core::Context& context) {
   MatmulJob job = {.a = {nullptr, call.out.count() / columns, 0, true},
                    .b = {nullptr, columns, 0, true},
                    .depth = depth,
-                   .chunk = chunk_for(columns, depth),
+                   .chunk = chunk_for(std::max(columns, call.whole_columns), depth),
                    .shares = 1,
                    .bias = Staging(queue, 0).read_numbers(call.bias),
                    .out = staging.write_numbers(call.out),
@@ -96,7 +102,7 @@ void matmul(const core::MatmulCall& call, const core::Context& context) {
   if (depth > 0) {
     job.a = stage_operand(call.a, queue);
     job.b = stage_operand(call.b.transposed(), queue);
-    launch_products(job, call.a.dtype, call.split_k, queue);
+    launch_products(job, call.a.dtype, queue);
   }
   if (job.partial != nullptr || depth == 0) {
     // Small blocks, as there are few results and each has a long way to go.

@@ -6,10 +6,10 @@
 
 namespace plait::cuda {
 
-// Chooses the job's shares, given its tiles and the caller's split_k, and borrows what they need.
-void share_out(MatmulJob& job, int64_t tiles, int64_t split_k, Queue& queue);
+// Chooses the job's shares, given the size of its tiles, and borrows what they need.
+void share_out(MatmulJob& job, int rows, int columns, Queue& queue);
 
 // Returns false, having done nothing, unless this GPU and this build have a kernel for the job.
-bool launch_on_hopper(MatmulJob& job, plait_dtype dtype, int64_t split_k, Queue& queue);
+bool launch_on_hopper(MatmulJob& job, plait_dtype dtype, Queue& queue);
 
 }  // namespace plait::cuda

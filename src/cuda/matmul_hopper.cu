@@ -45,9 +45,9 @@ auto* kernel_for(const MatmulJob& job) {
 }
 
 template <class Shape>
-void launch(MatmulJob& job, plait_dtype dtype, int64_t split_k, Queue& queue) {
+void launch(MatmulJob& job, plait_dtype dtype, Queue& queue) {
   const int64_t tiles = job.tiles(Shape::kRows, Shape::kColumns);
-  share_out(job, tiles, split_k, queue);
+  share_out(job, Shape::kRows, Shape::kColumns, queue);
   const int64_t tasks = tiles * job.shares;
   queue.launch(dtype == PLAIT_FP16 ? kernel_for<core::Half, Shape>(job)
                                    : kernel_for<core::BFloat16, Shape>(job),
@@ -67,19 +67,27 @@ int64_t cost_of(const MatmulJob& job, const Gpu& gpu) {
          std::max(Shape::kRows * Shape::kColumns / 32, (Shape::kRows + Shape::kColumns) * 5 / 2);
 }
 
+int64_t cheapest_columns(const MatmulJob& job, const Gpu& gpu) {
+  const int64_t square = cost_of<SquareHopperShape>(job, gpu);
+  if (cost_of<SmallHopperShape>(job, gpu) <= square) return SmallHopperShape::kColumns;
+  return cost_of<WideHopperShape>(job, gpu) <= square ? WideHopperShape::kColumns
+                                                      : SquareHopperShape::kColumns;
+}
+
 }  // namespace
 
-bool launch_on_hopper(MatmulJob& job, plait_dtype dtype, int64_t split_k, Queue& queue) {
+bool launch_on_hopper(MatmulJob& job, plait_dtype dtype, Queue& queue) {
   constexpr bool kIsBuilt = PLAIT_CUDA_HOPPER;
   const Gpu& gpu = queue.gpu();
   if (!kIsBuilt || gpu.architecture != 90 || dtype == PLAIT_FP32) return false;
-  const int64_t square = cost_of<SquareHopperShape>(job, gpu);
-  if (cost_of<SmallHopperShape>(job, gpu) <= square) {
-    launch<SmallHopperShape>(job, dtype, split_k, queue);
-  } else if (job.chunks() == 1 && cost_of<WideHopperShape>(job, gpu) <= square) {
-    launch<WideHopperShape>(job, dtype, split_k, queue);
+  const int64_t columns =
+      core::knob_or(queue.context().plan.block_columns, cheapest_columns(job, gpu));
+  if (columns <= SmallHopperShape::kColumns) {
+    launch<SmallHopperShape>(job, dtype, queue);
+  } else if (job.chunks() == 1 && columns >= WideHopperShape::kColumns) {
+    launch<WideHopperShape>(job, dtype, queue);
   } else {
-    launch<SquareHopperShape>(job, dtype, split_k, queue);
+    launch<SquareHopperShape>(job, dtype, queue);
   }
   return true;
 }

@@ -44,7 +44,11 @@ void launch_project(PreJob& job, Queue& queue) {
   const int64_t team_blocks = parts * core::divide_up(job.gates.logits, kGroupRows);
   job.sums = {nullptr, static_cast<int>(parts), job.gates.logits};
   job.sums.data = queue.floats(tiles * parts * job.sums.part_stride());
-  job.teams = teams_for(extent.tokens, team_blocks, queue.gpu().multiprocessors);
+  const int multiprocessors = queue.gpu().multiprocessors;
+  const int64_t workers = core::knob_or(queue.context().plan.workers, multiprocessors);
+  job.teams = teams_for(extent.tokens, team_blocks,
+                        static_cast<int>(core::smaller(workers, multiprocessors)));
+  queue.context().record(&core::Plan::workers, job.teams * team_blocks);
 
   Grid grid = {job.teams * team_blocks, offsetof(ProjectShared<T>, team)};
   if (should_teams_mix<T>(job, queue.gpu())) {
@@ -73,7 +77,7 @@ void mix(const core::MixCall& call, const Context& context) {
   Staging staging(queue, call.x.rank() - 2);
   const MixJob job = {extent_of(call.x), staging.read_rows(call.x), staging.write_rows(call.u),
                       staging.read_numbers(call.pre)};
-  launch_mix(job, queue, context.blocks);
+  launch_mix(job, queue);
   if (call.norm.weight) {
     PreJob rest;
     rest.extent = job.extent;
@@ -88,7 +92,7 @@ void post(const core::PostCall& call, const Context& context) {
   if (call.out.count() == 0) return;
   Queue queue(call.out.device, context);
   Staging staging(queue, call.out.rank() - 2);
-  launch_post(stage_post(staging, call), queue, context.blocks);
+  launch_post(stage_post(staging, call), queue);
   staging.finish();
 }
 

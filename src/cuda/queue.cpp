@@ -19,15 +19,10 @@ cudaMemPool_t pool_of(int device) {
   properties.location.id = device;
   uint64_t kept_bytes = 256 << 20;
   cudaMemPool_t pool = nullptr;
-  // The first call may come while a graph is being captured, which forbids this by default.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  cudaError_t status = cudaMemPoolCreate(&pool, &properties);
-  if (status == cudaSuccess) {
-    status = cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes);
-  }
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  check(status, "creating a memory pool");
+  const RelaxedCapture relaxed;
+  check(cudaMemPoolCreate(&pool, &properties), "creating a memory pool");
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
+        "creating a memory pool");
   return pools[device] = pool;
 }
 
@@ -36,6 +31,7 @@ cudaMemPool_t pool_of(int device) {
 Queue::Queue(core::Device device, const core::Context& context)
     : device_(device.index),
       gpu_(machine().gpus[device.index]),
+      context_(context),
       stream_(static_cast<cudaStream_t>(context.stream)),
       allocator_(context.allocator) {
   check(cudaGetDevice(&callers_device_), "asking for the current device");

@@ -27,11 +27,22 @@ struct Grid {
   int threads = kThreads;
 };
 
-// For a kernel that strides over `items`, one for each thread. `wanted` is a context's block count.
-inline Grid grid_for(int64_t items, int64_t wanted = 0) {
-  const int64_t blocks = core::smaller(core::divide_up(items, kThreads), 1 << 30);
-  return {wanted > 0 && wanted <= blocks ? wanted : blocks};
+// For a kernel that strides over `items`, one for each thread.
+inline Grid grid_for(int64_t items) {
+  return {core::smaller(core::divide_up(items, kThreads), 1 << 30)};
 }
+
+// Lets this thread set things up that last, which the capture of a graph forbids by default.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
 
 class Queue {
  public:
@@ -41,6 +52,16 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] const core::Context& context() const { return context_; }
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  void record(cudaEvent_t event) const {
+    check(cudaEventRecord(event, stream_), "recording an event");
+  }
+  // Work that is queued later waits for the event's latest record.
+  void await(cudaEvent_t event) const {
+    check(cudaStreamWaitEvent(stream_, event, 0), "waiting for an event");
+  }
 
   // Uninitialised memory for the kernels that are queued before the Queue ends.
   std::byte* bytes(int64_t count);
@@ -62,6 +83,7 @@ class Queue {
   int device_;
   int callers_device_ = 0;
   const Gpu& gpu_;
+  const core::Context& context_;
   cudaStream_t stream_;
   const plait_allocator* allocator_;
   std::vector<void*> borrowed_;

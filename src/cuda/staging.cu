@@ -6,6 +6,22 @@ namespace plait::cuda {
 
 using core::View;
 
+namespace {
+
+// Returns false, having changed nothing, unless both sides are made of aligned runs of 16 bytes.
+bool widen_to_16_bytes(CopyJob& job, int64_t size) {
+  CopyJob::Axis& run = job.axes[0];
+  uint64_t offsets = reinterpret_cast<uintptr_t>(job.from) | reinterpret_cast<uintptr_t>(job.to) |
+                     run.extent * size;
+  for (int k = 1; k < job.rank; ++k) offsets |= job.axes[k].from_step | job.axes[k].to_step;
+  if (run.from_step != size || run.to_step != size || offsets % 16 != 0) return false;
+  run = {run.extent * size / 16, 16, 16};
+  job.count = job.count * size / 16;
+  return true;
+}
+
+}  // namespace
+
 void copy_array(const View& from, const View& to, const Queue& queue) {
   const int64_t size = core::size_of(from.dtype);
   CopyJob job = {from.data, to.data, from.count()};
@@ -27,6 +43,8 @@ void copy_array(const View& from, const View& to, const Queue& queue) {
   for (int axis = from.rank() - 1; axis >= 0; --axis) {
     add_axis(from.shape[axis], from.strides[axis] * size, to.strides[axis] * size);
   }
+  if (widen_to_16_bytes(job, is_aligned ? size : 1))
+    return queue.launch(copy_kernel<uint4>, grid_for(job.count), job);
   queue.launch(!is_aligned ? copy_kernel<uint8_t>
                : size == 2 ? copy_kernel<uint16_t>
                            : copy_kernel<uint32_t>,

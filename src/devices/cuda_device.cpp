@@ -1,4 +1,7 @@
 // All work goes on CUDA's default stream.
+#include <algorithm>
+#include <vector>
+
 #include "cuda/status.h"
 #include "devices/device.h"
 
@@ -10,6 +13,13 @@ using cuda::check;
 class Cuda final : public Device {
  public:
   [[nodiscard]] plait_device kind() const override { return PLAIT_CUDA; }
+
+  [[nodiscard]] std::shared_ptr<void> select(int index) const override {
+    int before = 0;
+    check(cudaGetDevice(&before), "asking for the current device");
+    check(cudaSetDevice(index), "selecting the device");
+    return {nullptr, [before](void* /*nothing*/) { cudaSetDevice(before); }};
+  }
 
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const override {
     void* memory = nullptr;
@@ -23,6 +33,11 @@ class Cuda final : public Device {
   }
   void fill(void* memory, int value, size_t bytes) const override {
     if (bytes > 0) check(cudaMemset(memory, value, bytes), "filling memory");
+  }
+  [[nodiscard]] bool holds(const void* memory, const void* expected, size_t bytes) const override {
+    std::vector<std::byte> found(bytes);
+    copy(found.data(), memory, bytes);
+    return std::equal(found.begin(), found.end(), static_cast<const std::byte*>(expected));
   }
 
   void synchronize() const override { check(cudaDeviceSynchronize(), "running queued work"); }

@@ -15,6 +15,8 @@ class Cpu final : public Device {
  public:
   [[nodiscard]] plait_device kind() const override { return PLAIT_CPU; }
 
+  [[nodiscard]] std::shared_ptr<void> select(int /*index*/) const override { return nullptr; }
+
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const override {
     void* memory = nullptr;
     if (posix_memalign(&memory, 64, bytes) != 0) return nullptr;
@@ -25,6 +27,9 @@ class Cpu final : public Device {
   }
   void fill(void* memory, int value, size_t bytes) const override {
     if (bytes > 0) std::memset(memory, value, bytes);
+  }
+  [[nodiscard]] bool holds(const void* memory, const void* expected, size_t bytes) const override {
+    return bytes == 0 || std::memcmp(memory, expected, bytes) == 0;
   }
 
   void synchronize() const override {}

@@ -1,6 +1,6 @@
 // Memory and clocks of the CPU or of the current GPU, behind one interface. The operators never
-// need this, as their callers own the memory. It serves the callers that we ship: the checks, and
-// the Ascend-style runtime. Failures are exceptions.
+// need this, as their callers own the memory. It serves the callers that we ship: the checks, the
+// tuner and the Ascend-style runtime. Failures are exceptions.
 #pragma once
 
 #include <cstddef>
@@ -22,11 +22,17 @@ class Device {
 
   [[nodiscard]] virtual plait_device kind() const = 0;
 
+  // Makes that GPU the current one, for as long as the result lives.
+  [[nodiscard]] virtual std::shared_ptr<void> select(int index) const = 0;
+
   // Null if there is not that much.
   [[nodiscard]] virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
   // Either side may be the host's. These come after the work that is queued, and before any later.
   virtual void copy(void* to, const void* from, size_t bytes) const = 0;
   virtual void fill(void* memory, int value, size_t bytes) const = 0;
+  // `expected` is the host's.
+  [[nodiscard]] virtual bool holds(const void* memory, const void* expected,
+                                   size_t bytes) const = 0;
 
   virtual void synchronize() const = 0;
   [[nodiscard]] virtual Mark mark() const = 0;

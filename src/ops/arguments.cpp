@@ -6,6 +6,7 @@
 #include "core/overlap.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "tune/table.h"
 
 namespace plait::ops {
 namespace {
@@ -66,14 +67,22 @@ core::Executor executor_of(const plait_executor* executor) {
 
 }  // namespace
 
+void require_dtype(const char* name, plait_dtype dtype) {
+  if (dtype == PLAIT_FP32 || dtype == PLAIT_FP16 || dtype == PLAIT_BF16) return;
+  core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", dtype,
+             "; expected PLAIT_FP32, PLAIT_FP16 or PLAIT_BF16");
+}
+
+core::Device device_of(const char* name, plait_device kind, int32_t index) {
+  require(kind == PLAIT_CPU || kind == PLAIT_CUDA, name, " is on unknown device ", kind);
+  if (kind == PLAIT_CPU) return {};
+  static_cast<void>(cuda::machine().gpu(index, name, " is on device cuda:"));
+  return {kind, index};
+}
+
 View view_of(const char* name, const plait_tensor* tensor) {
   require_struct(name, tensor);
-  if (tensor->dtype != PLAIT_FP32 && tensor->dtype != PLAIT_FP16 && tensor->dtype != PLAIT_BF16) {
-    core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", tensor->dtype,
-               "; expected PLAIT_FP32, PLAIT_FP16 or PLAIT_BF16");
-  }
-  require(tensor->device == PLAIT_CPU || tensor->device == PLAIT_CUDA, name,
-          " is on unknown device ", tensor->device);
+  require_dtype(name, tensor->dtype);
   require(tensor->rank >= 0 && tensor->rank <= PLAIT_MAX_RANK, name, " has ", tensor->rank,
           " dimensions; the limit is ", PLAIT_MAX_RANK);
   View view{name,
@@ -81,7 +90,7 @@ View view_of(const char* name, const plait_tensor* tensor) {
             tensor->dtype,
             {tensor->shape, tensor->rank},
             {tensor->strides, tensor->rank},
-            {tensor->device, tensor->device == PLAIT_CPU ? 0 : tensor->device_index}};
+            device_of(name, tensor->device, tensor->device_index)};
   require_sound_extents(view);
   require(view.data != nullptr || view.count() == 0, name, " has shape ", view.shape,
           " but its data is null");
@@ -138,19 +147,30 @@ const core::Backend& backend_for(Views outputs, Views inputs, const View* in_pla
   return first != nullptr && first->device.kind == PLAIT_CUDA ? cuda::backend() : cpu::kBackend;
 }
 
-core::Context context_of(const plait_context* given) {
-  if (given == nullptr) return {};
+plait_context fields_of(const plait_context* given) {
+  plait_context context{};
+  if (given == nullptr) return context;
   require_struct("context", given, offsetof(plait_context, stream));
-  plait_context context{};  // a field that the caller's struct lacks is zero
   std::memcpy(&context, given, std::min(given->struct_size, sizeof context));
+  return context;
+}
+
+core::Context context_of(const plait_context* given) {
+  const plait_context context = fields_of(given);
   require(context.blocks >= 0, "context.blocks is ", context.blocks, "; expected 0 or more");
   if (const plait_allocator* const allocator = context.allocator) {
     require_struct("allocator", allocator);
     require(allocator->allocate != nullptr, "allocator.allocate is missing");
     require(allocator->release != nullptr, "allocator.release is missing");
   }
-  return {executor_of(context.executor), context.blocks, context.stream, context.allocator,
-          context.plan};
+  return {
+      executor_of(context.executor), context.stream, context.allocator, {.blocks = context.blocks}};
+}
+
+core::Context context_of(const plait_context* given, tuner::Op op, const View& streams) {
+  core::Context context = context_of(given);
+  tuner::consult(context, streams.device, [&] { return tuner::mhc_key(op, streams); });
+  return context;
 }
 
 }  // namespace plait::ops

@@ -6,6 +6,7 @@
 #include "core/backend.h"
 #include "core/error.h"
 #include "core/view.h"
+#include "tune/key.h"
 
 namespace plait::ops {
 
@@ -16,6 +17,11 @@ void require_struct(const char* name, const Struct* value, size_t first_size = s
   core::require(value->struct_size >= first_size, name, ".struct_size is ", value->struct_size,
                 "; expected ", sizeof(Struct));
 }
+
+void require_dtype(const char* name, plait_dtype dtype);
+
+// One that this machine has.
+core::Device device_of(const char* name, plait_device kind, int32_t index);
 
 // A tensor whose type, device, sizes and strides are sound.
 core::View view_of(const char* name, const plait_tensor* tensor);
@@ -41,6 +47,12 @@ using Views = std::initializer_list<const core::View*>;
 // another output, except that the first output may be exactly `in_place`.
 const core::Backend& backend_for(Views outputs, Views inputs, const core::View* in_place = nullptr);
 
+// In today's layout: a field that the caller's struct lacks is zero.
+plait_context fields_of(const plait_context* context);
+
 core::Context context_of(const plait_context* context);
+
+// The same, with the tuning file's plan for an mHC operator on `streams`.
+core::Context context_of(const plait_context* context, tuner::Op op, const core::View& streams);
 
 }  // namespace plait::ops

@@ -2,9 +2,9 @@
 #include "comm/collectives.h"
 
 #include "ops/arguments.h"
-#include "ops/group.h"
 #include "ops/guard.h"
 #include "ops/matmul.h"
+#include "tune/table.h"
 
 using namespace plait;
 using namespace plait::ops;
@@ -20,8 +20,7 @@ namespace {
 Shape shape_after(const comm::Call& call, int axes, const plait_group* group) {
   require(group != nullptr, "group is missing");
   const View& x = call.x;
-  require(x.device.kind == PLAIT_CPU, x.name, " is on device ", x.device,
-          "; the collectives run on the CPU only");
+  if (x.device.kind == PLAIT_CUDA) group->require_reach(x.device);
   Shape shape = x.shape;
   if (call.pattern == Pattern::kAllReduce) return shape;
   require(axes >= 1, x.name, " has shape ", shape, ", so it has no rows to share out");
@@ -35,7 +34,7 @@ Shape shape_after(const comm::Call& call, int axes, const plait_group* group) {
   return shape;
 }
 
-comm::Plan plan_of(const plait_plan* plan) {
+core::Plan plan_of(const plait_plan* plan) {
   if (plan == nullptr) return {};
   require_struct("plan", plan);
   for (const auto& [name, value] :
@@ -45,22 +44,33 @@ comm::Plan plan_of(const plait_plan* plan) {
   }
   require(plan->lag >= 0 && plan->lag < comm::kSlots, "plan.lag is ", plan->lag, "; expected 0 to ",
           comm::kSlots - 1);
-  return {plan->tile_rows, plan->tile_columns, plan->lag};
+  return {.tile_rows = plan->tile_rows, .tile_columns = plan->tile_columns, .lag = plan->lag};
 }
 
-void launch(comm::Call& call, plait_group* group, const plait_context* given) {
+tuner::Op tuned_op(const comm::Call& call) {
+  if (call.pattern == Pattern::kAllReduce) return tuner::Op::kMatmulAllReduce;
+  if (call.pattern == Pattern::kReduceScatter) return tuner::Op::kMatmulReduceScatter;
+  return call.gathered ? tuner::Op::kAllGatherMatmulWithGatherResult : tuner::Op::kAllGatherMatmul;
+}
+
+void launch(const comm::Call& call, plait_group* group, const plait_context* given) {
   const bool may_be_in_place = call.pattern == Pattern::kAllReduce && !call.b;
   backend_for({&call.out, &call.gathered}, {&call.x, &call.b, &call.bias},
               may_be_in_place ? &call.x : nullptr);
-  const core::Context context = context_of(given);
-  call.plan = plan_of(context.plan);
+  core::Context context = context_of(given);
+  context.plan = plan_of(fields_of(given).plan);
+  if (call.b) {
+    tuner::consult(context, call.x.device, [&] {
+      return tuner::product_key(tuned_op(call), call.x, call.b, group->size(), group->hosts());
+    });
+  }
   comm::run(call, *group, context);
 }
 
 plait_status plain(const char* name, Pattern pattern, const plait_tensor* x, int64_t total_rows,
                    const plait_tensor* out, plait_group* group, const plait_context* context) {
   return guard(name, [&] {
-    comm::Call call = {name, pattern, view_of("x", x), {}, {}, {}, {}, total_rows, {}};
+    comm::Call call = {name, pattern, view_of("x", x), {}, {}, {}, {}, total_rows};
     call.out = output_of("out", out, shape_after(call, call.x.rank(), group), call.x.dtype, call.x);
     launch(call, group, context);
   });
@@ -71,7 +81,7 @@ plait_status fused(const char* name, Pattern pattern, const plait_tensor* a, con
                    const plait_tensor* gathered, plait_group* group, const plait_context* context) {
   return guard(name, [&] {
     const core::MatmulCall inputs = matmul_inputs(a, b, bias);
-    comm::Call call = {name, pattern, inputs.a, inputs.b, inputs.bias, {}, {}, total_rows, {}};
+    comm::Call call = {name, pattern, inputs.a, inputs.b, inputs.bias, {}, {}, total_rows};
     const Shape shape = shape_after(call, call.x.rank() - 1, group);
     call.out = matmul_output(inputs, out, shape.first(shape.size() - 1));
     if (gathered != nullptr)

@@ -1,8 +1,7 @@
 // Making, asking and freeing groups.
-#include "ops/group.h"
-
 #include <cstring>
 
+#include "comm/group.h"
 #include "comm/rendezvous.h"
 #include "ops/arguments.h"
 #include "ops/guard.h"

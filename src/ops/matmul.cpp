@@ -3,6 +3,7 @@
 
 #include "ops/arguments.h"
 #include "ops/guard.h"
+#include "tune/table.h"
 
 namespace plait::ops {
 namespace {
@@ -54,12 +55,16 @@ using namespace plait;
 using namespace plait::ops;
 
 plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b, const plait_tensor* bias,
-                          const plait_tensor* out, int64_t split_k, const plait_context* context) {
+                          const plait_tensor* out, int64_t split_k, const plait_context* given) {
   return guard("matmul", [&] {
     core::MatmulCall call = matmul_inputs(a, b, bias);
     call.out = matmul_output(call, out, call.a.shape.first(call.a.rank() - 1));
     require(split_k >= 0, "split_k is ", split_k, "; expected at least 1, or 0 for automatic");
-    call.split_k = split_k;
-    backend_for({&call.out}, {&call.a, &call.b, &call.bias}).matmul(call, context_of(context));
+    const core::Backend& backend = backend_for({&call.out}, {&call.a, &call.b, &call.bias});
+    core::Context context = context_of(given);
+    context.plan = {.split_k = split_k};
+    tuner::consult(context, call.a.device,
+                   [&] { return tuner::product_key(tuner::Op::kMatmul, call.a, call.b); });
+    backend.matmul(call, context);
   });
 }

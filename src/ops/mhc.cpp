@@ -4,6 +4,7 @@
 
 using namespace plait;
 using namespace plait::ops;
+using tuner::Op;
 
 namespace {
 
@@ -15,12 +16,12 @@ void set_weight_outputs(core::PreCall& call, const Streams& x, const char* post_
   }
 }
 
-void run_pre(const core::PreCall& call, const plait_context* context) {
+void run_pre(Op op, const core::PreCall& call, const plait_context* context) {
   const core::Backend& backend =
       backend_for({&call.u, &call.pre, &call.post, &call.comb, &call.saved},
                   {&call.x, &call.fn, &call.scale, &call.base, &call.norm.weight});
   if (call.fn) {
-    backend.pre(nullptr, call, context_of(context));
+    backend.pre(nullptr, call, context_of(context, op, call.x));
   } else {
     backend.mix({.x = call.x, .pre = {}, .u = call.u, .norm = call.norm}, context_of(context));
   }
@@ -36,7 +37,7 @@ plait_status plait_mhc_weights(const plait_tensor* x, const plait_mhc_params* pa
     core::PreCall call = pre_inputs(streams, params, Site::kWeightsOnly);
     call.pre = streams.fp32_output("pre", pre, streams.gates());
     set_weight_outputs(call, streams, "post", post, "comb", comb);
-    run_pre(call, context);
+    run_pre(Op::kMhcWeights, call, context);
   });
 }
 
@@ -48,7 +49,8 @@ plait_status plait_mhc_mix(const plait_tensor* x, const plait_tensor* pre, const
     call.x = streams.view;
     call.pre = streams.input("pre", pre, streams.gates());
     call.u = streams.output("u", u, streams.row());
-    backend_for({&call.u}, {&call.x, &call.pre}).mix(call, context_of(context));
+    backend_for({&call.u}, {&call.x, &call.pre})
+        .mix(call, context_of(context, Op::kMhcMix, call.x));
   });
 }
 
@@ -60,7 +62,7 @@ plait_status plait_mhc_pre(const plait_tensor* x, const plait_mhc_params* params
     core::PreCall call = pre_inputs(streams, params, Site::kSublayer);
     call.u = streams.output("u", u, streams.row());
     set_weight_outputs(call, streams, "post", post, "comb", comb);
-    run_pre(call, context);
+    run_pre(Op::kMhcPre, call, context);
   });
 }
 
@@ -72,7 +74,7 @@ plait_status plait_mhc_post(const plait_tensor* y, const plait_tensor* x, const 
     core::PostCall call = post_inputs(streams, y, post, comb);
     call.out = streams.output("out", out, streams.view.shape);
     backend_for({&call.out}, {&call.y, &call.x, &call.post, &call.comb}, &call.x)
-        .post(call, context_of(context));
+        .post(call, context_of(context, Op::kMhcPost, call.x));
   });
 }
 
@@ -92,7 +94,7 @@ plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_tensor* x,
                 {&first.y, &first.x, &first.post, &first.comb, &call.fn, &call.scale, &call.base,
                  &call.norm.weight},
                 &first.x)
-        .pre(&first, call, context_of(context));
+        .pre(&first, call, context_of(context, Op::kMhcPostPre, first.x));
   });
 }
 
@@ -102,7 +104,7 @@ plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_params* param
     const Streams streams("x", x);
     core::PreCall call = pre_inputs(streams, params, Site::kHead);
     call.u = streams.output("u", u, streams.row());
-    run_pre(call, context);
+    run_pre(Op::kMhcHead, call, context);
   });
 }
 

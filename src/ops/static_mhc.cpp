@@ -97,9 +97,9 @@ void forward(Kind kind, const plait_tensor* data, const plait_tensor* h, const p
   const core::Backend& backend = backend_for({&result}, {&in, &weights}, &in);
   const Layout layout(in, result, batch);
   if (kind == Kind::kPre) {
-    backend.mix(
-        {layout.streams(in, streams), layout.for_every_token(weights), layout.rows(result), {}},
-        context_of(context));
+    const View x = layout.streams(in, streams);
+    backend.mix({x, layout.for_every_token(weights), layout.rows(result), {}},
+                context_of(context, tuner::Op::kStaticPre, x));
     return;
   }
   core::PostCall call;
@@ -111,7 +111,8 @@ void forward(Kind kind, const plait_tensor* data, const plait_tensor* h, const p
     call.x = layout.streams(in, streams);
     call.comb = layout.for_every_token(weights);
   }
-  backend.post(call, context_of(context));
+  const tuner::Op op = kind == Kind::kPost ? tuner::Op::kStaticPost : tuner::Op::kStaticRes;
+  backend.post(call, context_of(context, op, call.out));
 }
 
 void backward(Kind kind, const plait_tensor* grad_out, const plait_tensor* data,

@@ -4,6 +4,23 @@ function(plait_test_program name source)
   target_link_libraries(${name} PRIVATE ${ARGN})
 endfunction()
 
+# All of the library but one part's objects, for tests that build that part in another way.
+function(plait_add_all_but target left_out)
+  get_target_property(levels plait PLAIT_LEVELS)
+  set(parts core objects comm cuda ${levels})
+  list(REMOVE_ITEM parts ${left_out})
+  foreach(part ${parts})
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:plait_${part}>)
+  endforeach()
+endfunction()
+
+# With every symbol in reach.
+add_library(plait_without_cuda STATIC ${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp
+                                      ${PROJECT_SOURCE_DIR}/src/devices/device.cpp)
+plait_configure(plait_without_cuda)
+plait_add_all_but(plait_without_cuda cuda)
+target_link_libraries(plait_without_cuda PUBLIC Threads::Threads)
+
 plait_test_program(run_checks run_checks.cpp plait_check plait_devices plait::plait)
 get_target_property(levels plait PLAIT_LEVELS)
 foreach(level ${levels})
@@ -28,7 +45,8 @@ plait_test_program(c_interface c_interface.c plait::plait)
 plait_test_program(ascend_runtime ascend_runtime.cpp plait::acl)
 plait_test_program(core core.cpp plait_core Threads::Threads)
 plait_test_program(collectives collectives.cpp plait::plait Threads::Threads)
-foreach(name c_interface ascend_runtime core collectives)
+plait_test_program(tuning tuning.cpp plait_without_cuda)
+foreach(name c_interface ascend_runtime core collectives tuning)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
@@ -39,19 +57,9 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-# All of the library but one part's objects, for tests that build that part in another way.
-function(plait_add_all_but target left_out)
-  get_target_property(levels plait PLAIT_LEVELS)
-  set(parts core objects comm cuda ${levels})
-  list(REMOVE_ITEM parts ${left_out})
-  foreach(part ${parts})
-    target_sources(${target} PRIVATE $<TARGET_OBJECTS:plait_${part}>)
-  endforeach()
-endfunction()
-
 # The protocol, and the kernels that touch its buffers, under ThreadSanitizer.
 get_target_property(sources plait_comm SOURCES)
-list(APPEND sources cpu/kernels/table.cpp cuda/absent.cpp)
+list(APPEND sources cpu/kernels/table.cpp cuda/absent.cpp devices/device.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 plait_test_program(collectives_tsan "collectives.cpp;${sources}" Threads::Threads)
 plait_add_all_but(collectives_tsan "comm;cuda;portable")

@@ -1,202 +1,78 @@
-// The collectives, with threads as ranks. It is also built with ThreadSanitizer.
-#include <atomic>
-#include <cstring>
-#include <deque>
-#include <map>
-#include <mutex>
-#include <random>
-#include <string>
-#include <thread>
-#include <vector>
+// The collectives and the link profile, with threads as ranks. It is also built with
+// ThreadSanitizer.
+#include <algorithm>
 
-#include <unistd.h>
-
+#include "collective_cases.h"
 #include "expect.h"
-#include "plait/plait.hpp"
+#include "ranks.h"
 
 namespace {
 
-using plait::Tensor;
-using Floats = std::vector<float>;
-
-// An engine that copies as late as it may, straight from the sender's memory to the receiver's. A
-// buffer that was reused too soon therefore shows.
-class Network {
- public:
-  explicit Network(int size) : ends_(size) {}
-
-  plait_engine engine(int rank) {
-    ends_[rank] = {this, rank};
-    return {sizeof(plait_engine),
-            rank,
-            static_cast<int>(ends_.size()),
-            &ends_[rank],
-            send,
-            receive,
-            test,
-            nullptr};
+struct HostMemory {
+  Tensor put(const Floats& values, std::initializer_list<int64_t> shape) {
+    return {arrays.emplace_back(values).data(), shape};
+  }
+  static Floats get(const Tensor& tensor) {
+    const auto* const values = static_cast<const float*>(tensor.data);
+    return {values, values + tensor.shape[0] * tensor.shape[1]};
   }
 
- private:
-  struct End {
-    Network* network;
-    int rank;
-  };
-  struct Message {
-    void* data;
-    size_t bytes;
-    bool is_done;
-  };
-  struct Wire {
-    std::deque<Message*> sends, receives;
-  };
-
-  static const char* send(void* state, int32_t peer, const void* data, size_t bytes,
-                          void** request) {
-    const auto& [network, rank] = *static_cast<End*>(state);
-    const std::scoped_lock lock(network->mutex_);
-    *request = network->wires_[{rank, peer}].sends.emplace_back(
-        new Message{const_cast<void*>(data), bytes, false});
-    return nullptr;
-  }
-
-  static const char* receive(void* state, int32_t peer, void* data, size_t bytes, void** request) {
-    const auto& [network, rank] = *static_cast<End*>(state);
-    const std::scoped_lock lock(network->mutex_);
-    *request = network->wires_[{peer, rank}].receives.emplace_back(new Message{data, bytes, false});
-    return nullptr;
-  }
-
-  static const char* test(void* state, void* request, int32_t* is_done) {
-    Network& network = *static_cast<End*>(state)->network;
-    const std::scoped_lock lock(network.mutex_);
-    auto* const message = static_cast<Message*>(request);
-    for (auto& [ends, wire] : network.wires_) {
-      auto& [sends, receives] = wire;
-      if (sends.empty() || receives.empty() || (sends[0] != message && receives[0] != message))
-        continue;
-      if (sends[0]->bytes != receives[0]->bytes) return "the sizes differ";
-      std::memcpy(receives[0]->data, sends[0]->data, sends[0]->bytes);
-      sends[0]->is_done = receives[0]->is_done = true;
-      sends.pop_front();
-      receives.pop_front();
-    }
-    *is_done = message->is_done ? 1 : 0;
-    if (message->is_done) delete message;
-    return nullptr;
-  }
-
-  std::mutex mutex_;
-  std::vector<End> ends_;
-  std::map<std::pair<int, int>, Wire> wires_;
+  std::deque<Floats> arrays;
+  plait::Context context;
 };
 
-// Small whole numbers, so that every order of summing gives the same answer.
-Floats values_of(int seed, int64_t count) {
-  std::minstd_rand random(seed + 1);
-  Floats values(count);
-  for (float& value : values) value = static_cast<float>(random() % 15) - 7;
-  return values;
+bool collectives_work(const plait::Group& group) {
+  HostMemory place;
+  return run_shapes(group, place, 12);
 }
 
-Floats product_of(const Floats& a, const Floats& b, int64_t m, int64_t n, int64_t k, Floats sums) {
-  for (int64_t i = 0; i < m * n; ++i) {
-    for (int64_t j = 0; j < k; ++j) sums[i] += a[i / n * k + j] * b[j * n + i % n];
-  }
-  return sums;
+plait_link_probe probe_of(plait_transfer transfer, int64_t shared_bytes, int64_t engine_bytes) {
+  return {sizeof(plait_link_probe),
+          transfer,
+          PLAIT_CPU,
+          0,
+          2,
+          1,
+          3,
+          shared_bytes,
+          engine_bytes,
+          1000,
+          2};
 }
 
-// Every operator on one shape. Returns whether all were right.
-bool run_shape(const plait::Group& group, int64_t m, int64_t n, int64_t k,
-               const plait::Context& context) {
-  const auto [unused, rank, size, hosts, host_ranks] = group.info();
-  const int64_t first = m / size * rank + std::min<int64_t>(rank, m % size);
-  const int64_t own = m / size + (rank < m % size ? 1 : 0);
-  const auto share = [&](const Floats& all, int64_t width) {
-    return Floats(all.begin() + first * width, all.begin() + (first + own) * width);
-  };
-  const Floats a = values_of(rank, m * k);
-  const Floats b = values_of(rank + 100, k * n);
-  const Floats bias = values_of(200, n);
-  Floats biases(m * n);
-  for (int64_t i = 0; i < m * n; ++i) biases[i] = bias[i % n];
-  Floats total = biases;
-  Floats sum_of_a(m * k);
-  for (int peer = 0; peer < size; ++peer) {
-    const Floats theirs = values_of(peer, m * k);
-    total = product_of(theirs, values_of(peer + 100, k * n), m, n, k, total);
-    for (int64_t i = 0; i < m * k; ++i) sum_of_a[i] += theirs[i];
-  }
-  const Tensor left(a.data(), {m, k});
-  const Tensor right(b.data(), {k, n});
-  const Tensor added(bias.data(), {n});
-
-  Floats reduced = values_of(rank, m * k);
-  Floats scattered(own * k, -99);
-  Floats gathered(m * k, -99);
-  plait::all_reduce({reduced.data(), {m, k}}, {reduced.data(), {m, k}}, group, context);
-  plait::reduce_scatter(left, {scattered.data(), {own, k}}, group, context);
-  plait::all_gather({scattered.data(), {own, k}}, m, {gathered.data(), {m, k}}, group, context);
-  const bool is_right =
-      reduced == sum_of_a && scattered == share(sum_of_a, k) && gathered == sum_of_a;
-
-  Floats whole(m * n, -99);
-  Floats part(own * n, -99);
-  Floats after(m * n, -99);
-  gathered.assign(m * k, -99);
-  plait::matmul_all_reduce(left, right, added, {whole.data(), {m, n}}, group, context);
-  plait::matmul_reduce_scatter(left, right, added, {part.data(), {own, n}}, group, context);
-  plait::all_gather_matmul({scattered.data(), {own, k}}, right, added, m, {after.data(), {m, n}},
-                           Tensor(gathered.data(), {m, k}), group, context);
-  return is_right && whole == total && part == share(total, n) && gathered == sum_of_a &&
-         after == product_of(sum_of_a, b, m, n, k, biases);
-}
-
-bool run_rank(const plait::Group& group) {
-  std::minstd_rand random(7);  // the same on every rank
-  const auto up_to = [&](unsigned most) { return static_cast<int64_t>(random() % (most + 1)); };
+bool links_work(const plait::Group& group) {
   bool is_right = true;
-  for (int round = 0; round < 12; ++round) {
-    // Only rank 0's plan may count.
-    const plait_plan plan = {sizeof plan, up_to(24) + group.info().rank, up_to(3) * 13, up_to(3)};
-    plait::Context context;
-    context.plan = &plan;
-    const int64_t m = round == 0 ? 0 : up_to(round % 3 == 0 ? 4 : 40);
-    const int64_t n = round == 1 ? 0 : up_to(50);
-    const int64_t k = round == 2 ? 0 : round == 4 ? 300 : up_to(30);
-    is_right &= run_shape(group, m, n, k, context);
+  for (const plait_transfer transfer : {PLAIT_PUT, PLAIT_GET}) {
+    for (const auto& [shared, engine] :
+         {std::pair{1, 0}, {0, 1}, {4001, 0}, {0, 3000}, {2500, 3333}}) {
+      const auto [cycles, rate] = plait::measure_link(probe_of(transfer, shared, engine), group);
+      is_right &= cycles.size() == 3 && std::ranges::min(cycles) > 0 && rate == 1e9;
+    }
   }
-  return is_right;
+  plait_link_probe far = probe_of(PLAIT_PUT, 16, 0);
+  far.passive = 0;
+  return is_right &&
+         fails_with("ranks 2 and 0 share no memory", [&] { plait::measure_link(far, group); });
 }
 
-// The first `remote` ranks are reached by the engine alone.
-bool run_group(int size, int remote) {
-  Network network(size);
-  std::atomic<bool> is_right = true;
-  std::vector<std::jthread> ranks;
-  ranks.reserve(size);
-  for (int rank = 0; rank < size; ++rank) {
-    ranks.emplace_back([&, rank] {
-      plait::GroupOptions options;
-      options.timeout = 120;
-      options.link = rank < remote ? PLAIT_LINK_ENGINE : PLAIT_LINK_AUTO;
-      const std::string name = "test-" + std::to_string(getpid());
-      const plait::Group group = remote == 0
-                                     ? plait::Group::from_name(name.c_str(), rank, size, options)
-                                     : plait::Group::from_engine(network.engine(rank), options);
-      const bool is_placed = group.info().hosts == remote + (remote < size ? 1 : 0);
-      if (!run_rank(group) || !is_placed) is_right = false;
-    });
-  }
-  ranks.clear();
-  return is_right;
+bool damage_is_found(const plait::Group& group) {
+  return std::ranges::all_of(std::array{PLAIT_PUT, PLAIT_GET}, [&](plait_transfer transfer) {
+    return fails_with("arrived WRONG",
+                      [&] { plait::measure_link(probe_of(transfer, 64, 1777), group); });
+  });
 }
 
 }  // namespace
 
 int main() {
-  for (const int size : {1, 2, 3, 8}) EXPECT(run_group(size, 0));
-  EXPECT(run_group(3, 3));
-  EXPECT(run_group(5, 2));
+  for (const int size : {1, 2, 3, 8}) EXPECT(on_every_rank(size, collectives_work));
+  for (const auto& [size, remote] : {std::pair{3, 3}, {5, 2}}) {
+    Network network(size);
+    EXPECT(on_every_rank(size, collectives_work, &network, remote));
+  }
+  Network network(3);
+  EXPECT(on_every_rank(3, links_work, &network, 1));
+  network.damaged_bytes = 777;
+  EXPECT(on_every_rank(3, damage_is_found, &network));
   return failures != 0 ? 1 : 0;
 }

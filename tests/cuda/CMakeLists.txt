@@ -4,7 +4,7 @@ get_target_property(sources plait PLAIT_CUDA_SOURCES)
 set_source_files_properties(
   ${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                         "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
-add_library(plait_emulated STATIC ${sources} shim/grid.cpp shim/runtime.cpp
+add_library(plait_emulated STATIC ${sources} shim/grid.cpp shim/runtime.cpp shim/streams.cpp
                                   ${PROJECT_SOURCE_DIR}/src/devices/cuda_device.cpp
                                   ${PROJECT_SOURCE_DIR}/src/devices/device.cpp)
 plait_add_all_but(plait_emulated cuda)
@@ -12,7 +12,7 @@ target_include_directories(plait_emulated PUBLIC shim)
 plait_configure(plait_emulated)
 target_compile_definitions(plait_emulated PRIVATE PLAIT_CUDA_ARCHITECTURES="emulated"
                                                   PLAIT_CUDA_HOPPER=1)
-target_compile_options(plait_emulated PRIVATE -O2 -fno-strict-aliasing)
+target_compile_options(plait_emulated PRIVATE -O2 -fno-strict-aliasing -ftls-model=initial-exec)
 target_link_libraries(plait_emulated PUBLIC Threads::Threads)
 
 plait_test_program(run_checks_emulated ../cpp/run_checks.cpp plait_check plait_emulated)
@@ -26,6 +26,15 @@ endforeach()
 add_test(NAME checks_cuda COMMAND run_checks cuda)
 set_tests_properties(checks_cuda PROPERTIES SKIP_RETURN_CODE 77)
 
-plait_test_program(without_cuda "absent.c;${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp" Threads::Threads)
-plait_add_all_but(without_cuda cuda)
+plait_test_program(ranks_emulated ranks.cpp plait_emulated)
+target_compile_definitions(ranks_emulated PRIVATE PLAIT_IS_EMULATED)
+add_test(NAME ranks_emulated COMMAND ranks_emulated)
+if(PLAIT_CUDA)
+  plait_test_program(ranks_cuda ranks.cpp plait::plait CUDA::cudart_static Threads::Threads)
+  set_target_properties(ranks_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_test(NAME ranks_cuda COMMAND ranks_cuda)
+  set_tests_properties(ranks_cuda PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+
+plait_test_program(without_cuda absent.c plait_without_cuda)
 add_test(NAME without_cuda COMMAND without_cuda)

@@ -1,6 +1,10 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
+
+os.environ["PLAIT_TUNING"] = os.devnull  # not the user's own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -1,28 +1,12 @@
 """The `plait` command, and the programs that are built with its flags."""
 
 import json
-import os
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from commands import ROOT, plait, run
 
-ROOT = Path(__file__).parents[2]
 CLIENTS = ROOT.parent / "shared" / "clients"
-
-
-def run(*command, status=0, **environment):
-    done = subprocess.run(
-        list(map(str, command)), env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout if status == 0 else done.stderr
-
-
-def plait(arguments, **options):
-    return run(sys.executable, "-m", "plait", *arguments.split(), **options)
 
 
 def test_info_follows_the_environment():
@@ -36,7 +20,7 @@ def test_a_bad_setting_is_named(name, value):
     assert f"{name} is '{value}'" in plait("info", status=1, **{name: value})
 
 
-@pytest.mark.parametrize("command", ["info", "check", "bench"])
+@pytest.mark.parametrize("command", ["info", "check", "bench", "sweep", "tune shapes.csv", "link"])
 def test_asking_for_a_gpu_that_is_not_there(command):
     message = plait(f"{command} --device cuda", status=1, CUDA_VISIBLE_DEVICES="")
     assert "--device is cuda, but" in message
@@ -68,8 +52,9 @@ def test_bench_beside_torch():
     )
 
 
-def test_bench_without_torch():
-    text = plait(f"bench {SMALL} --no-torch")
+def test_bench_without_torch(tmp_path):
+    text = plait(f"bench {SMALL} --no-torch --plot {tmp_path}/roofline.svg")
+    assert "mhc_post_pre" in (tmp_path / "roofline.svg").read_text()
     assert all(
         words in text for words in ("without PyTorch", "post_pre cold", "Static mHC", "Matmul")
     )

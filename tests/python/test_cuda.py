@@ -1,9 +1,13 @@
 """What only a GPU has: streams, graphs and its own memory. `--device cuda` runs kernels/ there."""
 
+import json
+import sys
+
 import plait
 import plait.torch as pt
 import pytest
 import torch
+from commands import PLAIT, ROOT, run
 from plait import _core
 from support import assert_same_bits, make_inputs, make_params
 
@@ -123,3 +127,19 @@ def test_mixed_devices_are_named():
         pt.mhc_mix(x.cpu(), pre)
     with pytest.raises(ValueError, match=r"x is on a CUDA device.*use plait\.torch"):
         plait.mhc_mix(x, pre)
+
+
+def test_collectives_with_processes_as_ranks():
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3")
+    assert "passed" in run(sys.executable, *launcher, ROOT / "tests/python/comm/gpu_ranks.py")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["sweep 4 128 256 4 bf16", "link -e 64K --count 2", "tune s.csv", "tune s.csv --ranks 2"],
+)
+def test_commands(command, tmp_path):
+    (tmp_path / "s.csv").write_text("M,K,N\n200,2048,1100\n")
+    output = run(*PLAIT, *command.split(), "--device", "cuda", "--json", cwd=tmp_path)
+    assert json.loads(output)["gpus"]
+    assert "WRONG" not in output

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import plait
-from plait.cli import bench, check, config, info, matmul
+from plait.cli import bench, check, config, info, link, matmul, sweep, tune
 from plait.cli.output import FAILURES
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__.splitlines()[0])
     parser.add_argument("--version", action="version", version=plait.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, config, check, bench, matmul):
+    for module in (info, config, check, bench, matmul, tune, sweep, link):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
@@ -14,6 +12,8 @@ import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
+
+from plait.cli.files import replacing
 
 DTYPES: dict[str, Any] = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
@@ -66,17 +66,7 @@ def read_npy(path: Path) -> NDArray[Any]:
 
 
 def write(path: Path, array: NDArray[Any]) -> None:
-    """Whole or not at all: what was there stays until the new file is complete."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path} is not a file, so it cannot take the result")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        with draft.open("wb") as file:
-            if has_npy_name(path):
-                npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
-            file.write(array.ravel().view(np.uint8).data)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+    with replacing(path) as draft, draft.open("wb") as file:
+        if has_npy_name(path):
+            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
+        file.write(array.ravel().view(np.uint8).data)

@@ -1,4 +1,4 @@
-"""Show the CPU, the kernels chosen for it, the threads, and the GPUs."""
+"""Show the CPU, the kernels chosen for it, the threads, the GPUs and the tuning file."""
 
 from __future__ import annotations
 
@@ -26,6 +26,20 @@ def kernels_of(device: str) -> str:
     return cuda["gpus"][0]["architecture"]
 
 
+def device_of(kind: str, rank: int) -> str:
+    """Ranks take the GPUs in turn."""
+    kernels_of(kind)
+    return kind if kind == "cpu" else f"cuda:{rank % len(_core.cuda_info()['gpus'])}"
+
+
+def name_machine(device: str) -> str:
+    if device == "cpu":
+        return (
+            f"{_core.cpu_info()['model']}, {kernels_of(device)}, threads: {plait.get_num_threads()}"
+        )
+    return f"{_core.cuda_info()['gpus'][0]['model']}, {kernels_of(device)}"
+
+
 def describe_machine() -> dict[str, Any]:
     cpu, cuda = _core.cpu_info(), _core.cuda_info()
     return {
@@ -37,6 +51,7 @@ def describe_machine() -> dict[str, Any]:
         "threads": plait.get_num_threads(),
         "cuda_architectures": cuda["architectures"],
         "gpus": cuda["gpus"],
+        "tuning": plait.tuning_info()._asdict(),
     }
 
 
@@ -65,4 +80,8 @@ def run(options: argparse.Namespace) -> int:
         )
     if not machine["gpus"]:
         print(f"GPUs      none: {_core.cuda_info()['problem']}")
+    tuning = machine["tuning"]
+    print(f"tuning    {tuning['path'] or 'no file'}, entries for this machine: {tuning['entries']}")
+    if tuning["problem"]:
+        print(f"          {tuning['problem']}")
     return 0

@@ -8,10 +8,18 @@ import multiprocessing
 import os
 import secrets
 import signal
+import socket
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing.connection import wait
+from typing import Any
 
+import numpy as np
+from rich.console import Console
+
+import plait
 from plait import Group
 from plait.cli.output import FAILURES
 
@@ -25,18 +33,54 @@ def launcher() -> str | None:
     return "mpi" if {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"} & os.environ.keys() else None
 
 
-def add_arguments(parser: argparse._ActionsContainer) -> None:
+def add_arguments(parser: argparse._ActionsContainer, default: str = "2") -> None:
     parser.add_argument(
-        "--ranks", type=int, help="start this many here (default: 2, or the launcher's)"
+        "--ranks", type=int, help=f"start this many here (default: the launcher's, or {default})"
     )
     parser.add_argument(
         "--link", choices=["auto", "engine"], default="auto", help="engine: share no memory"
     )
 
 
-def run(work: Work, options: argparse.Namespace) -> int:
+def share_threads(group: Group, asked: int | None) -> None:
+    """Unless a number is asked for or set, ranks that can all see every core share them out."""
+    share = max((os.cpu_count() or 1) // group.host_ranks, 1)
+    if asked or not os.environ.get("PLAIT_NUM_THREADS"):
+        plait.set_num_threads(asked or min(plait.get_num_threads(), share))
+
+
+def connect_gloo(group: Group) -> Any:
+    """Returns torch.distributed, with these ranks as its world."""
+    distributed = importlib.import_module("torch.distributed")
+    if distributed.is_initialized():
+        return distributed
+
+    def first_ranks(*values: int) -> Any:
+        return plait.all_gather(np.array([values], np.float32), group)[0]
+
+    name = socket.gethostname()
+    first = (
+        first_ranks(*name.encode().ljust(255, b"\0"))
+        .astype(np.uint8)
+        .tobytes()
+        .rstrip(b"\0")
+        .decode()
+    )
+    address = os.environ.get("MASTER_ADDR", "localhost" if first == name else first)
+    store = None
+    if group.rank == 0:
+        store = distributed.TCPStore(address, 0, group.size, True, wait_for_workers=False)
+    port = int(first_ranks(store.port if store else 0)[0])
+    store = store or distributed.TCPStore(address, port, group.size)
+    distributed.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
+    return distributed
+
+
+def run(work: Work, options: argparse.Namespace, default_ranks: int = 2) -> int:
     if launcher() is None:
-        return _start_local_ranks(work, options)
+        return _start_local_ranks(
+            work, options, default_ranks if options.ranks is None else options.ranks
+        )
     if launcher() == "mpi":
         group = Group.from_mpi(importlib.import_module("mpi4py.MPI").COMM_WORLD, link=options.link)
     else:
@@ -49,15 +93,17 @@ def run(work: Work, options: argparse.Namespace) -> int:
     return 0
 
 
-def _start_local_ranks(work: Work, options: argparse.Namespace) -> int:
-    size = 2 if options.ranks is None else options.ranks
+def _start_local_ranks(work: Work, options: argparse.Namespace, size: int) -> int:
     if not 1 <= size <= 1024:
         raise ValueError(f"--ranks is {size}; expected 1 to 1024")
     if options.link == "engine":
         raise ValueError("--link is engine, which needs mpiexec or torchrun")
     name, spawn = secrets.token_hex(16), multiprocessing.get_context("spawn")
+    failures, report = spawn.Pipe(duplex=False)
     ranks = [
-        spawn.Process(target=_local_rank, args=(work, options, name, rank, size), daemon=True)
+        spawn.Process(
+            target=_local_rank, args=(work, options, (name, rank, size), report), daemon=True
+        )
         for rank in range(size)
     ]
     try:
@@ -70,20 +116,34 @@ def _start_local_ranks(work: Work, options: argparse.Namespace) -> int:
         for rank, process in enumerate(ranks):
             if (process.exitcode or 0) < 0:
                 raise RuntimeError(f"rank {rank} was ended by signal {-(process.exitcode or 0)}")
+        if failures.poll():  # the first is the cause of any others
+            raise RuntimeError(failures.recv())
         return 1 if any(process.exitcode for process in ranks) else 0
     finally:
         for process in ranks:
             if process.is_alive():
                 process.kill()
+        Console(stderr=True).show_cursor()  # which a killed rank's progress bar leaves hidden
 
 
-def _local_rank(work: Work, options: argparse.Namespace, name: str, rank: int, size: int) -> None:
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _local_rank(
+    work: Work, options: argparse.Namespace, place: tuple[str, int, int], report: Any
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _, rank, size = place
     cores = sorted(os.sched_getaffinity(0))
     each = len(cores) // size
     os.sched_setaffinity(0, cores[rank * each : (rank + 1) * each] or [cores[rank % len(cores)]])
-    try:
-        with Group.from_name(name, rank, size) as group:
-            work(group, options)
-    except FAILURES as error:
-        sys.exit(f"plait: rank {rank}: {error}")
+    with ExitStack() as stack:
+        try:
+            work(stack.enter_context(Group.from_name(*place)), options)
+        except FAILURES as error:
+            report.send(str(error)[:2000])  # before the others can see that this rank has gone
+            sys.exit(1)

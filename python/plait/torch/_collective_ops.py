@@ -15,6 +15,7 @@ from torch import Tensor
 
 from plait._collectives import AUTOMATIC_PLAN
 from plait._group import OPEN_GROUPS
+from plait.torch._between_hosts import routed
 from plait.torch._library import Results
 from plait.torch._matmul import DTYPES, Factors, matmul
 from plait.torch._operator import Operator
@@ -109,7 +110,14 @@ def _all_gather_back(
 
 def _collective(name: str, schema: str, results: int, describe: Any, gradient: Any) -> Operator:
     return Operator(
-        name, schema, results, describe, takes_out=True, gradient=gradient, is_ordered=True
+        name,
+        schema,
+        results,
+        describe,
+        takes_out=True,
+        kernel=routed(name),
+        gradient=gradient,
+        is_ordered=True,
     )
 
 

@@ -38,6 +38,7 @@ class Operator:
         describe: Makes empty results from the arguments, and last what it saves, if it does.
         saves: Inside torch it has one more result, for the backward pass.
         keeps_first: The backward pass needs its first result too.
+        kernel: What runs it, if that is not the frontend's method.
         gradient: Its autograd formula, if it has no backward kernel.
         is_ordered: The compiler may neither move it past another such, nor drop it.
     """
@@ -52,17 +53,18 @@ class Operator:
         takes_out: bool = False,
         saves: bool = False,
         keeps_first: bool = False,
+        kernel: Callable[..., Any] | None = None,
         gradient: Gradient | None = None,
         is_ordered: bool = False,
     ) -> None:
         self.name = name
-        self._kernel = getattr(FRONTEND, name)
+        self._kernel: Any = kernel or getattr(FRONTEND, name)
         self._parameters = parse(schema)
         self._takes_out = takes_out
         self._saves = saves
 
-        kernel = getattr(FRONTEND, f"{name}_saving") if saves else self._kernel
-        run = (lambda *arguments: kernel(*arguments, None)) if takes_out else kernel
+        full = getattr(FRONTEND, f"{name}_saving") if saves else self._kernel
+        run = (lambda *arguments: full(*arguments, None)) if takes_out else full
         self._op = register(name, self._parameters, results + saves, run, describe)
         keeps = [0] * keeps_first + [results] * saves
         formula = gradient or Backward(name, self._parameters, results, keeps)

@@ -46,6 +46,7 @@ const Kernels kKernels = {
     .outer_sum = outer_sum,
     .matmul = {kMatmulOf<float>, kMatmulOf<core::Half>, kMatmulOf<core::BFloat16>},
     .sum_ranks = sum_ranks,
+    .copy_bytes = copy_bytes,
     .copy_row = copy_row,
     .probe_read = probe_read,
     .probe_copy = probe_copy,

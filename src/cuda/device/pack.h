@@ -87,8 +87,7 @@ PLAIT_DEVICE Pack<T, kCount> narrow(const Floats<kCount>& values) {
   return pack;
 }
 
-// ---- Operands whose type only the launch knows
-// ---------------------------------------------------
+// ---- Operands whose type only the launch knows --------------------------------------------------
 
 // Loading is kept apart from widening, which would wait for the load.
 template <int kCount = kPack>
@@ -172,8 +171,7 @@ PLAIT_DEVICE void put(const Numbers& numbers, int64_t token, int64_t i, int64_t 
                   [&]<class T>() { *numbers.at<T>(token, i, j) = narrow<T>(value); });
 }
 
-// ---- Arithmetic
-// ----------------------------------------------------------------------------------
+// ---- Arithmetic ---------------------------------------------------------------------------------
 
 template <int kCount>
 PLAIT_DEVICE Floats<kCount> operator*(float factor, Floats<kCount> values) {

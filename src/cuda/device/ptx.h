@@ -31,8 +31,7 @@ PLAIT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// ---- Arithmetic
-// ----------------------------------------------------------------------------------
+// ---- Arithmetic ---------------------------------------------------------------------------------
 
 // Within one unit in the last place. Subnormal values count as zero.
 PLAIT_DEVICE float approximate_reciprocal(float value) {
@@ -60,8 +59,7 @@ PLAIT_DEVICE float widen_half(uint16_t bits) {
   return result;
 }
 
-// ---- Tensor cores
-// --------------------------------------------------------------------------------
+// ---- Tensor cores -------------------------------------------------------------------------------
 
 // c[16, 8] += a[16, 16] * b[16, 8], by a whole warp. With g = lane / 4 and t = lane % 4, and each
 // word holding k = 2t and 2t + 1:
@@ -96,8 +94,7 @@ PLAIT_DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
 #undef PLAIT_LDMATRIX
 }
 
-// ---- Memory
-// --------------------------------------------------------------------------------------
+// ---- Memory -------------------------------------------------------------------------------------
 
 PLAIT_DEVICE void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(line));
@@ -113,6 +110,19 @@ PLAIT_DEVICE uint64_t load_relaxed(const uint64_t* from) {
 PLAIT_DEVICE void store_relaxed(uint64_t* to, uint64_t value) {
   asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" : : "l"(to), "l"(value));
 }
+
+// These two order all other accesses around them, as every GPU and the host see them.
+PLAIT_DEVICE uint64_t load_acquire_from_peer(const uint64_t* from) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+PLAIT_DEVICE void store_release_to_peer(uint64_t* to, uint64_t value) {
+  asm volatile("st.release.sys.b64 [%0], %1;" : : "l"(to), "l"(value) : "memory");
+}
+
+PLAIT_DEVICE void fence_for_peers() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
 
 // Starts copying `bytes` to shared memory, and filling the rest of 16 with zeros.
 PLAIT_DEVICE void copy_async(void* to, const void* from, int bytes) {
@@ -130,8 +140,21 @@ PLAIT_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
-// ---- Hopper: barriers and the copy engine
-// --------------------------------------------------------
+// ---- Clocks -------------------------------------------------------------------------------------
+
+PLAIT_DEVICE int64_t cycles_now() {
+  int64_t cycles;
+  asm volatile("mov.u64 %0, %%clock64;" : "=l"(cycles) : : "memory");
+  return cycles;
+}
+
+PLAIT_DEVICE int64_t nanoseconds_now() {
+  int64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time) : : "memory");
+  return time;
+}
+
+// ---- Hopper: barriers and the copy engine -------------------------------------------------------
 
 // A phase ends when `count` threads have arrived, and all the bytes that they expect.
 PLAIT_DEVICE void init_barrier(uint64_t* barrier, int count) {
@@ -245,8 +268,7 @@ PLAIT_WGMMAS(core::BFloat16, "bf16")
 PLAIT_WGMMAS(core::Half, "f16")
 // clang-format on
 
-// ---- One kernel starting while another ends
-// ------------------------------------------------------
+// ---- One kernel starting while another ends -----------------------------------------------------
 
 PLAIT_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

@@ -1,5 +1,5 @@
 // Stands in for CUDA's header, so that a host compiler builds the real kernels and launchers. It
-// has only what they use. Device memory is host memory, and a launch runs before it returns.
+// has only what they use. Device memory is host memory.
 #pragma once
 
 #include <bit>
@@ -9,6 +9,7 @@
 
 #include "cuda.h"
 #include "grid.h"
+#include "streams.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's
 #define __global__
@@ -56,15 +57,25 @@ inline float __shfl_xor_sync(unsigned /*lanes*/, float value, int mask) {
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorMemoryAllocation };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidValue,
+  cudaErrorMemoryAllocation,
+  cudaErrorPeerAccessAlreadyEnabled
+};
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeDevice };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed, cudaStreamCaptureModeThreadLocal };
 enum {
   cudaMemAllocationTypePinned,
   cudaMemLocationTypeDevice,
   cudaMemPoolAttrReleaseThreshold,
   cudaMemcpyDefault,
   cudaEnableDefault,
+  cudaStreamNonBlocking,
+  cudaEventDisableTiming,
+  cudaHostAllocMapped,
+  cudaHostAllocPortable,
+  cudaIpcMemLazyEnablePeerAccess,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaLaunchAttributeCooperative,
   cudaLaunchAttributeProgrammaticStreamSerialization,
@@ -72,12 +83,18 @@ enum {
 
 using cudaStream_t = struct Stream*;
 using cudaMemPool_t = struct Pool*;
+using cudaGraph_t = Graph*;
+using cudaGraphExec_t = Graph*;
 using cudaEvent_t = struct Event*;
 
 struct cudaDeviceProp {
   const char* name;
   int major, minor, multiProcessorCount, l2CacheSize;
   size_t totalGlobalMem, sharedMemPerBlockOptin;
+};
+
+struct cudaIpcMemHandle_t {
+  char reserved[64];
 };
 
 struct cudaPointerAttributes {
@@ -119,12 +136,41 @@ cudaError_t cudaMemset(void* memory, int value, size_t bytes);
 cudaError_t cudaFuncSetAttribute(const void* kernel, int attribute, int value);
 cudaError_t cudaEventCreate(cudaEvent_t* event);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
-cudaError_t cudaEventRecord(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream = nullptr);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, int flags, int priority);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int flags);
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end);
 
-// With one device and work that is done at once, these have little or nothing to do.
+// With one device in one process, these have little or nothing to do.
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
+inline cudaError_t cudaDeviceEnablePeerAccess(int /*device*/, int /*flags*/) {
+  return cudaErrorInvalidValue;
+}
+inline cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* /*handle*/, void* /*memory*/) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaIpcOpenMemHandle(void** /*memory*/, cudaIpcMemHandle_t /*handle*/,
+                                        int /*flags*/) {
+  return cudaErrorInvalidValue;
+}
+inline cudaError_t cudaDeviceGetStreamPriorityRange(int* /*least*/, int* /*greatest*/) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, int /*flags*/) {
+  return cudaMalloc(memory, bytes);
+}
+inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int /*flags*/) {
+  return cudaEventCreate(event);
+}
+inline cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph) {
+  *ready = graph;
+  return cudaSuccess;
+}
 inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 inline cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { return cudaSuccess; }
 inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
@@ -140,9 +186,20 @@ inline cudaError_t cudaMallocFromPoolAsync(void** memory, size_t bytes, cudaMemP
                                            cudaStream_t /*stream*/) {
   return cudaMalloc(memory, bytes);
 }
-inline cudaError_t cudaFreeAsync(void* memory, cudaStream_t /*stream*/) { return cudaFree(memory); }
-inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t /*stream*/) {
-  return cudaMemset(memory, value, bytes);
+// A graph keeps its memory.
+inline cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
+  if (stream == nullptr || stream->capture == nullptr)
+    shim::enqueue(stream, [=] { cudaFree(memory); });
+  return cudaSuccess;
+}
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind,
+                                   cudaStream_t stream) {
+  shim::enqueue(stream, [=] { cudaMemcpy(to, from, bytes, kind); });
+  return cudaSuccess;
+}
+inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+  shim::enqueue(stream, [=] { cudaMemset(memory, value, bytes); });
+  return cudaSuccess;
 }
 
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char* /*name*/, void** function,
@@ -159,5 +216,5 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const B
 template <class Job>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Job),
                                const Job& job) {
-  return shim::launch(*config, reinterpret_cast<void*>(kernel), [&] { kernel(job); });
+  return shim::launch(*config, reinterpret_cast<void*>(kernel), [=] { kernel(job); });
 }

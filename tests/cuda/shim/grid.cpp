@@ -75,10 +75,10 @@ struct Fiber {
   }
 };
 
-Registers scheduler;
-std::deque<Fiber> fibers;
-Fiber* running = nullptr;
-const Body* current_body = nullptr;
+thread_local Registers scheduler;
+thread_local std::deque<Fiber> fibers;
+thread_local Fiber* running = nullptr;
+thread_local const Body* current_body = nullptr;
 
 void suspend() { switch_over(running->registers, scheduler, nullptr); }
 

@@ -1,4 +1,4 @@
-// Runs a grid of GPU threads on one CPU thread, each as a fiber.
+// Runs a grid of GPU threads on the calling CPU thread, each as a fiber.
 //
 // A warp runs as far ahead as its barriers allow, and the order of the warps and of the blocks
 // changes, so that a missing barrier shows. Shared memory starts out as NaN.
@@ -16,8 +16,8 @@ struct Index {
 };
 
 // Those of the thread that is running.
-inline Index threadIdx, blockIdx, blockDim, gridDim;
-inline std::byte* shared_memory;
+inline thread_local Index threadIdx, blockIdx, blockDim, gridDim;
+inline thread_local std::byte* shared_memory;
 
 inline int lane() { return static_cast<int>(threadIdx.x % 32); }
 

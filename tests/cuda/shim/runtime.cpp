@@ -1,16 +1,11 @@
 // The emulated GPU's runtime. It has few multiprocessors and a tiny cache, so that small problems
 // take the paths that large ones do on hardware. SHIM_ARCHITECTURE chooses 80 or 90.
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 
 #include "cuda_runtime.h"
-
-struct Event {
-  std::chrono::steady_clock::time_point time;
-};
 
 namespace {
 
@@ -104,28 +99,8 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, int /*attribute*/, int valu
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t* event) {
-  *event = new Event;
-  return cudaSuccess;
-}
-
-cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  delete event;
-  return cudaSuccess;
-}
-
-cudaError_t cudaEventRecord(cudaEvent_t event) {
-  event->time = std::chrono::steady_clock::now();
-  return cudaSuccess;
-}
-
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
-  return cudaSuccess;
-}
-
 cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel, const Body& body) {
-  const std::scoped_lock lock(mutex);
+  std::unique_lock lock(mutex);
   const unsigned blocks = config.gridDim.x;
   const unsigned threads = config.blockDim.x;
   const bool together = config.numAttrs > 0 && config.attrs->id == cudaLaunchAttributeCooperative;
@@ -134,6 +109,9 @@ cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel, c
       (together && blocks > kMultiprocessors)) {
     return cudaErrorInvalidValue;
   }
-  run_grid(blocks, threads, config.dynamicSmemBytes, together, body);
+  lock.unlock();  // the kernel may wait for another thread's
+  enqueue(config.stream, [=, bytes = config.dynamicSmemBytes] {
+    run_grid(blocks, threads, bytes, together, body);
+  });
   return cudaSuccess;
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import plait
 import pytest
+from commands import run
 
 HERE = Path(__file__).parent
 
@@ -24,20 +25,8 @@ MPI_SETTINGS = {
 }
 
 
-def run(*command, **environment):
-    done = subprocess.run(
-        list(map(str, command)),
-        env=os.environ | MPI_SETTINGS | environment,
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def mpiexec(ranks, *arguments):
-    return run("mpiexec", "-n", ranks, sys.executable, *arguments)
+    return run("mpiexec", "-n", ranks, sys.executable, *arguments, **MPI_SETTINGS)
 
 
 def torchrun(ranks, *arguments):

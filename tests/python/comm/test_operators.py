@@ -10,7 +10,8 @@ import sys
 import numpy as np
 import plait
 import pytest
-from launching import HERE, by_hand, local_ranks, mpiexec, needs_mpi, run, torchrun
+from commands import run
+from launching import HERE, MPI_SETTINGS, by_hand, local_ranks, mpiexec, needs_mpi, torchrun
 from operators import check_operators, check_shape, normal, same_bits
 
 SCRIPT = HERE / "operators.py"
@@ -129,11 +130,16 @@ def test_autograd_compile_and_modules():
     assert "torch side passed" in torchrun(2, HERE / "torch_side.py")
 
 
+def test_the_route_between_hosts_gpus_gives_one_hosts_bits():
+    assert "same bits" in torchrun(3, HERE / "between_hosts.py")
+
+
 @needs_mpi
 def test_from_c_under_mpi(tmp_path):
     flags = shlex.split(run(sys.executable, "-m", "plait", "config", "--cflags", "--libs"))
     run("mpicc", EXAMPLES / "all_reduce_mpi.c", *flags, "-o", tmp_path / "program")
-    assert run("mpiexec", "-n", 3, tmp_path / "program") == "3 ranks: c[0][0] = 24\n"
+    output = run("mpiexec", "-n", 3, tmp_path / "program", **MPI_SETTINGS)
+    assert output == "3 ranks: c[0][0] = 24\n"
 
 
 @needs_mpi

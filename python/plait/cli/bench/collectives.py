@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from plait.cli import plots
 from plait.cli.array_files import DTYPES
 from plait.cli.bench.harness import Row, format_ratio
 from plait.cli.bench.ranks import RankHarness
@@ -53,9 +55,8 @@ def measure(harness: RankHarness, operator: str, size: int, dtype: str) -> Row:
     x, function = harness.array(everyone[group.rank], dtype), getattr(harness.plait, operator)
     out = harness.array(expected + 1, dtype)
     wrong = np.count_nonzero(harness.float64(function(x, group, out=out)) != expected)
-    if (
-        operator == "all_reduce"
-    ):  # in place, as is fastest for all three, and on zeros, which stay finite
+    if operator == "all_reduce":
+        # In place, as is fastest for all three, and on zeros, which stay finite.
         x = out = harness.array(np.zeros(count), dtype)
     times = harness.time(
         {"plait": lambda: function(x, group, out=out), **_peers(harness, operator, x, out)}
@@ -102,3 +103,14 @@ def show(rows: list[Row]) -> None:
         labels=2,
     )
     print("\nMPI, which runs under mpiexec, moves the same bytes of fp32.")
+
+
+def plot(axes: Any, rows: list[Row]) -> None:
+    for (operator, dtype), some in itertools.groupby(
+        rows, lambda row: (row["operator"], row["dtype"])
+    ):
+        points = [(row["bytes"], row["algbw"] / 1e9) for row in some]
+        axes.plot(*np.transpose(points), marker=".", label=f"{operator}, {dtype}")
+    plots.by_size(axes, "size")
+    axes.set_ylabel("algbw (GB/s)")
+    axes.legend(frameon=False, fontsize=9)

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import re
+from pathlib import Path
 
 from plait import Group
-from plait.cli import ranks
+from plait.cli import plots, ranks
 from plait.cli.bench import collectives, fused
-from plait.cli.bench.harness import positive
+from plait.cli.bench.harness import Row
 from plait.cli.bench.ranks import RankHarness
-from plait.cli.info import describe_machine
+from plait.cli.info import describe_machine, name_machine
+from plait.cli.options import byte_count, positive
 from plait.cli.output import print_json
 
 _OPERATORS = (*collectives.OPERATORS, *fused.SHAPES)
-
-
-def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,15})([KMG]?)", text.upper())
-    if not found or int(found[1]) == 0:
-        raise argparse.ArgumentTypeError(f"{text} is not a size such as 8, 64K or 4M")
-    return int(found[1]) << 10 * " KMG".index(found[2] or " ")
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
@@ -29,8 +23,8 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--op", nargs="+", choices=_OPERATORS, metavar="NAME", help=", ".join(_OPERATORS)
     )
-    group.add_argument("-b", "--minbytes", type=_size, default="8K", help="default: 8K")
-    group.add_argument("-e", "--maxbytes", type=_size, default="4M", help="default: 4M")
+    group.add_argument("-b", "--minbytes", type=byte_count, default="8K", help="default: 8K")
+    group.add_argument("-e", "--maxbytes", type=byte_count, default="4M", help="default: 4M")
     group.add_argument(
         "-f", "--stepfactor", type=positive(int, 1 << 20), default=8, help="default: 8"
     )
@@ -38,13 +32,23 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.device != "cpu":
-        raise ValueError(f"--device is {options.device}; the collectives run on the CPU only")
+        raise ValueError(f"--device is {options.device}; this suite times the CPU only")
     if options.minbytes > options.maxbytes or options.stepfactor < 2:
         raise ValueError(
             f"sizes from {options.minbytes} by a factor of {options.stepfactor} "
             f"do not lead to {options.maxbytes}"
         )
     return ranks.run(_measure, options)
+
+
+def _plot(path: Path, plain: list[Row], products: list[Row], machine: str) -> None:
+    with plots.panels(
+        path, f"Collectives\n{machine}", bool(plain) + bool(products), size=(6.5, 4.5)
+    ) as panels:
+        if plain:
+            collectives.plot(panels[0], plain)
+        if products:
+            fused.plot(panels[-1], products)
 
 
 def _measure(group: Group, options: argparse.Namespace) -> None:
@@ -74,6 +78,8 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
         "ranks": group.size,
         "hosts": group.hosts,
     }
+    if options.plot:
+        _plot(options.plot, plain, products, f"{name_machine('cpu')}; ranks: {group.size}")
     if options.json:
         print_json({**machine, "collectives": plain, "fused": products})
     else:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from plait.cli.array_files import DTYPES
-from plait.cli.bench.harness import Row, format_ratio, format_time
+from plait.cli.bench.harness import Row, format_ratio
 from plait.cli.bench.matmul import PEER_PATIENCE_SECONDS, peer_seconds
 from plait.cli.bench.ranks import RankHarness
-from plait.cli.output import print_table
+from plait.cli.output import format_time, print_table
 
 # M, N, K on each rank.
 _COMMON = [(16, 4096, 2048), (1024, 4096, 2048)]
@@ -115,3 +115,15 @@ def show(rows: list[Row]) -> None:
         labels=3,
     )
     print("\n'wrong' counts values whose bits differ from the unfused calls'.")
+
+
+def plot(axes: Any, rows: list[Row]) -> None:
+    labels = [
+        f"{row['operator']} {'x'.join(map(str, row['shape']))} {row['dtype']}" for row in rows
+    ]
+    for name, field in (("fused", "seconds"), ("unfused", "unfused_seconds")):
+        axes.plot([row[field] / row["matmul_seconds"] for row in rows], labels, "o", label=name)
+    axes.invert_yaxis()
+    axes.tick_params(axis="y", labelsize=8)
+    axes.set_xlabel("time over the matmul's alone")
+    axes.legend(frameon=False, fontsize=9)

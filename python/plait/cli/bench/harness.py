@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import ctypes
 import importlib
 import importlib.util
@@ -18,8 +17,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
 
 import plait
 from plait._numpy import FRONTEND
@@ -30,35 +27,6 @@ ROUNDS = 9
 WEIGHT_SETS = 86
 
 Row = dict[str, Any]
-
-
-def positive(kind: Callable[[str], Any], most: int) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        value = kind(text)
-        if not 0 < value <= most:
-            raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most {most}")
-        return value
-
-    return number
-
-
-def with_progress(cases: Sequence[Any], description: str) -> Any:
-    # No refresh thread: it would take a core from the kernels.
-    console = Console(stderr=True)
-    return track(
-        cases,
-        description,
-        auto_refresh=False,
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-
-
-def format_time(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def format_ratio(theirs: float | None, ours: float) -> str:

@@ -12,16 +12,9 @@ from typing import Any
 import numpy as np
 
 from plait.cli.array_files import DTYPES
-from plait.cli.bench.harness import (
-    Harness,
-    Row,
-    format_ratio,
-    format_time,
-    positive,
-    relative_error,
-    with_progress,
-)
-from plait.cli.output import print_table
+from plait.cli.bench.harness import Harness, Row, format_ratio, relative_error
+from plait.cli.options import positive
+from plait.cli.output import format_time, print_table, with_progress
 
 # M, N, K.
 SHAPES = {
@@ -77,6 +70,8 @@ def _measure(harness: Harness, kind: str, shape: Sequence[int], dtype: str, layo
         "seconds": times["plait"],
         "prepared_seconds": times["prepared"],
         "torch_seconds": times.get("torch"),
+        "flops": 2 * m * n * k,
+        "bytes": ((m + n) * k + m * n) * size,
         "floor_seconds": harness.floor((m + n) * k * size, m * n * size, 2 * m * n * k),
         "limits": harness.limits,
         "error": relative_error(harness.float64(result[-1, -64:]), expected.tolist()),

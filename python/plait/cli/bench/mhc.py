@@ -13,17 +13,9 @@ import numpy as np
 from plait import _core
 from plait.cli.array_files import DTYPES
 from plait.cli.bench import training
-from plait.cli.bench.harness import (
-    WEIGHT_SETS,
-    Harness,
-    Row,
-    format_ratio,
-    format_time,
-    positive,
-    relative_error,
-    with_progress,
-)
-from plait.cli.output import print_table
+from plait.cli.bench.harness import WEIGHT_SETS, Harness, Row, format_ratio, relative_error
+from plait.cli.options import positive
+from plait.cli.output import format_time, print_table, with_progress
 
 # Nobody trains on fewer.
 TRAINING_TOKENS = 64
@@ -59,12 +51,14 @@ class Problem:
             "pre": (streams_bytes, row_bytes, pre_flops),
             "post_pre": (streams_bytes + row_bytes,) * 2 + (post_flops + pre_flops,),
         }
-        self.floors = {
-            name: harness.floor(
-                tokens * read + fn_bytes * (name != "post"), tokens * written, tokens * flops
-            )
-            for name, (read, written, flops) in work.items()
-        }
+        self.costs = {}
+        for name, (read, written, flops) in work.items():
+            moved = tokens * read + fn_bytes * (name != "post"), tokens * written
+            self.costs[name] = {
+                "bytes": sum(moved),
+                "flops": tokens * flops,
+                "floor_seconds": harness.floor(*moved, tokens * flops),
+            }
 
     def new_fn(self) -> Any:
         n, dim = self.x.shape[1:]
@@ -120,7 +114,7 @@ def _measure(problem: Problem) -> list[Row]:
             "call": name,
             **problem.label,
             "seconds": seconds,
-            "floor_seconds": problem.floors[name.split()[0]],
+            **problem.costs[name.split()[0]],
             "limits": harness.limits,
             "torch_compile_seconds": times.get(f"torch {name}"),
             **(errors if name == "post_pre" else {}),

@@ -11,16 +11,9 @@ from typing import Any
 
 from plait import _core
 from plait.cli.array_files import DTYPES
-from plait.cli.bench.harness import (
-    Harness,
-    Row,
-    format_ratio,
-    format_time,
-    positive,
-    relative_error,
-    with_progress,
-)
-from plait.cli.output import print_table
+from plait.cli.bench.harness import Harness, Row, format_ratio, relative_error
+from plait.cli.options import positive
+from plait.cli.output import format_time, print_table, with_progress
 
 # B, S, D, N. The last is beyond the caches.
 SHAPES = [
@@ -76,6 +69,7 @@ def _measure(harness: Harness, shape: Sequence[int], dtype: str) -> list[Row]:
                 "shape": list(shape),
                 "seconds": ours,
                 "seconds_with_out": with_out,
+                "flops": flops,
                 "bytes": data.nbytes + out.nbytes,
                 "floor_seconds": harness.floor(data.nbytes, out.nbytes, flops),
                 "limits": harness.limits,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from plait.cli.bench.harness import Row, format_ratio, format_time
-from plait.cli.output import print_table
+from plait.cli.bench.harness import Row, format_ratio
+from plait.cli.output import format_time, print_table
 
 
 def training_step(torch: Any, function: Any, arguments: Sequence[Any]) -> Callable[[], object]:

@@ -5,8 +5,10 @@
 #include <cuda_runtime.h>
 
 #include <array>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
+#include <thread>
 
 #include "core/dtype.h"
 
@@ -92,6 +94,25 @@ inline uint64_t load_relaxed(const uint64_t* from) {
 }
 
 inline void store_relaxed(uint64_t* to, uint64_t value) { *to = value; }
+
+// A peer is another thread of this process, which may need this core.
+inline uint64_t load_acquire_from_peer(const uint64_t* from) {
+  shim::yield();
+  std::this_thread::yield();
+  return __atomic_load_n(from, __ATOMIC_ACQUIRE);
+}
+
+inline void store_release_to_peer(uint64_t* to, uint64_t value) {
+  __atomic_store_n(to, value, __ATOMIC_RELEASE);
+}
+
+inline void fence_for_peers() {}
+
+inline int64_t nanoseconds_now() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+inline int64_t cycles_now() { return 2 * nanoseconds_now(); }
 
 inline void copy_async(void* to, const void* from, int bytes) {
   require_aligned(to, 16);

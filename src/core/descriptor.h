@@ -9,13 +9,13 @@
 
 #include "core/error.h"
 
-namespace plait::comm {
+namespace plait::core {
 
 inline void check_system(bool has_succeeded, const char* doing) {
   if (has_succeeded) return;
   const std::error_code error(errno, std::system_category());
-  core::fail(error.value() == ENOMEM ? PLAIT_OUT_OF_MEMORY : PLAIT_RUNTIME_ERROR, "failed while ",
-             doing, ": ", error.message());
+  fail(error.value() == ENOMEM ? PLAIT_OUT_OF_MEMORY : PLAIT_RUNTIME_ERROR, "failed while ", doing,
+       ": ", error.message());
 }
 
 class Descriptor {
@@ -33,4 +33,4 @@ class Descriptor {
   int number_;
 };
 
-}  // namespace plait::comm
+}  // namespace plait::core

@@ -1,0 +1,147 @@
+"""Profile puts and gets between ranks: over shared memory, the engine's link, and both at once."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import itertools
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+import plait
+from plait import Group, _core
+from plait.cli import ranks
+from plait.cli.files import make_room
+from plait.cli.info import add_device_flag, describe_machine, kernels_of, name_machine
+from plait.cli.link import report
+from plait.cli.link.probes import BOTH, ENGINE, Frame, Prober
+from plait.cli.options import add_threads_flag, byte_count, positive
+from plait.cli.output import add_json_flag, print_json, with_progress
+from plait.cli.plots import add_plot_flag
+
+_MOST_BYTES = 1 << 30
+
+
+def _split(text: str) -> float | str:
+    try:
+        if text == "auto" or (
+            len(text) < 20 and "e" not in text.lower() and 0 <= Fraction(text) <= 1
+        ):
+            return text if text == "auto" else float(Fraction(text))
+    except (ValueError, ZeroDivisionError):
+        pass
+    raise argparse.ArgumentTypeError(f"{text} is not auto, or a share such as 0.6 or 3/5")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    ranks.add_arguments(parser)
+    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="default: here")
+    parser.add_argument("--op", choices=["put", "get"], help="default: both")
+    parser.add_argument(
+        "--pair",
+        nargs=2,
+        type=int,
+        default=[0, 1],
+        metavar=("ACTIVE", "PASSIVE"),
+        help="the ranks to profile (default: 0 1)",
+    )
+    parser.add_argument(
+        "--blocks",
+        type=positive(int, _core.MAX_LINK_BLOCKS),
+        help="default: the threads, and at least 2; on cuda, 32",
+    )
+    parser.add_argument(
+        "-b", "--minbytes", type=byte_count, default="16", help="of a block (default: 16)"
+    )
+    parser.add_argument("-e", "--maxbytes", type=byte_count, default="1M", help="default: 1M")
+    parser.add_argument(
+        "--staging", type=byte_count, default="16K", help="a block's buffer (default: 16K)"
+    )
+    parser.add_argument(
+        "--split",
+        type=_split,
+        default="3/5",
+        help="the share over shared memory when both links work, or auto to find it (default: 3/5)",
+    )
+    parser.add_argument(
+        "--count", type=positive(int, 1 << 20), help="repeats (default: by the size)"
+    )
+    parser.add_argument(
+        "--no-torch", action="store_true", help="do not give local ranks Gloo as their engine"
+    )
+    add_threads_flag(parser, "each rank's share of the cores")
+    add_device_flag(parser)
+    add_plot_flag(parser, "bandwidth by size, with the blocks' spread")
+    add_json_flag(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    kernels_of(options.device)
+    if options.minbytes > options.maxbytes:
+        raise ValueError(f"--minbytes is {options.minbytes}, above --maxbytes, {options.maxbytes}")
+    for name in ("maxbytes", "staging"):
+        if getattr(options, name) > _MOST_BYTES:
+            raise ValueError(f"--{name} is {getattr(options, name)}; the limit is {_MOST_BYTES}")
+    return ranks.run(_profile, options)
+
+
+def _profile(group: Group, options: argparse.Namespace) -> None:
+    if len(set(options.pair)) < 2 or not set(options.pair) <= set(range(group.size)):
+        raise ValueError(
+            "--pair is {} {}, but a link joins two of the ranks, which are {}".format(
+                *options.pair, f"0 to {group.size - 1}"
+            )
+        )
+    if group.rank == 0:
+        make_room(options.out / "matrix.csv")
+    ranks.share_threads(group, options.threads)
+    lacks_engine = ranks.launcher() is None and options.device == "cpu"
+    if not lacks_engine or options.no_torch or not importlib.util.find_spec("torch"):
+        return _profile_links(group, options)
+    gloo = ranks.connect_gloo(group)
+    with Group.from_torch() as with_engine:
+        _profile_links(with_engine, options)
+    gloo.destroy_process_group()
+
+
+def _profile_links(group: Group, options: argparse.Namespace) -> None:
+    prober, pair = Prober(group, options), options.pair
+    threads = int(plait.all_gather(np.array([plait.get_num_threads()], np.float32), group)[pair[0]])
+    blocks = options.blocks or (
+        32 if options.device == "cuda" else min(max(threads, 2), _core.MAX_LINK_BLOCKS)
+    )
+    doublings = (options.minbytes << power for power in itertools.count())
+    sizes = list(itertools.takewhile(lambda size: size <= options.maxbytes, doublings))
+    links = prober.links_of(pair)
+    series: dict[tuple[str, str], list[Frame]] = {}
+    cases = list(itertools.product([options.op] if options.op else ["put", "get"], links))
+    for operation, link in with_progress(cases, "link") if group.rank == 0 else cases:
+        share = options.split
+        if share == "auto":
+            share = prober.find_split(operation, pair, sizes[-1], blocks) if link == BOTH else 1
+        # The largest first, as that is the one that may be refused.
+        frames = [
+            prober.measure(operation, link, pair, size, blocks, share) for size in reversed(sizes)
+        ]
+        series[operation, link] = frames[::-1]
+    matrix = prober.matrix(sizes, blocks) if group.size > 2 else []
+    if group.rank > 0:
+        return
+
+    heading = "{}; rank {} with rank {}, {} blocks".format(
+        name_machine(options.device), *pair, blocks
+    )
+    report.write_files(options.out, series, matrix)
+    if options.plot:
+        report.plot(options.plot, series, heading)
+    if options.json:
+        facts = {"ranks": group.size, "hosts": group.hosts, "pair": pair, "blocks": blocks}
+        print_json({**describe_machine(), **facts, **report.as_json(series, matrix)})
+        return
+    print(heading)
+    report.show(series, matrix)
+    if ENGINE not in links and options.device == "cpu":
+        print("These ranks have no engine: install torch, or start them with mpiexec.")
+    print(f"{options.out.resolve()} has the CSV files.")

@@ -1,0 +1,29 @@
+"""Kinds of option that several commands have."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import Any
+
+
+def positive(kind: Callable[[str], Any], most: int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        value = kind(text)
+        if not 0 < value <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most {most}")
+        return value
+
+    return number
+
+
+def byte_count(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15})([KMG]?)", text.upper())
+    if not found or int(found[1]) == 0:
+        raise argparse.ArgumentTypeError(f"{text} is not a size such as 8, 64K or 4M")
+    return int(found[1]) << 10 * " KMG".index(found[2] or " ")
+
+
+def add_threads_flag(parser: argparse.ArgumentParser, default: str = "all usable cores") -> None:
+    parser.add_argument("--threads", type=positive(int, 1024), help=f"default: {default}")

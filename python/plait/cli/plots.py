@@ -1,0 +1,66 @@
+"""What the commands' `--plot` pictures share. matplotlib is slow to load, so only they load it."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from plait.cli.files import make_room, replacing
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+MOST_PANELS = 24
+MAIN, ACCENT, FAINT = "tab:blue", "tab:orange", "0.55"
+
+
+def _picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in _SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text} does not end in one of {', '.join(_SUFFIXES)}")
+    try:
+        make_room(Path(text))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return Path(text)
+
+
+def add_plot_flag(parser: argparse.ArgumentParser, subject: str) -> None:
+    parser.add_argument("--plot", type=_picture, metavar="FILE", help=f"draw {subject}")
+
+
+@contextmanager
+def panels(
+    path: Path, title: str, count: int, across: int = 3, size: tuple[float, float] = (4.6, 3.4)
+) -> Iterator[list[Any]]:
+    """Yields `count` axes, and then saves them."""
+    from matplotlib.figure import Figure
+
+    across = min(across, count)
+    down = math.ceil(count / across)
+    width = max(size[0] * across, 7)
+    figure = Figure(figsize=(width, size[1] * down + 0.4), layout="constrained", dpi=110)
+    figure.suptitle(title)
+    axes = [figure.add_subplot(down, across, index + 1) for index in range(count)]
+    for each in axes:
+        each.grid(alpha=0.25)
+        each.set_axisbelow(True)
+        each.spines[["top", "right"]].set_visible(False)
+    yield axes
+    with replacing(path) as draft:
+        figure.savefig(draft)
+
+
+def format_bytes(count: float, _position: object = None) -> str:
+    power = min(int(math.log2(max(count, 1))) // 10, 3)
+    return f"{count / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def by_size(axes: Any, label: str) -> None:
+    """Gives a panel sizes across, and a bandwidth up."""
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log")
+    axes.xaxis.set_major_formatter(format_bytes)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_xlabel(label)

@@ -1,0 +1,197 @@
+"""Time a static mHC operator by its number of work blocks."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plait
+from plait import _core
+from plait.cli import plots
+from plait.cli.array_files import DTYPES
+from plait.cli.bench import harness_for
+from plait.cli.bench.static import SHAPES
+from plait.cli.info import add_device_flag, describe_machine, kernels_of, name_machine
+from plait.cli.options import add_threads_flag
+from plait.cli.output import add_json_flag, print_json, print_table, with_progress
+
+Sweep = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="B S D N dtype",
+        help="batch, length, width and streams (default: four shapes); fp32, fp16, bf16 or all",
+    )
+    parser.add_argument(
+        "--op", choices=["pre", "post", "res"], default="post", help="default: post"
+    )
+    parser.add_argument("--save", action="store_true", help="keep each best in the tuning file")
+    add_threads_flag(parser)
+    add_device_flag(parser)
+    plots.add_plot_flag(parser, "time by block count")
+    add_json_flag(parser)
+
+
+def _cases(words: Sequence[str]) -> list[tuple[Sequence[int], str]]:
+    sizes, dtype = list(words), "all"
+    if len(words) in (1, 5):
+        dtype = sizes.pop().lower()
+    if len(sizes) not in (0, 4) or not all(
+        size.isascii() and size.isdigit() and len(size) < 20 for size in sizes
+    ):
+        raise ValueError(f"the arguments are {' '.join(words)!r}; expected [B S D N] [dtype]")
+    if dtype not in (*DTYPES, "all"):
+        raise ValueError(f"dtype is {dtype!r}; expected fp32, fp16, bf16 or all")
+    shapes = [tuple(map(int, sizes))] if sizes else SHAPES[:4]
+    return list(itertools.product(shapes, DTYPES if dtype == "all" else [dtype]))
+
+
+def _block_counts(tasks: int, device: str) -> list[int]:
+    """Those that the Ascend sweep tries, and multiples of this machine's own workers."""
+    counts = {tasks} | {count for count in range(1, 65) if tasks % count == 0}
+    counts |= {count for count in (2, 4, 8, 16, 32, 48) if count < tasks}
+    if device == "cpu":
+        return sorted(counts | {plait.get_num_threads()})
+    units = _core.cuda_info()["gpus"][0]["multiprocessors"]
+    return sorted(counts | {units << power for power in range(6)})
+
+
+def _sweep(
+    shape: Sequence[int], dtype: str, bandwidth: float, options: argparse.Namespace
+) -> Sweep:
+    def search(counts: Sequence[int], save: bool) -> list[plait.Candidate]:
+        plans = [{"blockDim": count} for count in counts]
+        return plait.tune(
+            f"static_{options.op}",
+            shape,
+            dtype,
+            device=options.device,
+            search="exhaustive",
+            candidates=plans,
+            save=save,
+        )
+
+    tasks, streams = shape[0] * shape[3], shape[3]
+    arrays = 2 * streams if options.op == "res" else streams + 1
+    moved = math.prod(shape[:3]) * arrays * np.dtype(DTYPES[dtype]).itemsize
+    rows = []
+    for candidate in search(_block_counts(tasks, options.device), False):
+        if "WRONG" in (candidate.dropped or ""):
+            raise RuntimeError(f"with {candidate.knobs}, {candidate.dropped}")
+        if candidate.dropped:  # it comes to the automatic choice
+            continue
+        low, median, high = statistics.quantiles(candidate.samples, n=4)
+        rows.append(
+            {
+                "blocks": candidate.knobs["blockDim"],
+                "is_automatic": candidate.is_untuned,
+                "seconds": median,
+                "quartiles": [low, high],
+                "bytes_per_second": moved / median,
+                "share_of_bandwidth": moved / median / bandwidth,
+            }
+        )
+    automatic = next(row for row in rows if row["is_automatic"])
+    maximal = next((row for row in rows if row["blocks"] == tasks), automatic)
+    best = min(rows, key=lambda row: row["seconds"])
+    if options.save:
+        search([best["blocks"]], True)
+    return {
+        "dtype": dtype,
+        "shape": list(shape),
+        "total_tasks": tasks,
+        "bytes": moved,
+        "automatic": automatic["blocks"],
+        "best": best["blocks"],
+        "rows": [
+            {**row, "vs_max": row["seconds"] / maximal["seconds"]}
+            for row in sorted(rows, key=lambda row: row["blocks"])
+        ],
+    }
+
+
+def _show(sweep: Sweep) -> None:
+    def line(row: dict[str, Any]) -> tuple[str, ...]:
+        notes = {"maxBlk": "total_tasks", "automatic": "automatic", "best": "best"}
+        return (
+            str(row["blocks"]),
+            f"{row['seconds'] * 1e6:.1f}",
+            "{:.1f} to {:.1f}".format(*(seconds * 1e6 for seconds in row["quartiles"])),
+            f"{row['vs_max']:.2f}x",
+            f"{row['bytes_per_second'] / 1e9:.1f}",
+            f"{row['share_of_bandwidth']:.0%}",
+            ", ".join(note for note, key in notes.items() if sweep[key] == row["blocks"]),
+        )
+
+    print("\n[{}] batch={} seq={} dim={} streams={}".format(sweep["dtype"], *sweep["shape"]))
+    print(f"total_tasks={sweep['total_tasks']}, automatic={sweep['automatic']}\n")
+    headers = ["blockDim", "time(us)", "quartiles", "vs_max", "GB/s", "of bandwidth", "note"]
+    print_table(headers, map(line, sweep["rows"]), labels=0)
+    best = line(next(row for row in sweep["rows"] if row["blocks"] == sweep["best"]))
+    print(f">> Best: blockDim={best[0]} ({best[1]} us, {best[4]} GB/s)")
+
+
+def _plot(path: Path, sweeps: Sequence[Sweep], title: str) -> None:
+    shapes = list(dict.fromkeys(tuple(sweep["shape"]) for sweep in sweeps))
+    with plots.panels(path, title, len(shapes), across=2) as panels:
+        for sweep in sweeps:
+            axes, rows = panels[shapes.index(tuple(sweep["shape"]))], sweep["rows"]
+            blocks, times = [row["blocks"] for row in rows], [row["seconds"] * 1e6 for row in rows]
+            (line,) = axes.plot(blocks, times, marker=".", label=sweep["dtype"])
+            spread = np.transpose([row["quartiles"] for row in rows]) * 1e6
+            axes.fill_between(blocks, *spread, color=line.get_color(), alpha=0.2, linewidth=0)
+            chosen = times[blocks.index(sweep["automatic"])]
+            axes.plot(sweep["automatic"], chosen, "ko", markerfacecolor="none", markersize=9)
+        for axes, shape in zip(panels, shapes, strict=True):
+            axes.plot([], [], "ko", markerfacecolor="none", label="automatic")
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.set_title("B={} S={} D={} N={}".format(*shape), fontsize=10)
+            axes.set(xlabel="blocks", ylabel="median time and quartiles (µs)", ylim=(0, None))
+        panels[0].legend(frameon=False, fontsize=9)
+
+
+def run(options: argparse.Namespace) -> int:
+    kernels_of(options.device)
+    cases = _cases(options.words)
+    for shape, dtype in cases:  # refuses what cannot fit
+        plait.tune(
+            f"static_{options.op}",
+            shape,
+            dtype,
+            device=options.device,
+            search="list",
+            save=options.save,
+        )
+    bandwidth = harness_for(
+        options.device, options.threads, 0.1, with_torch=options.device == "cuda"
+    ).limits["copy"]
+    title = f"static_{options.op} by block count\n{name_machine(options.device)}"
+    if not options.json:
+        print(f"{title}; copy bandwidth {bandwidth / 1e9:.1f} GB/s, which data in cache can beat")
+    sweeps = [_sweep(*case, bandwidth, options) for case in with_progress(cases, "sweep")]
+    if options.plot:
+        _plot(options.plot, sweeps, title)
+    if options.json:
+        print_json(
+            {
+                **describe_machine(),
+                "operator": options.op,
+                "copy_bandwidth": bandwidth,
+                "sweeps": sweeps,
+            }
+        )
+        return 0
+    for sweep in sweeps:
+        _show(sweep)
+    return 0

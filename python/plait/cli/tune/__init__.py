@@ -1,0 +1,210 @@
+"""Find the fastest plan for each shape in a CSV file, and keep it for later calls."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plait
+from plait import Candidate, Group, _core
+from plait._tune import DYNAMIC_AXES, PRODUCT_AXES, STATIC_AXES, axes_of
+from plait.cli import ranks
+from plait.cli.array_files import DTYPES
+from plait.cli.info import add_device_flag, describe_machine, device_of, kernels_of, name_machine
+from plait.cli.options import add_threads_flag
+from plait.cli.output import add_json_flag, print_json, progress_bar
+from plait.cli.plots import add_plot_flag
+from plait.cli.tune import report, shapes
+from plait.cli.tune.results import FILES, JOURNAL, Results, Task, title_of
+
+_FUSED = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
+
+
+def _operators(text: str) -> list[str]:
+    known = {
+        spelling.lower(): op for op in _core.TUNED_OPERATORS for spelling in (op, title_of(op))
+    }
+    for name in text.split(","):
+        if name.strip().lower() not in known:
+            raise argparse.ArgumentTypeError(
+                f"{name!r} is not one of {', '.join(_core.TUNED_OPERATORS)}"
+            )
+    return [known[name.strip().lower()] for name in text.split(",")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        metavar="SHAPES.csv",
+        type=Path,
+        help="its header is M,K,N[,Transpose A,Transpose B], or B,S,D,N, or Tokens,Streams,D",
+    )
+    parser.add_argument(
+        "--op",
+        type=_operators,
+        action="extend",
+        metavar="NAME[,NAME]",
+        help=f"{', '.join(_core.TUNED_OPERATORS)} (default: by the header, and the ranks)",
+    )
+    parser.add_argument(
+        "--dtype", choices=DTYPES, type=str.lower, default="bf16", help="default: bf16"
+    )
+    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="default: here")
+    search = parser.add_mutually_exclusive_group()
+    for name, meaning in (
+        ("exhaustive", "time the losers as often as the winner"),
+        ("list", "only list the candidates"),
+    ):
+        search.add_argument(
+            f"--{name}",
+            dest="search",
+            action="store_const",
+            const=name,
+            default="quick",
+            help=meaning,
+        )
+    parser.add_argument("--restart", action="store_true", help="time finished shapes again")
+    parser.add_argument("--no-save", action="store_true", help="leave the tuning file as it is")
+    ranks.add_arguments(parser, "2 for a fused operator, else 1")
+    add_threads_flag(parser, "each rank's share of the cores")
+    add_device_flag(parser)
+    add_plot_flag(parser, "each shape's candidates, ranked")
+    add_json_flag(parser)
+
+
+def _default_operators(axes: tuple[str, ...], has_ranks: bool) -> list[str]:
+    return {
+        PRODUCT_AXES: _FUSED if has_ranks else ["matmul"],
+        STATIC_AXES: ["static_pre", "static_post", "static_res"],
+        DYNAMIC_AXES: ["mhc_pre", "mhc_post", "mhc_post_pre"],
+    }[axes]
+
+
+def run(options: argparse.Namespace) -> int:
+    kernels_of(options.device)
+    kinds = {axes_of(op) for op in options.op or []}
+    if len(kinds) > 1:
+        raise ValueError(f"--op has {', '.join(options.op)}, whose shapes have different columns")
+    options.shapes = shapes.read(options.file, next(iter(kinds), None))
+    if options.file.resolve() in [(options.out / name).resolve() for name in (*FILES, JOURNAL)]:
+        raise ValueError(
+            f"{options.file} would be overwritten by the results; choose another --out"
+        )
+    has_ranks = (options.ranks or 1) > 1 or ranks.launcher() is not None
+    options.op = list(
+        dict.fromkeys(options.op or _default_operators(options.shapes.axes, has_ranks))
+    )
+    is_fused = any("matmul" in op and op != "matmul" for op in options.op)
+    try:
+        return ranks.run(_search_all, options, 2 if is_fused else 1)
+    except KeyboardInterrupt:
+        print(
+            "plait: interrupted; the same command resumes after the finished shapes",
+            file=sys.stderr,
+        )
+        raise
+
+
+def _search(group: Group, options: argparse.Namespace, task: Task, **more: Any) -> list[Candidate]:
+    more |= zip(("transpose_a", "transpose_b"), task.shape.transposes, strict=False)
+    more |= {"group": group, "device": device_of(options.device, group.rank)}
+    saves = not options.no_save and options.search != "list"
+    try:
+        return plait.tune(task.op, task.shape.sizes, options.dtype, save=saves, **more)
+    except ValueError as error:
+        place = f"{options.file} line {options.shapes.lines[task.shape]}"
+        raise ValueError(f"{place}: {str(error).removeprefix('tune: ')}") from None
+
+
+def _open_results(
+    settings: dict[str, Any], lists: report.Found, options: argparse.Namespace
+) -> Results:
+    knobs = dict.fromkeys(name for candidates in lists.values() for name in candidates[0].knobs)
+    results = Results(options.out, settings, shapes.columns_of(options.shapes.axes), list(knobs))
+    # The journal holds no more than the tuning file did, so if that has gone the work is lost.
+    has_lost_file = not options.no_save and plait.tuning_info().entries == 0
+    results.start([] if options.restart or has_lost_file else lists)
+    return results
+
+
+def _search_all(group: Group, options: argparse.Namespace) -> None:
+    ranks.share_threads(group, options.threads)
+    search = functools.partial(_search, group, options)
+    tasks = [Task(op, shape) for shape in options.shapes.lines for op in options.op]
+    lists = {task: search(task, search="list") for task in tasks}  # refuses what cannot fit
+    settings = {
+        "machine": name_machine(options.device),
+        "version": plait.__version__,
+        "dtype": options.dtype,
+        "ranks": group.size,
+        "hosts": group.hosts,
+        "search": options.search,
+        "tuning_file": None if options.no_save else plait.tuning_info().path,
+    }
+    if options.search == "list":
+        if group.rank == 0:
+            _print_json(settings, lists) if options.json else report.show_lists(lists)
+        return
+
+    results = _open_results(settings, lists, options) if group.rank == 0 else None
+    own_view = np.array(
+        [[results is not None and task in results.found for task in tasks]], np.float32
+    )
+    waiting = [
+        task
+        for task, is_done in zip(tasks, plait.all_gather(own_view, group)[0], strict=True)
+        if not is_done
+    ]
+    if results is None:
+        for task in waiting:
+            search(task, search=options.search)
+        return
+    if results.found:
+        print(
+            f"{len(results.found)} of {len(tasks)} are already done; --restart times them again",
+            file=sys.stderr,
+        )
+    _search_with_progress(waiting, search, results, options)
+    _finish({task: results.found[task] for task in tasks}, settings, options)
+
+
+def _search_with_progress(
+    tasks: Sequence[Task],
+    search: Callable[..., list[Candidate]],
+    results: Results,
+    options: argparse.Namespace,
+) -> None:
+    for number, task in enumerate(tasks, 1):
+        label = f"[{number}/{len(tasks)}] {task}"
+        with progress_bar(label) as progress:
+            candidates = search(task, search=options.search, progress=progress)
+        results.add(task, candidates)
+        _, plan, time, gain, *_ = report.summary_of(task, candidates)
+        print(f"{label}: {time}, {gain} untuned, with {plan}", file=sys.stderr)
+        for candidate in candidates:
+            if "WRONG" in (candidate.dropped or ""):
+                print(f"plait: {report.knobs_of(candidate)}: {candidate.dropped}", file=sys.stderr)
+
+
+def _print_json(settings: dict[str, Any], found: report.Found) -> None:
+    print_json({**describe_machine(), **settings, "results": report.as_json(found)})
+
+
+def _finish(found: report.Found, settings: dict[str, Any], options: argparse.Namespace) -> None:
+    heading = "{machine}; {dtype}, ranks: {ranks}, hosts: {hosts}".format(**settings)
+    if options.plot:
+        report.plot(options.plot, found, heading)
+    if options.json:
+        _print_json(settings, found)
+        return
+    print(f"{heading}\n")
+    report.show(found)
+    print(f"\n{options.out.resolve()} has {', '.join(FILES)}.")
+    if settings["tuning_file"]:
+        print(f"Calls of this type, layout, threads and ranks now use {settings['tuning_file']}.")

@@ -1,0 +1,162 @@
+"""Reads a shapes file, as people type it and as spreadsheets save it."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+
+from plait._tune import DYNAMIC_AXES, PRODUCT_AXES, STATIC_AXES
+
+MOST_BYTES = 4 << 20
+MOST_SHAPES = 10_000
+TRANSPOSES = {"Transpose A": 0, "Transpose B": 1}
+
+_HEADER_LINES = 100
+_SPELLINGS = {
+    "Transpose A": "trans(posed?)?a|atrans(posed?)?",
+    "Transpose B": "trans(posed?)?b|btrans(posed?)?",
+    "Tokens": "tokens|t",
+    "Streams": "streams|n",
+}
+# With the words of the spreadsheets that write semicolons.
+_TRUE = ("1", "true", "yes", "y", "t", "wahr", "vrai", "verdadero", "vero", "waar")
+_FALSE = ("0", "false", "no", "n", "f", "falsch", "faux", "falso", "onwaar")
+
+
+class Shape(NamedTuple):
+    sizes: tuple[int, ...]
+    transposes: tuple[int, ...]  # of a product's a and b
+
+
+class Shapes(NamedTuple):
+    axes: tuple[str, ...]
+    lines: dict[Shape, int]  # where each first stands
+
+
+def columns_of(axes: Sequence[str]) -> list[str]:
+    return [*axes, *(TRANSPOSES if axes == PRODUCT_AXES else ())]
+
+
+def _positions(name: str, cells: Sequence[str]) -> list[int]:
+    spelling = _SPELLINGS.get(name, name.lower())
+    plain = (re.sub(r"[\W_]", "", cell).lower() for cell in cells)
+    return [position for position, cell in enumerate(plain) if re.fullmatch(spelling, cell)]
+
+
+def _rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    first = 0
+    try:
+        for cells in reader:
+            yield first, [cell.strip() for cell in cells]
+            first = reader.line_num
+    except csv.Error as error:
+        raise csv.Error(str(error), first) from None
+
+
+def _find_header(
+    lines: Sequence[str], choices: Sequence[tuple[str, ...]]
+) -> tuple[int, str, tuple[str, ...]]:
+    """Its index, its separator, and the axes that it names."""
+    for index, line in enumerate(lines[:_HEADER_LINES]):
+        for delimiter in ",;\t|":
+            for axes in choices:
+                if all(_positions(name, line.split(delimiter)) for name in axes):
+                    return index, delimiter, axes
+    expected = " or ".join(",".join(axes) for axes in choices)
+    raise ValueError(f"has no header line that names the columns {expected}")
+
+
+def _size(cell: str, delimiter: str) -> int:
+    text = re.sub(r"(?<=\d)[\s'\u2019_](?=\d{3}\b)", "", cell.removeprefix("+"))
+    if grouped := re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*(?:(?!\1)[.,](0+))?", text):
+        # A file that has commas between its cells has points in its fractions.
+        if not (grouped[2] or grouped[3] or grouped[1] == delimiter):
+            raise ValueError(f"could be a fraction or a thousand; write it without '{grouped[1]}'")
+        text = text.replace(grouped[1], "")
+    whole = re.fullmatch(r"0*([0-9]{1,10})(?:[.,]0*)?", text)
+    if not whole or not 1 <= int(whole[1]) < 2**31:
+        raise ValueError(f"is not a whole number from 1 to {2**31 - 1}")
+    return int(whole[1])
+
+
+def _flag(cell: str, default: int) -> int:
+    word = re.sub(r"[.,]0+$", "", cell.lower())
+    if word and word not in _TRUE + _FALSE:
+        raise ValueError("is not 0, 1, TRUE or FALSE")
+    return int(word in _TRUE) if word else default
+
+
+def _shape(cells: Sequence[str], places: dict[str, int | None], delimiter: str) -> Shape:
+    sizes, transposes = [], []
+    for name, place in places.items():
+        cell = cells[place] if place is not None and place < len(cells) else ""
+        try:
+            if name in TRANSPOSES:
+                transposes.append(_flag(cell, TRANSPOSES[name]))
+            else:
+                sizes.append(_size(cell, delimiter))
+        except ValueError as error:
+            shown = f"{cell[:40]!r}" if cell else "an empty cell"
+            raise ValueError(f"column {(place or 0) + 1} ({name}): {shown} {error}") from None
+    return Shape(tuple(sizes), tuple(transposes))
+
+
+def _parse(lines: Sequence[str], choices: Sequence[tuple[str, ...]]) -> Shapes:
+    start, delimiter, axes = _find_header(lines, choices)
+    rows = _rows(lines[start:], delimiter)
+    shapes: dict[Shape, int] = {}
+    try:
+        _, header = next(rows)
+        places: dict[str, int | None] = {}
+        for name in columns_of(axes):
+            if len(found := _positions(name, header)) > 1:
+                raise ValueError(f"line {start + 1}: two columns are called {name}")
+            places[name] = next(iter(found), None)
+        for index, cells in rows:
+            line = start + index + 1
+            is_empty = not any(
+                cells[place : place + 1] not in ([], [""])
+                for place in places.values()
+                if place is not None
+            )
+            if is_empty or cells == header or cells[0].startswith("#"):
+                continue
+            if any(cells[len(header) :]):
+                raise ValueError(
+                    f"line {line} has {len(cells)} cells, but the header has {len(header)}"
+                )
+            try:
+                shapes.setdefault(_shape(cells, places, delimiter), line)
+            except ValueError as error:
+                raise ValueError(f"line {line}, {error}") from None
+            if len(shapes) > MOST_SHAPES:
+                raise ValueError(f"has more than the limit of {MOST_SHAPES} shapes")
+    except csv.Error as error:
+        raise ValueError(
+            f"line {start + error.args[1] + 1} is not valid CSV: {error.args[0]}"
+        ) from None
+    if not shapes:
+        raise ValueError("has a header, but no shapes")
+    return Shapes(axes, shapes)
+
+
+def read(path: Path, axes: tuple[str, ...] | None = None) -> Shapes:
+    """Without `axes`, the header says which operators the file is for."""
+    with path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)
+    try:
+        if len(data) > MOST_BYTES:
+            raise ValueError(f"is larger than the limit of {MOST_BYTES >> 20} MiB")
+        text = charset_normalizer.from_bytes(data).best()
+        if text is None:
+            raise ValueError("is not text; save a spreadsheet as CSV")
+        lines = re.split(r"(?<=\n)|(?<=\r)(?!\n)", str(text))
+        return _parse(lines, [axes] if axes else [PRODUCT_AXES, STATIC_AXES, DYNAMIC_AXES])
+    except ValueError as error:
+        raise ValueError(f"{path} {error}") from None

@@ -1,0 +1,240 @@
+"""The collectives on the GPUs of several hosts: NCCL carries the bytes, and Plait's tree adds them.
+
+The bits are those of one host. Rows go in a few parts, so that one travels while the next is
+multiplied. Each function takes what its namesake in the extension does.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+import plait
+from plait._group import OPEN_GROUPS, Group
+from plait.torch._library import FRONTEND
+from plait.torch._matmul import DTYPES
+
+_FP32 = DTYPES.index(torch.float32)
+_PART_ROWS = 2048
+_Rows = Callable[[Sequence[range]], Tensor]
+
+
+def _agree(group: Group, name: str, *facts: object) -> None:
+    """Ranks that disagree would wait in NCCL until its own timeout."""
+    if group._process_group is None:
+        raise ValueError(f"{name}: GPUs of several hosts need a group from Group.from_torch")
+    card = f"{name} on {', '.join(map(str, facts))}".encode()[:512].ljust(512)
+    cards = plait.all_gather(np.frombuffer(card, np.float32)[None], group)
+    texts = [row.tobytes().decode().strip() for row in cards]
+    for rank, text in enumerate(texts):
+        if text != texts[0]:
+            raise ValueError(
+                f"{name}: the ranks disagree: rank 0 calls {texts[0]}, but rank {rank} calls {text}"
+            )
+
+
+def _shares(group: Group, first_axis: int, unit: int) -> list[range]:
+    slices = (group.share(first_axis, rank) for rank in range(group.size))
+    return [range(share.start * unit, share.stop * unit) for share in slices]
+
+
+def _parts(shares: Sequence[range], plan: Sequence[int]) -> Iterator[list[range]]:
+    """Some rows of each rank's share at a time."""
+    least = math.ceil(len(shares[0]) / 8)
+    height = math.ceil(plan[0] / len(shares)) or max(_PART_ROWS // len(shares), least, 1)
+    for top in range(0, len(shares[0]), height):
+        yield [share[top : top + height] for share in shares]
+
+
+def _rows(matrix: Tensor, rows: range) -> Tensor:
+    return matrix[rows.start : rows.start + len(rows)]
+
+
+def _swap(group: Group, sent: Tensor, sizes: list[int], taken: int) -> Callable[[], Tensor]:
+    """Starts sending each rank its rows of `sent`. The result waits for everyone's to this one."""
+    received = sent.new_empty((group.size * taken, sent.shape[1]))
+    work: Any = distributed.all_to_all_single(
+        received, sent, [taken] * group.size, sizes, group._process_group, async_op=True
+    )
+
+    def finish() -> Tensor:
+        work.wait()
+        return received.view(group.size, taken, sent.shape[1])
+
+    return finish
+
+
+def _tree_sum(pieces: Tensor) -> Tensor:
+    sums: list[Tensor] = list(pieces.float())
+    while len(sums) > 1:
+        pairs = [left + right for left, right in zip(sums[::2], sums[1::2], strict=False)]
+        sums = pairs + sums[2 * len(pairs) :]
+    return sums[0]
+
+
+def _scatter(
+    group: Group,
+    shares: Sequence[range],
+    plan: Sequence[int],
+    values: _Rows,
+    bias: Tensor | None,
+    out: Tensor,
+) -> Tensor:
+    """Fills `out` with this rank's share of the sum of all ranks' `values`."""
+    waits = [
+        _swap(group, values(part), [len(rows) for rows in part], len(part[group.rank]))
+        for part in _parts(shares, plan)
+    ]
+    top = 0
+    for wait in waits:
+        total = _tree_sum(wait())
+        out[top : top + len(total)] = total if bias is None else total + bias
+        top += len(total)
+    return out
+
+
+def _gather(
+    group: Group, shares: Sequence[range], plan: Sequence[int], own: Tensor
+) -> Iterator[tuple[list[range], Tensor]]:
+    """Yields each part's rows, and their values as [rank, row, column], padded to the tallest."""
+    started: list[tuple[list[range], Any, Tensor]] = []
+    for part in _parts(shares, plan):
+        top, rows = part[0].start, len(part[group.rank])
+        sent = own.new_zeros((len(part[0]), own.shape[1]))
+        sent[:rows] = own[top : top + rows]
+        received = own.new_empty((group.size * len(sent), own.shape[1]))
+        work = distributed.all_gather_into_tensor(received, sent, group._process_group, True)
+        started.append((part, work, received.view(group.size, *sent.shape)))
+    for part, transfer, received in started:
+        transfer.wait()
+        yield part, received
+
+
+def _place(matrix: Tensor, part: Sequence[range], values: Tensor) -> None:
+    for rows, theirs in zip(part, values, strict=True):
+        _rows(matrix, rows).copy_(theirs[: len(rows)])
+
+
+def _result(result: Tensor, shape: Sequence[int], out: Tensor | None) -> Tensor:
+    result = result.view(shape)
+    if out is not None and (out.shape, out.dtype) != (result.shape, result.dtype):
+        raise ValueError(
+            f"out is {out.dtype} {list(out.shape)}; expected {result.dtype} {list(result.shape)}"
+        )
+    return result if out is None else out.copy_(result)
+
+
+def _matrix(x: Tensor, b: Tensor | None, is_shared_out: bool) -> tuple[Tensor, int, int]:
+    """x's rows, the size of the axis that is shared out, and the rows for each index of that."""
+    if x.dtype not in DTYPES or x.dim() < is_shared_out + (b is not None):
+        raise ValueError(f"x is {x.dtype} {list(x.shape)}; expected rows of fp32, fp16 or bf16")
+    axes = x.dim() - 1 if b is not None else 1 if is_shared_out else x.dim()
+    matrix = x.reshape(math.prod(x.shape[:axes]), math.prod(x.shape[axes:]))
+    if is_shared_out:
+        return matrix, len(x), math.prod(x.shape[1:axes])
+    return matrix, len(matrix), 1
+
+
+def _reduce(
+    name: str,
+    x: Tensor,
+    b: Any,
+    bias: Any,
+    number: int,
+    plan: Sequence[int],
+    out_dtype: int,
+    out: Tensor | None,
+) -> Tensor:
+    group, is_scattered = OPEN_GROUPS[number], name.endswith("scatter")
+    matrix, first_axis, unit = _matrix(x, b, is_scattered)
+    like = matrix if b is None else FRONTEND.matmul(matrix[:0], b, bias, out_dtype, 0, None)
+    dtype = like.dtype if out is None or out_dtype or b is None else out.dtype
+    shape = list(x.shape) if b is None else [*x.shape[:-1], like.shape[1]]
+    _agree(group, name, x.dtype, dtype, shape, f"bias {bias is not None}", f"plan {plan[0]}")
+
+    def values(part: Sequence[range]) -> Tensor:
+        rows = torch.cat([_rows(matrix, some) for some in part])
+        return rows if b is None else FRONTEND.matmul(rows, b, None, _FP32, 0, None)
+
+    shares = _shares(group, first_axis, unit)
+    own = x.new_empty((len(shares[group.rank]), like.shape[1]), dtype=dtype)
+    _scatter(group, shares, plan, values, bias, own)
+    if is_scattered:
+        return _result(own, [len(_shares(group, first_axis, 1)[group.rank]), *shape[1:]], out)
+    whole = own.new_empty((len(matrix), like.shape[1]))
+    for part, received in _gather(group, shares, plan, own):
+        _place(whole, part, received)
+    return _result(whole, shape, out)
+
+
+def _all_gather(
+    name: str,
+    x: Tensor,
+    b: Any,
+    bias: Any,
+    number: int,
+    plan: Sequence[int],
+    out_dtype: int,
+    total_rows: int,
+    keeps_rows: bool,
+    out: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    group = OPEN_GROUPS[number]
+    matrix, own_rows, unit = _matrix(x, b, True)
+    out_dtype = out_dtype or (0 if out is None or out.dtype != torch.float32 else _FP32)
+    like = matrix if b is None else FRONTEND.matmul(matrix[:0], b, bias, out_dtype, 0, None)
+    total = own_rows * group.size if total_rows < 0 else total_rows
+    extra = own_rows - len(_shares(group, total, 1)[group.rank])
+    _agree(group, name, x.dtype, [total, *x.shape[1:]], f"{extra} extra rows", f"plan {plan[0]}")
+    if extra:
+        raise ValueError(f"{name}: total_rows is {total}, but this rank has {own_rows} rows")
+    result = like.new_empty((total * unit, like.shape[1]))
+    rows = matrix.new_empty((total * unit, matrix.shape[1])) if keeps_rows else None
+    for part, received in _gather(group, _shares(group, total, unit), plan, matrix):
+        _place(
+            result,
+            part,
+            received if b is None else FRONTEND.matmul(received, b, bias, out_dtype, 0, None),
+        )
+        if rows is not None:
+            _place(rows, part, received)
+    shape = [total, *x.shape[1:]]
+    gathered = None if rows is None else rows.view(shape)
+    return _result(result, shape if b is None else [*shape[:-1], like.shape[1]], out), gathered
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "all_reduce": lambda x, group, plan, out: _reduce(
+        "all_reduce", x, None, None, group, plan, 0, out
+    ),
+    "reduce_scatter": lambda x, group, plan, out: _reduce(
+        "reduce_scatter", x, None, None, group, plan, 0, out
+    ),
+    "all_gather": lambda x, group, plan, total_rows, out: _all_gather(
+        "all_gather", x, None, None, group, plan, 0, total_rows, False, out
+    )[0],
+    "matmul_all_reduce": functools.partial(_reduce, "matmul_all_reduce"),
+    "matmul_reduce_scatter": functools.partial(_reduce, "matmul_reduce_scatter"),
+    "all_gather_matmul": functools.partial(_all_gather, "all_gather_matmul"),
+}
+
+
+def routed(name: str) -> Callable[..., Any]:
+    """The extension's kernel, unless the tensors are on a GPU and the group on several hosts."""
+    native, position = getattr(FRONTEND, name), 3 if "matmul" in name else 1
+
+    def kernel(*arguments: Any) -> Any:
+        group = (
+            OPEN_GROUPS.get(arguments[position])
+            if getattr(arguments[0], "is_cuda", False)
+            else None
+        )
+        return (KERNELS[name] if group and group.hosts > 1 else native)(*arguments)
+
+    return kernel

@@ -1,0 +1,116 @@
+"""`plait tune` and `plait sweep`."""
+
+import csv
+import json
+import signal
+import subprocess
+
+import pytest
+from commands import PLAIT, attempt, plait
+from matplotlib.image import imread
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLAIT_TUNING", str(tmp_path / "tuning.txt"))
+
+
+def rows_of(path):
+    with open(path, newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_tune_writes_its_files(tmp_path):
+    (tmp_path / "s.csv").write_text("M,K,N\n70,32,300\n")
+    gathers = "all_gather_matmul,AllGatherMatmulWithGatherResult"
+    plait(f"tune --op matmul_all_reduce s.csv --op {gathers} --ranks 3 --out a/b --plot c/d.png")
+    (header, *results), (same, *best) = (rows_of(f"a/b/{name}result.csv") for name in ("", "best_"))
+    assert header == same
+    assert header[:6] == ["Op", "M", "K", "N", "Transpose A", "Transpose B"]
+    assert header[6:] == ["commTileM", "commTileN", "lag", "M0", "N0", "Time(us)"]
+    names = ["MatmulAllReduce", "AllGatherMatmul", "AllGatherMatmulWithGatherResult"]
+    assert [row[:6] for row in best] == [[name, "70", "32", "300", "0", "1"] for name in names]
+    for row in best:
+        times = [float(other[-1]) for other in results if other[0] == row[0]]
+        assert len(times) > 5
+        assert float(row[-1]) == min(times)
+    reasons = {row[-1] for row in rows_of("a/b/dropped.csv")}
+    assert "lag is as much as there are tiles" in reasons
+    assert not any("WRONG" in reason for reason in reasons)
+    assert (tmp_path / "tuning.txt").read_text().count(" ranks=3 hosts=1 sizes=70x32x300 ") == 3
+    assert json.loads(plait("info --json"))["tuning"]["entries"] == 3
+    assert imread("c/d.png").std() > 0
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_tune_resumes(ending, tmp_path):
+    (tmp_path / "s.csv").write_text(
+        "Tokens,Streams,D\n" + "".join(f"{t},4,600\n" for t in range(9, 21))
+    )
+    command = [*PLAIT, "tune", "s.csv", "--op", "mhc_pre", "--json"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline().startswith("[1/12] mhc_pre 9x4x600")
+        process.send_signal(ending)
+        rest = process.stderr.read()  # it ends when the rank has gone too
+    assert "Traceback" not in rest
+    assert process.returncode == (130 if ending == signal.SIGINT else -ending)
+    header, *before = rows_of("best_result.csv")
+    assert header[:4] == ["Op", "Tokens", "Streams", "D"]
+    with open("search.jsonl", "a") as journal:
+        journal.write('\n{"settings": {"for')
+
+    done = attempt(*command)
+    assert "of 12 are already done" in done.stderr
+    assert " 9x4x600" not in done.stderr
+    assert len(json.loads(done.stdout)["results"]) == 12
+    _, *after = rows_of("best_result.csv")
+    assert (len(after), after[: len(before)]) == (12, before)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [("1,x,1", "s.csv line 3, column 2 (K)"), ("900000,900000,900000", "s.csv line 3: matmul on")],
+)
+def test_tune_refuses_before_any_timing(line, words, tmp_path):
+    (tmp_path / "s.csv").write_text(f"M,K,N\n8,8,8\n{line}\n")
+    assert words in plait("tune s.csv --out out", status=1)
+    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "tuning.txt").exists()
+
+
+def test_tune_loses_no_file(tmp_path):
+    (tmp_path / "result.csv").write_text("M,K,N\n8,8,8\n")
+    assert "would be overwritten" in plait("tune result.csv", status=1)
+    assert "no tuning file" in plait("tune result.csv --out o", status=1, PLAIT_TUNING="result.csv")
+    assert "splitK is more than K has chunks" in plait("tune result.csv --out o --list --threads 2")
+    assert [path.name for path in tmp_path.iterdir()] == ["result.csv"]
+    assert rows_of("result.csv") == [["M", "K", "N"], ["8", "8", "8"]]
+
+
+@pytest.mark.parametrize(("op", "arrays"), [("pre", 4), ("post", 4), ("res", 6)])
+def test_sweep(op, arrays, tmp_path):
+    report = json.loads(plait(f"sweep 4 16 512 3 FP16 --op {op} --threads 2 --json --save"))
+    (sweep,) = report["sweeps"]
+    rows = {row["blocks"]: row for row in sweep["rows"]}
+    assert {1, 2, 3, 4, 6, 8, 12, sweep["automatic"]} == set(rows)
+    assert (sweep["total_tasks"], rows[12]["vs_max"]) == (12, 1)
+    assert sweep["bytes"] == 4 * 16 * 512 * 2 * arrays
+    assert rows[sweep["best"]]["seconds"] == min(row["seconds"] for row in rows.values())
+    assert all(
+        row["quartiles"][0] <= row["seconds"] <= row["quartiles"][1] for row in rows.values()
+    )
+    assert f"static_{op} dtype=fp16 " in (tmp_path / "tuning.txt").read_text()
+
+
+def test_sweep_as_text(tmp_path):
+    text = plait("sweep 1 2 8 2 --plot sweep.svg")
+    assert all(
+        f"[{name}] batch=1 seq=2 dim=8 streams=2" in text for name in ("fp32", "fp16", "bf16")
+    )
+    assert text.count(">> Best: blockDim=") == 3
+    assert [path.name for path in tmp_path.iterdir()] == ["sweep.svg"]
+    assert "expected [B S D N] [dtype]" in plait("sweep 1 2 3", status=1)
+    assert "S is 0" in plait("sweep 1 0 3 4", status=1)
+    assert "GB of memory" in plait("sweep 99999 9999 9999 4", status=1)
+    assert "does not end in" in plait("sweep --plot sweep.txt", status=2)
