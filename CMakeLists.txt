@@ -6,8 +6,14 @@ project(plait VERSION ${version} LANGUAGES C CXX)
 
 option(PLAIT_TESTS "Build the C and C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_PYTHON "Build the Python extension" OFF)
+option(PLAIT_AVX512 "Build the AVX-512 kernels" ON)
 option(PLAIT_AMX "Build the AMX matmul, which has not yet run on a CPU with AMX" OFF)
 option(PLAIT_WERROR "Treat warnings as errors" OFF)
+option(PLAIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Plait builds on Linux only, and this is ${CMAKE_SYSTEM_NAME}")
+endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -24,6 +30,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+if(PLAIT_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 include(cmake/cuda.cmake)
 
 # Gives a target of ours the project's include paths and flags.
@@ -32,6 +43,7 @@ function(plait_configure target)
                                                ${PROJECT_SOURCE_DIR}/src)
   # A compiler that fused multiplies and adds on its own would round differently from loop to loop.
   set(flags -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra
+            $<$<NOT:$<OR:$<BOOL:${CMAKE_BUILD_TYPE}>,$<BOOL:${CMAKE_CONFIGURATION_TYPES}>>>:-O2>
             $<$<BOOL:${PLAIT_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
 endfunction()
@@ -43,7 +55,7 @@ endif()
 if(PLAIT_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
-  if(NOT CMAKE_CROSSCOMPILING)
+  if(NOT CMAKE_CROSSCOMPILING AND NOT PLAIT_SANITIZE)
     add_subdirectory(tests/cuda)
   endif()
 endif()

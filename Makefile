@@ -14,10 +14,12 @@ SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '
 LINTED := $(filter-out $(if $(shell command -v mpicc),,%_mpi.c),$(filter %.c %.cpp %.cu,$(SOURCES)))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 # Tests that depend on the kernels, and so run on every instruction-set level.
 KERNEL_TESTS := tests/python/kernels
 
-.PHONY: demo test gpu-report develop lint format test-native test-arm test-python clean
+.PHONY: demo test gpu-report benchmarks develop lint format clean
+.PHONY: test-native test-sanitized test-arm test-python test-install
 .NOTPARALLEL:
 
 demo: $(BIN)/python
@@ -26,11 +28,15 @@ demo: $(BIN)/python
 	$(BIN)/plait check
 	$(BIN)/plait bench mhc --dim 4096
 
-test: develop lint test-native test-arm test-python
+test: develop lint test-native test-sanitized test-arm test-python
 
 # For a machine with a GPU. It installs nothing, and needs no network.
 gpu-report:
 	PYTHON=$(PYTHON) tests/cuda/report.sh
+
+# Rewrites the figures in docs/benchmarks.md and the README's chart. Run nothing else meanwhile.
+benchmarks: develop
+	$(BIN)/python bench/page.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(ENV)
@@ -59,6 +65,13 @@ format:
 test-native:
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
 
+# With clang where that has its sanitizers, so that a second compiler is held to no warnings too.
+HAS_CLANG = $(wildcard $(shell clang++ -print-runtime-dir 2>/dev/null)/libclang_rt.asan*)
+test-sanitized:
+	$(if $(HAS_CLANG),CC=clang CXX=clang++) $(BIN)/cmake --preset sanitize --log-level=WARNING
+	$(BIN)/cmake --build --preset sanitize -- --quiet
+	setarch -R $(BIN)/ctest --preset sanitize -j $(JOBS)
+
 test-arm:
 ifeq ($(and $(shell command -v aarch64-linux-gnu-g++),$(shell command -v qemu-aarch64)),)
 	@echo "skipped: the NEON tests need aarch64-linux-gnu-g++ and qemu-aarch64"
@@ -71,8 +84,12 @@ endif
 
 test-python:
 	for level in $$($(BIN)/python -c 'import plait; print(*plait._core.cpu_info()["levels"][:-1])'); \
-	do PLAIT_ISA=$$level $(BIN)/python -m pytest -q $(KERNEL_TESTS) || exit; done
-	$(BIN)/python -m pytest -q
+	do PLAIT_ISA=$$level $(PYTEST) $(KERNEL_TESTS) || exit; done
+	$(PYTEST)
+
+# The routes of installing that compile everything again.
+test-install:
+	$(BIN)/python -m pytest -q tests/install -m from_scratch
 
 clean:
 	rm -rf build

@@ -1,7 +1,9 @@
 function(plait_shared_library target)
   add_library(${target} SHARED ${ARGN})
   plait_configure(${target})
-  set_target_properties(${target} PROPERTIES SOVERSION 0)
+  set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  set_target_properties(${target} PROPERTIES SOVERSION 0 LINK_DEPENDS ${exports})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports})
 endfunction()
 
 add_library(plait_core OBJECT core/cores.cpp core/memory.cpp core/overlap.cpp core/pool.cpp
@@ -67,20 +69,19 @@ add_library(plait::plait ALIAS plait)
 target_link_libraries(plait PRIVATE Threads::Threads)
 target_include_directories(plait INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  # The pool's threads run this library's code until the process ends.
-  target_link_options(plait PRIVATE LINKER:-z,nodelete)
-endif()
+# The pool's threads run this library's code until the process ends.
+target_link_options(plait PRIVATE LINKER:-z,nodelete)
 
 # The same kernels, compiled for one more instruction-set level. They are always optimised: an
 # inline function left out of line could be shared with, and so leak into, a lower level. They
 # take turns with one scratch buffer, each as its own type.
 function(plait_level level header)
+  set(optimise $<IF:$<BOOL:${PLAIT_SANITIZE}>,-O1,-O3>)
   add_library(plait_${level} OBJECT cpu/kernels/table.cpp)
   plait_configure(plait_${level})
   target_compile_definitions(plait_${level} PRIVATE PLAIT_ISA=${level}
                                                     PLAIT_ISA_HEADER="cpu/simd/${header}")
-  target_compile_options(plait_${level} PRIVATE -O3 -fno-strict-aliasing ${ARGN})
+  target_compile_options(plait_${level} PRIVATE ${optimise} -fno-strict-aliasing ${ARGN})
   target_sources(plait PRIVATE $<TARGET_OBJECTS:plait_${level}>)
   set_property(TARGET plait APPEND PROPERTY PLAIT_LEVELS ${level})
 endfunction()
@@ -92,11 +93,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
              $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   plait_level(avx2 avx2.h ${avx2})
-  plait_level(avx512 avx512.h ${avx512})
-  plait_level(avx512_bf16 avx512.h ${avx512} -mavx512bf16)
-  if(PLAIT_AMX)
+  if(PLAIT_AVX512)
+    plait_level(avx512 avx512.h ${avx512})
+    plait_level(avx512_bf16 avx512.h ${avx512} -mavx512bf16)
+    set_property(SOURCE cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS PLAIT_AVX512)
+  endif()
+  if(PLAIT_AVX512 AND PLAIT_AMX)
     plait_level(amx amx.h ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
-    set_source_files_properties(cpu/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_AMX)
+    set_property(SOURCE cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS PLAIT_AMX)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   plait_level(neon neon.h)

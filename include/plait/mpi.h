@@ -1,5 +1,6 @@
 /* A Plait group from an MPI communicator. It is all in this header, so that libplait needs no MPI
- * and works with any. MPI is called only from the threads that call Plait. */
+ * and works with any. MPI is called only from the threads that call Plait, so their use of a group
+ * must suit the level that MPI_Init_thread gave. */
 #ifndef PLAIT_MPI_H
 #define PLAIT_MPI_H
 
@@ -54,8 +55,22 @@ static inline void plait_mpi_release(void* state) {
   free(state);
 }
 
+/* Returns NULL, or why it failed. MPI_Comm_dup would wait for ever for a rank that never calls. */
+static inline const char* plait_mpi_duplicate(MPI_Comm comm, plait_mpi_state* state,
+                                              double timeout) {
+  const double deadline = MPI_Wtime() + timeout;
+  MPI_Request request;
+  int is_done = 0;
+  int code = MPI_Comm_idup(comm, &state->comm, &request);
+  while (code == MPI_SUCCESS && !is_done) {
+    if (MPI_Wtime() > deadline) return "timed out waiting for comm's other ranks";
+    code = MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+  }
+  return plait_mpi_failure(state, code);
+}
+
 /* Every rank of `comm` calls this. The group has a duplicate of it, so it meets no message of
- * yours. */
+ * yours. MPI counts freeing that as collective, so every rank must free the group. */
 static inline plait_status plait_group_from_mpi(MPI_Comm comm, const plait_group_options* options,
                                                 plait_group** group) {
   plait_engine engine = {
@@ -64,15 +79,25 @@ static inline plait_status plait_group_from_mpi(MPI_Comm comm, const plait_group
   int is_inter = 1;
   int rank = 0;
   int size = 0;
+  int has_started = 0;
+  int has_ended = 0;
+  MPI_Initialized(&has_started);
+  MPI_Finalized(&has_ended);
+  if (!has_started || has_ended)
+    return plait_set_error(PLAIT_INVALID_VALUE, "group_from_mpi",
+                           "MPI is not initialised, or is finalised");
   if (comm == MPI_COMM_NULL || MPI_Comm_test_inter(comm, &is_inter) != MPI_SUCCESS || is_inter) {
     return plait_set_error(PLAIT_INVALID_VALUE, "group_from_mpi",
                            "comm is null or an intercommunicator");
   }
   plait_mpi_state* const state = (plait_mpi_state*)malloc(sizeof(plait_mpi_state));
-  if (state == NULL || MPI_Comm_dup(comm, &state->comm) != MPI_SUCCESS) {
-    free(state);
-    return plait_set_error(PLAIT_RUNTIME_ERROR, "group_from_mpi", "comm could not be duplicated");
-  }
+  if (state == NULL) return plait_set_error(PLAIT_OUT_OF_MEMORY, "group_from_mpi", "out of memory");
+  const int has_timeout =
+      options != NULL && options->struct_size >= sizeof *options && options->timeout > 0;
+  const char* const failure =
+      plait_mpi_duplicate(comm, state, has_timeout ? options->timeout : PLAIT_DEFAULT_TIMEOUT);
+  /* `state` is then kept, as MPI may still write to it. */
+  if (failure != NULL) return plait_set_error(PLAIT_RUNTIME_ERROR, "group_from_mpi", failure);
   MPI_Comm_set_errhandler(state->comm, MPI_ERRORS_RETURN);
   MPI_Comm_rank(comm, &rank);
   MPI_Comm_size(comm, &size);

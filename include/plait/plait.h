@@ -1,8 +1,9 @@
 /* Plait's C interface. docs/operators.md defines what each operator computes.
  *
  * Every struct starts with its own size, so that later releases can add fields at the end: start
- * from zero (`plait_context context = {sizeof context};`) and set what you need. A call that fails
- * leaves its outputs untouched. Every function may be called from many threads at once. */
+ * from zero (`plait_context context = {sizeof context};`) and set what you need. A call whose
+ * arguments are refused leaves its outputs untouched. Every function may be called from many
+ * threads at once. */
 #ifndef PLAIT_PLAIT_H
 #define PLAIT_PLAIT_H
 

@@ -37,6 +37,8 @@ class NumpyFrontend final : public Frontend {
 
   [[nodiscard]] Borrowed borrow(const char* name, nb::handle array, Access access) const override {
     if (!nb::isinstance(array, ndarray_)) return borrow_by_dlpack(name, array, access);
+    if (!array.type().is(ndarray_) && nb::hasattr(array, "mask"))
+      refuse_object(name, array, "an array without a mask");
     Borrowed borrowed = {{}, nb::borrow(array)};
     if (describe(name, array, access, borrowed.tensor)) return borrowed;
     // A field of a packed record array, say.
@@ -83,6 +85,12 @@ class NumpyFrontend final : public Frontend {
       throw nb::value_error(
           (std::string(name) + " requires a gradient; use plait.torch, or detach it").c_str());
     }
+    // DLPack has no word for torch's lazy negation, and torch exports the values without it.
+    if (nb::hasattr(array, "is_neg") && array.attr("is_neg")().is(Py_True)) {
+      throw nb::value_error(
+          (std::string(name) + " is a negated view; use plait.torch, or call resolve_neg()")
+              .c_str());
+    }
     if (nb::cast<int32_t>(array.attr("__dlpack_device__")()[0]) == nb::device::cuda::value) {
       throw nb::value_error((std::string(name) + " is on a CUDA device, and these functions return "
                                                  "NumPy arrays; use plait.torch")
@@ -92,8 +100,12 @@ class NumpyFrontend final : public Frontend {
     if (!nb::try_cast(array, imported, false)) {
       refuse_object(name, array, "an array that DLPack can export");
     }
-    if (nb::ndarray<> writable; access == Access::kWrite && !nb::try_cast(array, writable, false)) {
-      refuse_to_write(name, "it is read-only");
+    if (access == Access::kWrite) {
+      nb::ndarray<> writable;
+      if (!nb::try_cast(array, writable, false)) refuse_to_write(name, "it is read-only");
+      // DLPack lets an exporter hand out a copy, which would take the result and be thrown away.
+      if (writable.data() != imported.data())
+        refuse_to_write(name, "it exports only copies of itself");
     }
     const nb::dlpack::dltensor tensor = {.data = const_cast<void*>(imported.data()),
                                          .device = {imported.device_type(), imported.device_id()},

@@ -23,7 +23,7 @@ void Links::await(const std::function<bool(int)>& is_ready, Requests& requests) 
     }
     for (const Request& request : requests) missing.push_back(request.peer);
     std::ranges::sort(missing);
-    missing.erase(std::ranges::unique(missing).begin(), missing.end());
+    missing.erase(std::unique(missing.begin(), missing.end()), missing.end());
     if (!missing.empty()) waiter.check(missing);
   }
 }

@@ -17,7 +17,7 @@ Matrix::Matrix(const View& view, int64_t columns, const core::Executor& executor
       executor_(executor) {}
 
 std::byte* Matrix::run_of(const Tile& tile, Range values) const {
-  if (!is_dense_ || !view_.is_aligned() ||
+  if (!is_dense_ || !view_.is_aligned() || length(values) == 0 ||
       (length(tile.rows) > 1 && length(tile.columns) < columns_)) {
     return nullptr;
   }

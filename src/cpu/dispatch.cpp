@@ -77,6 +77,7 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
     return;
   }
   levels.push_back({"avx2", &avx2::kKernels});
+#ifdef PLAIT_AVX512
   if (!has("avx512f", __builtin_cpu_supports("avx512f")) ||
       !has("avx512bw", __builtin_cpu_supports("avx512bw")) ||
       !has("avx512dq", __builtin_cpu_supports("avx512dq")) ||
@@ -86,6 +87,7 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
   levels.push_back({"avx512", &avx512::kKernels});
   if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
   levels.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+#endif
 #ifdef PLAIT_AMX
   if (has("amx_bf16", can_use_amx())) levels.push_back({"amx", &amx::kKernels});
 #endif

@@ -125,7 +125,8 @@ void matmul(const core::MatmulCall& call, const core::Context& context) {
   staging.write(job.out, call.out);
   staging.for_each_slab([&](int64_t rows) {
     Launch(job, rows, call.b.shape[1], context).run();
-    job.a.data += rows * (a.is_along_k ? a.stride : 1) * core::size_of(job.dtype);
+    if (job.depth > 0)
+      job.a.data += rows * (a.is_along_k ? a.stride : 1) * core::size_of(job.dtype);
   });
 }
 

@@ -39,7 +39,7 @@ inline MatmulPlan plan_matmul(const MatmulJob& job, int64_t rows, int64_t column
   const Plan& plan = context.plan;
   // Handing work to a thread costs about as much as this many multiply-adds. Reading b costs as
   // much as a few rows do.
-  constexpr double kWorkPerWorker = 1 << 18;
+  constexpr double kWorkPerWorker = 1 << 17;
   const double work = static_cast<double>(rows + 6) * static_cast<double>(columns * job.depth);
   const auto wanted =
       static_cast<int64_t>(std::clamp(work / kWorkPerWorker, 1.0, double{PLAIT_MAX_THREADS}));

@@ -50,6 +50,12 @@ class Table {
 
   [[nodiscard]] bool is_blank() const { return contents_.machines.empty() && problem_.empty(); }
 
+  [[nodiscard]] bool has_gpus() const {
+    return std::ranges::any_of(contents_.machines, [](const auto& machine) {
+      return device_of(machine.first) == PLAIT_CUDA;
+    });
+  }
+
   [[nodiscard]] Section section(Device device) const {
     const std::string stamp = stamp_of(device);
     const auto own = contents_.machines.find(stamp);
@@ -172,7 +178,9 @@ void save(Device device, const Key& key, const core::Plan& plan, double seconds)
 
 Summary summarise() {
   std::vector<Device> devices = {{}};
-  for (int32_t index = 0; index < std::ssize(cuda::machine().gpus); ++index)
+  // Looking for GPUs starts their driver, which a forked child then cannot use.
+  const size_t gpus = holding().table->has_gpus() ? cuda::machine().gpus.size() : 0;
+  for (int32_t index = 0; index < static_cast<int32_t>(gpus); ++index)
     devices.push_back({PLAIT_CUDA, index});
   Summary summary = {0, uses, {}};
   std::vector<const Entries*> counted = {nullptr};  // GPUs of one model share their entries

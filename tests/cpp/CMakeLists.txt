@@ -2,6 +2,9 @@ function(plait_test_program name source)
   add_executable(${name} ${source})
   plait_configure(${name})
   target_link_libraries(${name} PRIVATE ${ARGN})
+  if(PLAIT_SANITIZE) # the library needs the C++ half of the sanitizers' runtime
+    set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+  endif()
 endfunction()
 
 # All of the library but one part's objects, for tests that build that part in another way.
@@ -29,7 +32,7 @@ foreach(level ${levels})
 endforeach()
 
 # Emulated CPUs that lack the higher levels fault if any of their code has leaked into a lower one.
-if("avx2" IN_LIST levels)
+if("avx2" IN_LIST levels AND NOT PLAIT_SANITIZE)
   find_program(QEMU_X86_64 qemu-x86_64)
   if(QEMU_X86_64)
     add_test(NAME checks_without_avx
@@ -50,27 +53,53 @@ foreach(name c_interface ascend_runtime core collectives tuning)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+foreach(name arguments layouts memory process)
+  plait_test_program(abuse_${name} abuse/${name}.cpp plait::plait Threads::Threads)
+endforeach()
+# An emulator is slow, and like a sanitizer it cannot fork a process that has threads.
+if(CMAKE_CROSSCOMPILING OR PLAIT_SANITIZE)
+  set(cases 25)
+  set(calls 1000)
+  set(forking --no-fork)
+endif()
+foreach(level ${levels})
+  add_test(NAME abuse_layouts_${level} COMMAND abuse_layouts ${level} ${cases})
+  set_tests_properties(abuse_layouts_${level} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
+add_test(NAME abuse_arguments COMMAND abuse_arguments ${calls})
+add_test(NAME abuse_memory COMMAND abuse_memory)
+add_test(NAME abuse_process COMMAND abuse_process ${forking})
+
 plait_test_program(example_in_c ${PROJECT_SOURCE_DIR}/examples/sublayer.c plait::plait)
 add_test(NAME example_in_c COMMAND example_in_c)
 
-if(CMAKE_CROSSCOMPILING)
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES TIMEOUT 300 ENVIRONMENT PLAIT_TUNING=/dev/null)
+if(CMAKE_CROSSCOMPILING OR PLAIT_SANITIZE)
   return()
 endif()
 
-# The protocol, and the kernels that touch its buffers, under ThreadSanitizer.
-get_target_property(sources plait_comm SOURCES)
-list(APPEND sources cpu/kernels/table.cpp cuda/absent.cpp devices/device.cpp)
+# All that threads or ranks share, and the kernels that touch their buffers, under ThreadSanitizer.
+get_target_property(core plait_core SOURCES)
+get_target_property(comm plait_comm SOURCES)
+set(sources ${core} ${comm} cpu/kernels/table.cpp cuda/absent.cpp devices/device.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
-plait_test_program(collectives_tsan "collectives.cpp;${sources}" Threads::Threads)
-plait_add_all_but(collectives_tsan "comm;cuda;portable")
-target_compile_definitions(collectives_tsan PRIVATE PLAIT_ISA=portable
-                                                    PLAIT_ISA_HEADER="cpu/simd/portable.h")
-target_compile_options(collectives_tsan PRIVATE -fsanitize=thread -O1 -g1 -fno-strict-aliasing)
-target_link_options(collectives_tsan PRIVATE -fsanitize=thread)
-set_target_properties(collectives_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-# Older sanitizers cannot cope with the address randomisation of newer kernels.
-add_test(NAME collectives_tsan COMMAND setarch -R $<TARGET_FILE:collectives_tsan>)
-set_tests_properties(collectives_tsan PROPERTIES ENVIRONMENT "PLAIT_NUM_THREADS=1;PLAIT_ISA=portable")
+add_library(plait_tsan STATIC ${sources})
+plait_configure(plait_tsan)
+plait_add_all_but(plait_tsan "core;comm;cuda;portable")
+target_compile_definitions(plait_tsan PRIVATE PLAIT_ISA=portable
+                                              PLAIT_ISA_HEADER="cpu/simd/portable.h")
+target_compile_options(plait_tsan PUBLIC -fsanitize=thread -O1 -g1 -fno-strict-aliasing)
+target_link_options(plait_tsan PUBLIC -fsanitize=thread)
+plait_test_program(collectives_tsan collectives.cpp plait_tsan Threads::Threads)
+plait_test_program(process_tsan abuse/process.cpp plait_tsan Threads::Threads)
+set_target_properties(plait_tsan collectives_tsan process_tsan
+                      PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+foreach(name collectives_tsan process_tsan)
+  # Older sanitizers cannot cope with the address randomisation of newer kernels.
+  add_test(NAME ${name} COMMAND setarch -R $<TARGET_FILE:${name}> --no-fork)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "PLAIT_NUM_THREADS=2;PLAIT_ISA=portable")
+endforeach()
 
 find_package(MPI COMPONENTS C)
 if(MPI_FOUND)

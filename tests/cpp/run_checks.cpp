@@ -1,27 +1,19 @@
 // Runs the cases of `plait check` on the instruction-set level that the argument names, or on
 // "cuda".
 #include <cstdio>
-#include <cstdlib>
 #include <exception>
 #include <string_view>
 
 #include "check/check.h"
-#include "plait/plait.hpp"
+#include "level.h"
 
 namespace {
 
-constexpr int kSkipped = 77;
-
 int run(const char* level) {
   const bool is_cuda = std::string_view(level) == "cuda";
-  if (!is_cuda) setenv("PLAIT_ISA", level, 1);
-  const plait_cpu_info cpu = plait::cpu_info();
+  if (!is_cuda && !use_level(level)) return kSkipped;
   if (is_cuda && plait::cuda_info().devices == 0) {
     std::printf("skipped: %s\n", plait::cuda_info().problem);
-    return kSkipped;
-  }
-  if (!is_cuda && std::string_view(cpu.isa) != level) {
-    std::printf("skipped: this CPU has only these levels: %s\n", cpu.levels);
     return kSkipped;
   }
   int passed = 0;

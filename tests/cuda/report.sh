@@ -2,8 +2,8 @@
 # Builds Plait in build/gpu, runs the tests, compute-sanitizer and the benchmarks on the first GPU, and
 # writes build/gpu/report.md. Every step runs even if one before it failed.
 #
-# It uses what is installed: nvcc, cmake, and a Python with torch, NumPy, ml_dtypes, rich, nanobind,
-# pytest, pytest-xdist and hypothesis. Arguments go to CMake.
+# It uses what is installed: nvcc, cmake, and a Python with torch, NumPy, ml_dtypes, rich, matplotlib,
+# charset-normalizer, nanobind, pytest, pytest-xdist and hypothesis. Arguments go to CMake.
 set -u
 cd "$(dirname "$0")/../.."
 python=$(command -v "${PYTHON:-python3}")
@@ -48,6 +48,10 @@ if ((failures == 0)); then
   for suite in mhc static matmul; do
     step "Benchmark, $suite" "$python" -m plait bench $suite --device cuda --seconds 0.05
   done
+  step "Benchmark, comm" "$python" -m plait bench comm --device cuda --seconds 0.05
+  step "Benchmark, tune" "$python" -m plait bench tune --device cuda
+  step Sweep "$python" -m plait sweep 16 64 4096 4 --device cuda
+  step Link "$python" -m plait link --device cuda --out "$build/link"
 fi
 echo "$report: $failures failed"
 ((failures == 0))

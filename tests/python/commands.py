@@ -9,14 +9,14 @@ ROOT = Path(__file__).parents[2]
 PLAIT = (sys.executable, "-m", "plait")
 
 
-def attempt(*command, cwd=None, **environment):
+def attempt(*command, cwd=None, timeout=280, **environment):
     return subprocess.run(
         list(map(str, command)),
         cwd=cwd,
         env=os.environ | {name: str(value) for name, value in environment.items()},
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=timeout,
     )
 
 

@@ -19,6 +19,7 @@ def _seed_and_restore_threads():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="rewrite the lists in tests/interface")
     parser.addoption(
         "--device",
         choices=["cpu", "cuda"],

@@ -1,13 +1,12 @@
 """Inputs and comparisons that the tests share."""
 
-import os
-import subprocess
 import sys
 import textwrap
 from collections import Counter
 
 import ml_dtypes
 import torch
+from commands import run
 from hypothesis import strategies as st
 from plait import Variant
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -92,9 +91,4 @@ def count_calls(function):
 
 def run_python(source, **environment):
     """Runs `source` in a fresh interpreter, which must succeed, and returns what it printed."""
-    command = [sys.executable, "-c", textwrap.dedent(source)]
-    done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return run(sys.executable, "-c", textwrap.dedent(source), **environment)

@@ -1,5 +1,6 @@
 """How the library behaves in a process: imports, threads, forks and memory."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,6 +20,45 @@ def test_any_dlpack_array_is_accepted():
     np.testing.assert_array_equal(plait.static_res(x, h), expected)
     assert plait.static_res(x, h, out=x) is x
     np.testing.assert_array_equal(to_numpy(x), expected)
+
+
+def test_what_dlpack_would_lose_is_refused():
+    class Copying:
+        def __dlpack_device__(self):
+            return 1, 0
+
+        def __dlpack__(self, **options):
+            return np.ones((4, 6), np.float32).__dlpack__(**options)
+
+    h = np.ones((4, 4), np.float32)
+    assert (plait.static_res(Copying(), h) == 4).all()
+    with pytest.raises(ValueError, match="out cannot be written: it exports only copies"):
+        plait.static_res(Copying(), h, out=Copying())
+    with pytest.raises(ValueError, match="x is a negated view"):
+        plait.static_res(torch.ones(4, 6, dtype=torch.cfloat).conj().imag, h)
+    with pytest.raises(TypeError, match="h is of type MaskedArray"):
+        plait.static_res(h, np.ma.masked_equal(h, 1))
+
+
+@pytest.mark.skipif(
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 << 30,
+    reason="it needs 6 GB of memory",
+)
+def test_more_than_2_to_the_31_elements():
+    tokens, dim = 2**17 + 1, 4096
+    y = np.broadcast_to(
+        np.arange(tokens)[:, None].astype(np.uint8).astype(np.float16), (tokens, dim)
+    )
+    x = plait.static_post(y, np.float32([1, 2, 4, 8])).reshape(tokens, 4, dim)
+    assert x.size > 2**31
+    ones = np.broadcast_to(np.float32(1), (tokens, 4))
+    u = plait.mhc_mix(plait.mhc_post(y, x, ones, None, out=x), ones)
+    for column in (0, -1):
+        np.testing.assert_array_equal(
+            u[:, column], (19 * y[:, 0].astype(np.float32)).astype(np.float16)
+        )
+    sums = plait.matmul(x, np.ones((dim, 1), np.float16), out_dtype=np.float32)
+    np.testing.assert_array_equal(sums[:, 3, 0], x[:, 3, 0].astype(np.float32) * dim)
 
 
 def test_the_default_variant_is_deepseeks():

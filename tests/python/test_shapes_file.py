@@ -23,6 +23,7 @@ FORMS = {
     "other case": CLEAN.swapcase().replace(" ", "_").replace(",", " , "),
     "a title, and empty rows": "Größen; für M, K,,\n\n".encode("cp1252")
     + CLEAN.replace("\n", "\n,,,,\n\n").encode(),
+    "exponents": CLEAN.replace("4084", "4.084E+03").replace("768", "7.680e2"),
     "repeats": CLEAN + CLEAN + "# the end\n",
     "other columns, in another order": (
         'Layer,transB,"N",K,M,TransposeA,\n"up, ""wide""\nx",FALSE,"4,096",2048.0,4 084,false,a\n'
@@ -46,6 +47,7 @@ def test_the_header_says_which_operators(tmp_path):
     [
         ("title\nM,K,N\n1,2,3\n\n4,x,6\n", "line 5, column 2 (K): 'x' is not a whole number"),
         ("M,K,N\n1,2\n", "line 2, column 3 (N): an empty cell"),
+        ("M,K,N\n#REF!,2,3\n4,5,6\n", "line 2, column 1 (M): '#REF!'"),
         ("M,K,N\n0,2,3\n", "column 1 (M): '0'"),
         ("M,K,N\n1.5,2,3\n", "column 1 (M): '1.5'"),
         ("M,K,N\n1.02E+03,2,3\n", "column 1 (M): '1.02E+03'"),

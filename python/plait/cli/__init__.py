@@ -11,7 +11,7 @@ from plait.cli import bench, check, config, info, link, matmul, sweep, tune
 from plait.cli.output import FAILURES
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__.splitlines()[0])
     parser.add_argument("--version", action="version", version=plait.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -20,7 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(argv)
     try:
         return int(options.run(options))
     except FAILURES as error:

@@ -36,7 +36,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, labels
         Column(header, justify="left" if index < labels else "right", no_wrap=True)
         for index, header in enumerate(headers)
     ]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    table = Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True, header_style=""
+    )
     for row in rows:
         table.add_row(*row)
     # Wider than any table, so that no figure is ever cut short to fit.

@@ -57,10 +57,20 @@ def format_bytes(count: float, _position: object = None) -> str:
     return f"{count / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
+def plain_numbers(axis: Any) -> None:
+    """For a logarithmic axis, however short its range."""
+    from matplotlib.ticker import LogLocator
+
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+
+
 def by_size(axes: Any, label: str) -> None:
     """Gives a panel sizes across, and a bandwidth up."""
     axes.set_xscale("log", base=2)
     axes.set_yscale("log")
     axes.xaxis.set_major_formatter(format_bytes)
-    axes.yaxis.set_major_formatter("{x:g}")
+    plain_numbers(axes.yaxis)
     axes.set_xlabel(label)

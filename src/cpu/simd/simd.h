@@ -15,10 +15,9 @@
 // Optionally:
 //
 //   PLAIT_HAS_EVEN_ODD        load_even_odd and store_even_odd, which hold a run of bf16 as its
-//   even
-//                             and its odd elements, and so need no shuffles
-//   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed than the one below, in place of
-//   interleave PLAIT_HAS_MASKED_LOADS    a faster load_first
+//                             even and its odd elements, and so need no shuffles
+//   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed, in place of interleave
+//   PLAIT_HAS_MASKED_LOADS    a faster load_first
 //   __AVX512BF16__            as_pairs, store_one and accumulate_pairs, for bf16 dot products
 //
 // The build defines PLAIT_ISA, a namespace for each level, and PLAIT_ISA_HEADER.

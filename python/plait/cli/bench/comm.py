@@ -10,8 +10,8 @@ from plait import Group
 from plait.cli import plots, ranks
 from plait.cli.bench import collectives, fused
 from plait.cli.bench.harness import Row
-from plait.cli.bench.ranks import RankHarness
-from plait.cli.info import describe_machine, name_machine
+from plait.cli.bench.ranks import GpuRankHarness, RankHarness
+from plait.cli.info import describe_machine, kernels_of, name_machine
 from plait.cli.options import byte_count, positive
 from plait.cli.output import print_json
 
@@ -31,8 +31,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.device != "cpu":
-        raise ValueError(f"--device is {options.device}; this suite times the CPU only")
+    kernels_of(options.device)
     if options.minbytes > options.maxbytes or options.stepfactor < 2:
         raise ValueError(
             f"sizes from {options.minbytes} by a factor of {options.stepfactor} "
@@ -52,7 +51,8 @@ def _plot(path: Path, plain: list[Row], products: list[Row], machine: str) -> No
 
 
 def _measure(group: Group, options: argparse.Namespace) -> None:
-    harness = RankHarness(group, options.threads, options.seconds, with_torch=not options.no_torch)
+    kind = GpuRankHarness if options.device == "cuda" else RankHarness
+    harness = kind(group, options.threads, options.seconds, with_torch=not options.no_torch)
     harness.require_memory(
         f"{options.maxbytes} bytes", 16 * options.maxbytes * group.size * group.host_ranks
     )
@@ -79,15 +79,11 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
         "hosts": group.hosts,
     }
     if options.plot:
-        _plot(options.plot, plain, products, f"{name_machine('cpu')}; ranks: {group.size}")
+        _plot(options.plot, plain, products, f"{name_machine(options.device)}; ranks: {group.size}")
     if options.json:
         print_json({**machine, "collectives": plain, "fused": products})
     else:
-        print(
-            "{cpu}, {isa} kernels; ranks: {ranks}, hosts: {hosts}, threads each: {threads}".format(
-                **machine
-            )
-        )
+        print(f"{name_machine(options.device)}; ranks: {group.size}, hosts: {group.hosts}")
         for suite, rows in ((collectives, plain), (fused, products)):
             if rows:
                 suite.show(rows)

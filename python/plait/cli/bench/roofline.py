@@ -38,6 +38,6 @@ def plot(
         for index, (name, points) in enumerate(series.items()):
             axes.plot(*np.transpose(points), "os^D"[index % 4], alpha=0.75, label=name)
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter("{x:g}")
+            plots.plain_numbers(axis)
         axes.set(xlabel="operations for each compulsory byte", ylabel="GFLOP/s")
         axes.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +80,11 @@ def _size(cell: str, delimiter: str) -> int:
         if not (grouped[2] or grouped[3] or grouped[1] == delimiter):
             raise ValueError(f"could be a fraction or a thousand; write it without '{grouped[1]}'")
         text = text.replace(grouped[1], "")
+    # With fewer digits than that, a spreadsheet may have rounded it.
+    if (power := re.fullmatch(r"(\d)[.,](\d+)[eE]\+?0?(\d)", text)) and len(power[2]) >= int(
+        power[3]
+    ):
+        text = f"{power[1]}{power[2][: int(power[3])]}.{power[2][int(power[3]) :]}"
     whole = re.fullmatch(r"0*([0-9]{1,10})(?:[.,]0*)?", text)
     if not whole or not 1 <= int(whole[1]) < 2**31:
         raise ValueError(f"is not a whole number from 1 to {2**31 - 1}")
@@ -125,7 +131,7 @@ def _parse(lines: Sequence[str], choices: Sequence[tuple[str, ...]]) -> Shapes:
                 for place in places.values()
                 if place is not None
             )
-            if is_empty or cells == header or cells[0].startswith("#"):
+            if is_empty or cells == header:
                 continue
             if any(cells[len(header) :]):
                 raise ValueError(
@@ -134,7 +140,8 @@ def _parse(lines: Sequence[str], choices: Sequence[tuple[str, ...]]) -> Shapes:
             try:
                 shapes.setdefault(_shape(cells, places, delimiter), line)
             except ValueError as error:
-                raise ValueError(f"line {line}, {error}") from None
+                if not cells[0].startswith(("# ", "```")):  # a comment; but not "#REF!"
+                    raise ValueError(f"line {line}, {error}") from None
             if len(shapes) > MOST_SHAPES:
                 raise ValueError(f"has more than the limit of {MOST_SHAPES} shapes")
     except csv.Error as error:
@@ -156,7 +163,7 @@ def read(path: Path, axes: tuple[str, ...] | None = None) -> Shapes:
         text = charset_normalizer.from_bytes(data).best()
         if text is None:
             raise ValueError("is not text; save a spreadsheet as CSV")
-        lines = re.split(r"(?<=\n)|(?<=\r)(?!\n)", str(text))
+        lines = re.split(r"(?<=\n)|(?<=\r)(?!\n)", unicodedata.normalize("NFKC", str(text)))
         return _parse(lines, [axes] if axes else [PRODUCT_AXES, STATIC_AXES, DYNAMIC_AXES])
     except ValueError as error:
         raise ValueError(f"{path} {error}") from None

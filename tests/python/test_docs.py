@@ -1,0 +1,79 @@
+"""Runs the manual's examples. Each page's Python blocks are one program."""
+
+import re
+import shlex
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from commands import ROOT, plait, run
+from models import tiny_model
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks_of(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if blocks_of(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLAIT_TUNING", str(tmp_path / "tuning.txt"))
+
+
+@pages_with("python")
+def test_python(page, tmp_path):
+    source = "\n".join(blocks_of(page, "python"))
+    if "cuda" in source and "GPUs      none" in plait("info"):
+        pytest.skip("its examples need a GPU")
+    if "from_pretrained" in source:
+        tiny_model("deepseek_v4").save_pretrained("checkpoint")
+    (tmp_path / "page.py").write_text(source)
+    launcher = "-m torch.distributed.run --standalone --nproc-per-node=2" * ("Group.from" in source)
+    run(sys.executable, *launcher.split(), "page.py")
+
+
+@pages_with("cpp")
+def test_cpp(page, tmp_path):
+    flags = shlex.split(plait("config --acl --cflags --libs"))
+    for source in blocks_of(page, "cpp"):
+        (tmp_path / "page.cpp").write_text(source)
+        is_whole = "int main" in source
+        run("c++", "-std=c++20", "page.cpp", *flags, *["-c"] * (not is_whole))
+        if is_whole:
+            run("./a.out")
+
+
+@pages_with("sh")
+def test_commands(page, tmp_path):
+    """Those of `plait` and of the C compiler. Others install things, or need other machines."""
+    for name, array in {"x": np.ones((2, 3)), "w": np.ones((4, 3)), "b": np.ones(4)}.items():
+        np.save(name, array.astype(np.float32))
+    for name in ("x1.bin", "x2.bin"):
+        np.ones(16 * 1024, np.float16).tofile(name)
+    (tmp_path / "shapes.csv").write_text("M,K,N\n40,64,130\n")
+    shutil.copytree(ROOT / "examples", "examples")
+    lines = "".join(blocks_of(page, "sh")).splitlines()
+    commands = [line for line in lines if line.startswith(("plait ", "cc "))]
+    if not commands:
+        pytest.skip("it has no command that runs by itself")
+    run("sh", "-ec", "\n".join(commands))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+            ]
