@@ -20,6 +20,12 @@ class WorkerScratch {
   float* memory_;
 };
 
+// Renumbers tasks so that those that run at once lie far apart. Threads that meet on a fresh huge
+// page would each clear 2 MiB for it, and all but one in vain.
+inline int64_t spread(int64_t task, int64_t tasks, int64_t workers) {
+  return core::share_of(tasks, workers, task % workers).begin + task / workers;
+}
+
 // Calls body(tokens, columns, scratch) on rectangles that cover the work, cut between tokens or at
 // multiples of `piece` columns.
 template <class Body>
@@ -29,7 +35,9 @@ void for_each_rectangle(int64_t tokens, int64_t width, int64_t piece, int64_t by
   const Split split = split_evenly(tokens * pieces, bytes, context);
   const WorkerScratch scratch(split.workers, scratch_floats);
   context.executor.for_each(split.tasks, split.workers, [&](int64_t task, int64_t worker) {
-    for (Range left = core::share_of(tokens * pieces, split.tasks, task); length(left) > 0;) {
+    for (Range left =
+             core::share_of(tokens * pieces, split.tasks, spread(task, split.tasks, split.workers));
+         length(left) > 0;) {
       const int64_t token = left.begin / pieces;
       const Range across = core::up_to(left.begin % pieces, length(left), pieces);
       const int64_t down = length(across) == pieces ? length(left) / pieces : 1;

@@ -46,8 +46,9 @@ void launch_pre(const PreJob& job, int64_t tokens, const Context& context) {
   if (plan.column_shares == 1) {
     const WorkerScratch sums(plan.workers, plan.block_tokens * sums_per_token);
     context.executor.for_each(plan.blocks, plan.workers, [&](int64_t task, int64_t worker) {
-      kernel.project(job, block_at(task), {0, chunks}, sums[worker], scratch[worker]);
-      kernel.finish(job, block_at(task), sums[worker], scratch[worker]);
+      const Range block = block_at(spread(task, plan.blocks, plan.workers));
+      kernel.project(job, block, {0, chunks}, sums[worker], scratch[worker]);
+      kernel.finish(job, block, sums[worker], scratch[worker]);
     });
     return;
   }

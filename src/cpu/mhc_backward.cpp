@@ -161,7 +161,8 @@ void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& cal
     const int64_t workers = core::smaller(workers_for(tokens * bytes_per_token, executor), blocks);
     const WorkerScratch scratch(workers, kernel.pre_backward_floats(job));
     executor.for_each(blocks, workers, [&](int64_t task, int64_t worker) {
-      kernel.pre_backward(job, core::up_to(task * block, block, tokens), scratch[worker]);
+      kernel.pre_backward(job, core::up_to(spread(task, blocks, workers) * block, block, tokens),
+                          scratch[worker]);
     });
     param_grads.add(tokens, context);
   };

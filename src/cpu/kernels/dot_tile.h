@@ -116,10 +116,14 @@ void dot_rows(const Dots<W>& dots, int64_t tokens, int64_t rows, Lookahead& look
   }
 }
 
+inline constexpr int kLoneTokenRows = 8;
+
 template <int kTokens, class W>
 void dot_tokens(const Dots<W>& dots, int64_t tokens, int64_t rows, Lookahead& lookahead) {
   // Fewer tokens leave registers for more rows, which keeps more loads and sums in flight.
-  constexpr int kRows = kTokens == 1 ? 8 : kTokens == 2 && kTileRows < 4 ? 4 : kTileRows;
+  constexpr int kRows = kTokens == 1                    ? kLoneTokenRows
+                        : kTokens == 2 && kTileRows < 4 ? 4
+                                                        : kTileRows;
   const int64_t covered = tokens / kTokens * kTokens;
   if (covered > 0) dot_rows<kTokens, kRows>(dots, covered, rows, lookahead);
   if constexpr (kTokens > 1) {

@@ -35,38 +35,75 @@ PLAIT_INLINE Vec fill_panel(const T* row, int64_t width, float* panel) {
   return (recent.low + recent.high) + (older.low + older.high);
 }
 
-inline void project_group(const PreJob& job, Range group, Range columns, float* sums,
-                          float* scratch, Lookahead& lookahead) {
+// The panel's rows are slots: one chunk of several tokens, or several chunks of one token.
+struct Slots {
+  [[nodiscard]] int64_t count() const { return length(tokens) * length(chunks); }
+  [[nodiscard]] int64_t token(int64_t slot) const {
+    return tokens.begin + (length(tokens) > 1 ? slot : 0);
+  }
+  [[nodiscard]] Range columns(int64_t slot) const {
+    return core::up_to((chunks.begin + (length(tokens) > 1 ? 0 : slot)) * kChunk, kChunk, width);
+  }
+
+  Range tokens, chunks;
+  int64_t width;
+};
+
+// `sums` starts at the first slot's.
+inline void project_slots(const PreJob& job, const Slots& slots, float* sums, float* scratch,
+                          Lookahead& lookahead) {
   const Rows& x = job.mix.x;
   const int64_t stride = sums_per_chunk(job);
   float* const panel = scratch;
   Vec* const lanes = reinterpret_cast<Vec*>(panel + kGroupTokens * kPanelStride);
-  for (int64_t k = 0; k < length(group) * stride; ++k) lanes[k] = Vec{};
+  for (int64_t k = 0; k < slots.count() * stride; ++k) lanes[k] = Vec{};
 
   for (int64_t stream = 0; stream < job.mix.streams; ++stream) {
     core::with_type(x.dtype, [&]<class T>() {
-      for (int64_t t = 0; t < length(group); ++t) {
-        lanes[t * stride + job.logits] +=
-            fill_panel(x.at<T>(group.begin + t, stream) + columns.begin, length(columns),
-                       panel + t * kPanelStride);
+      for (int64_t slot = 0; slot < slots.count(); ++slot) {
+        const Range columns = slots.columns(slot);
+        lanes[slot * stride + job.logits] +=
+            fill_panel(x.at<T>(slots.token(slot), stream) + columns.begin, length(columns),
+                       panel + slot * kPanelStride);
       }
     });
     core::with_type(job.fn.dtype, [&]<class W>() {
-      const W* const fn = job.fn.at<W>(0, stream) + columns.begin;
-      add_dots(Dots<W>{panel, fn, job.fn.token_stride, length(columns), lanes, stride},
-               length(group), job.logits, lookahead);
+      // One token uses each weight once, so what counts is reading a few rows of fn in long runs.
+      const int64_t band = length(slots.chunks) > 1 ? kLoneTokenRows : job.logits;
+      for (int64_t row = 0; row < job.logits; row += band) {
+        for (int64_t slot = 0; slot < length(slots.chunks); ++slot) {
+          const Range columns = slots.columns(slot);
+          add_dots(
+              Dots<W>{panel + slot * kPanelStride, job.fn.at<W>(row, stream) + columns.begin,
+                      job.fn.token_stride, length(columns), lanes + slot * stride + row, stride},
+              length(slots.tokens), core::smaller(band, job.logits - row), lookahead);
+        }
+      }
     });
   }
 
-  for (int64_t t = 0; t < length(group); ++t) {
+  const int64_t slot_stride = length(slots.tokens) > 1 ? chunks_of(job) * stride : stride;
+  for (int64_t slot = 0; slot < slots.count(); ++slot) {
     for (int64_t row = 0; row <= job.logits; row += kLanes) {
-      const Vec totals = sum_each(lanes + t * stride + row);
-      std::memcpy(sums + t * chunks_of(job) * stride + row, &totals, sizeof totals);
+      store_one(sums + slot * slot_stride + row, sum_each(lanes + slot * stride + row));
     }
   }
 }
 
+inline void project_token(const PreJob& job, Range token, Range chunks, float* sums,
+                          float* scratch) {
+  Lookahead idle(scratch);
+  for (int64_t first = chunks.begin; first < chunks.end; first += kGroupTokens) {
+    const Slots slots = {token, core::up_to(first, kGroupTokens, chunks.end), job.mix.width};
+    if (job.first != nullptr)
+      post(*job.first, token, {slots.columns(0).begin, slots.columns(slots.count() - 1).end},
+           scratch);
+    project_slots(job, slots, sums + first * sums_per_chunk(job), scratch, idle);
+  }
+}
+
 inline void project(const PreJob& job, Range tokens, Range chunks, float* sums, float* scratch) {
+  if (length(tokens) == 1) return project_token(job, tokens, chunks, sums, scratch);
   const int64_t streams = job.mix.streams;
   const int64_t groups = core::divide_up(length(tokens), kGroupTokens);
   const auto group_at = [&](int64_t visit) {
@@ -78,7 +115,7 @@ inline void project(const PreJob& job, Range tokens, Range chunks, float* sums, 
 
   for (int64_t visit = chunks.begin * groups; visit < chunks.end * groups; ++visit) {
     Lookahead lookahead(scratch);
-    if (const int64_t next = visit + 1; next < chunks.end * groups && length(tokens) > 1) {
+    if (const int64_t next = visit + 1; next < chunks.end * groups) {
       if (job.first != nullptr) {
         lookahead.add(job.first->y, group_at(next), 1, columns_at(next));
         lookahead.add(job.first->x, group_at(next), streams, columns_at(next));
@@ -88,8 +125,8 @@ inline void project(const PreJob& job, Range tokens, Range chunks, float* sums, 
     const Range group = group_at(visit);
     if (job.first != nullptr) post(*job.first, group, columns_at(visit), scratch);
     const int64_t slot = (group.begin - tokens.begin) * chunks_of(job) + visit / groups;
-    project_group(job, group, columns_at(visit), sums + slot * sums_per_chunk(job), scratch,
-                  lookahead);
+    project_slots(job, {group, {visit / groups, visit / groups + 1}, job.mix.width},
+                  sums + slot * sums_per_chunk(job), scratch, lookahead);
   }
 }
 

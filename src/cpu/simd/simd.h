@@ -17,6 +17,7 @@
 //   PLAIT_HAS_EVEN_ODD        load_even_odd and store_even_odd, which hold a run of bf16 as its
 //                             even and its odd elements, and so need no shuffles
 //   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed, in place of interleave
+//   PLAIT_HAS_HALF_TRANSPOSE  for_each_transposed_half, where that beats widening first
 //   PLAIT_HAS_MASKED_LOADS    a faster load_first
 //   __AVX512BF16__            as_pairs, store_one and accumulate_pairs, for bf16 dot products
 //
@@ -25,6 +26,8 @@
 
 #include <cstring>
 #include <type_traits>
+
+#define PLAIT_UNROLL _Pragma("GCC unroll 32")
 
 #include PLAIT_ISA_HEADER
 #include "core/range.h"
@@ -124,7 +127,6 @@ PLAIT_INLINE void advance(T*& pointer, int64_t count) {
 }
 
 #define PLAIT_INLINE_LAMBDA __attribute__((always_inline))
-#define PLAIT_UNROLL _Pragma("GCC unroll 32")
 
 PLAIT_INLINE void store_one(float* to, Vec vector) { std::memcpy(to, &vector, sizeof vector); }
 
@@ -157,6 +159,13 @@ PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
   PLAIT_UNROLL
   for (int j = 0; j < kLanes; ++j) visit(j, rows[j]);
 }
+#endif
+
+#ifndef PLAIT_HAS_HALF_TRANSPOSE
+inline constexpr int kTransposedHalves = 0;
+
+// Like for_each_transposed, for kTransposedHalves columns of fp16, which it widens.
+void for_each_transposed_half(const auto& row, const auto& visit);
 #endif
 
 #ifndef __AVX512BF16__

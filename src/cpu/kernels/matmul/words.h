@@ -35,7 +35,9 @@ template <class T>
 class Across {
  public:
   // The values of each row that one `read` takes.
-  static constexpr int64_t kPiece = kTransposedWords * 4 / sizeof(T);
+  static constexpr bool kStaysHalf = std::is_same_v<T, core::Half> && kTransposedHalves > 0;
+  static constexpr int64_t kPiece =
+      kStaysHalf ? kTransposedHalves : kTransposedWords * 4 / sizeof(T);
 
   PLAIT_INLINE Across(const T* first, int64_t stride, int64_t rows) {
     PLAIT_UNROLL
@@ -45,16 +47,18 @@ class Across {
   // Calls visit(j, vector) for each word j of the piece from `column` on.
   template <int kPerWord, class Visit>
   PLAIT_INLINE void read(int64_t column, const Visit& visit) const {
-    for_each_transposed([&](int i) PLAIT_INLINE_LAMBDA { return rows_[i] + column; },
-                        [&](int j, Vec bits) PLAIT_INLINE_LAMBDA {
-                          if constexpr (sizeof(T) * kPerWord == 4) {
-                            visit(j, bits);
-                          } else {
-                            const Pair two = widen_even_odd(bits, T{});
-                            visit(2 * j, two.low);
-                            visit(2 * j + 1, two.high);
-                          }
-                        });
+    const auto row = [&](int i) PLAIT_INLINE_LAMBDA { return rows_[i] + column; };
+    if constexpr (kStaysHalf) {
+      for_each_transposed_half(row, visit);
+    } else if constexpr (sizeof(T) * kPerWord == 4) {
+      for_each_transposed(row, visit);
+    } else {
+      for_each_transposed(row, [&](int j, Vec bits) PLAIT_INLINE_LAMBDA {
+        const Pair two = widen_even_odd(bits, T{});
+        visit(2 * j, two.low);
+        visit(2 * j + 1, two.high);
+      });
+    }
   }
 
   // The same for every word of the first `count` columns. Zeros pad the last piece.

@@ -1,0 +1,225 @@
+"""The generated parts of docs/benchmarks.md. Each function fills the place that has its name."""
+
+# ruff: noqa: RUF001
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from plait.cli.bench import tuner
+from plait.cli.bench.static import SHAPES
+
+Reports = Mapping[str, Any]
+DTYPES = ("fp32", "fp16", "bf16")
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def time(seconds: float) -> str:
+    return (
+        f"{_three_digits(seconds * 1e6)} µs"
+        if seconds < 1e-3
+        else f"{_three_digits(seconds * 1e3)} ms"
+    )
+
+
+def ratio(value: float) -> str:
+    """A loss is in bold."""
+    return f"{_three_digits(value)}×" if value >= 0.995 else f"**{value:.2f}×**"
+
+
+def _gain(row: Any, peer: str) -> str:
+    theirs = row[f"{peer}_seconds"]
+    return "–" if theirs is None else ratio(theirs / row["seconds"])
+
+
+def _sizes(row: Any) -> str:
+    return ", ".join(map(str, row["shape"]))
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> str:
+    rule = ["---" if index < labels else "---:" for index in range(len(headers))]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, rule, *rows))
+
+
+def machine(reports: Reports) -> str:
+    report = reports["mhc"]
+    rates = ", ".join(
+        f"{name} {report['limits'][name] / 1e9:.0f} GB/s" for name in ("read", "write", "copy")
+    )
+    return (
+        f"{report['cpu']}, {report['isa']} kernels, {report['threads']} threads, torch {report['torch']}.\n"
+        f"Measured limits: {rates}, fp32 {report['limits']['fp32'] / 1e9:.0f} GFLOP/s."
+    )
+
+
+def mhc(reports: Reports) -> str:
+    found = {(row["call"], row["dim"], row["tokens"]): row for row in reports["mhc"]["mhc"]}
+    lines = []
+    for (call, dim, tokens), row in found.items():
+        timed = [
+            time(row["seconds"]),
+            time(row["torch_compile_seconds"] or 0),
+            _gain(row, "torch_compile"),
+        ]
+        if call == "post_pre":
+            into = found["post_pre out=", dim, tokens]
+            errors = [
+                f"{max(row['streams_error'], row['u_error']):.0e}",
+                f"{row['weights_error']:.0e}",
+            ]
+            lines.append(
+                [
+                    dim,
+                    tokens,
+                    *timed,
+                    time(into["seconds"]),
+                    f"{into['floor_seconds'] / into['seconds']:.0%}",
+                    *errors,
+                ]
+            )
+        elif call == "post_pre cold":
+            lines.append(
+                [dim, "1, cold", *timed, "", f"{row['floor_seconds'] / row['seconds']:.0%}", "", ""]
+            )
+    headers = [
+        "D",
+        "tokens",
+        "Plait",
+        "`torch.compile`",
+        "gain",
+        "with `out=`",
+        "share of the limit",
+    ]
+    return _table([*headers, "error: x′, u", "post, comb"], lines, 0)
+
+
+def training(reports: Reports) -> str:
+    headers = ["D", "tokens", "Plait", "over its forward", "`torch.compile`", "gain"]
+    lines = (
+        [
+            row["dim"],
+            row["tokens"],
+            time(row["seconds"]),
+            ratio(row["seconds"] / row["forward_seconds"]),
+            time(row["torch_compile_seconds"]),
+            _gain(row, "torch_compile"),
+            *(f"{row[f'{who}peak_bytes'] / 1e6:.0f} MB" for who in ("", "torch_compile_")),
+        ]
+        for row in reports["mhc"]["mhc"]
+        if "peak_bytes" in row
+    )
+    return _table([*headers, "peak memory", "`torch.compile`'s"], lines, 0)
+
+
+def static(reports: Reports) -> str:
+    def span(gains: Sequence[float]) -> str:
+        return f"{ratio(min(gains))} to {ratio(max(gains))}"
+
+    lines = []
+    for operator, dtype in itertools.product(("pre", "post", "res"), DTYPES):
+        rows = [
+            row
+            for row in reports["static"]["static"]
+            if (row["operator"], row["dtype"]) == (operator, dtype)
+        ]
+        large = next(row for row in rows if row["shape"] == list(SHAPES[-1]))
+        lines.append(
+            [
+                operator,
+                dtype,
+                f"{large['bytes'] / large['seconds_with_out'] / 1e9:.0f}",
+                f"{large['floor_seconds'] / large['seconds_with_out']:.0%}",
+                span([min(row["torch_seconds"].values()) / row["seconds"] for row in rows]),
+                span([row["torch_seconds"]["einsum"] / row["seconds"] for row in rows]),
+                f"{max(row['error'] for row in rows):.0e}",
+            ]
+        )
+    headers = ["operator", "type", "GB/s", "share of the limit", "gain over torch's best"]
+    return _table([*headers, "over `einsum`", "error"], lines, 2)
+
+
+def matmul(reports: Reports) -> str:
+    rows = reports["matmul"]["matmul"]
+    cases: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        cases.setdefault((_sizes(row), f"`{row['b_layout']}`"), []).extend(
+            [time(row["seconds"]), _gain(row, "torch")]
+        )
+    means, errors = ["the first five", "geometric mean"], ["all", "largest error"]
+    for dtype in DTYPES:
+        small = [row for row in rows if (row["dtype"], row["kind"]) == (dtype, "small")]
+        means += [
+            "",
+            ratio(
+                statistics.geometric_mean(row["torch_seconds"] / row["seconds"] for row in small)
+            ),
+        ]
+        errors += [f"{max(row['error'] for row in rows if row['dtype'] == dtype):.0e}", ""]
+    headers = ["M, N, K", "`b`", *itertools.chain(*((dtype, "gain") for dtype in DTYPES))]
+    return _table(headers, [*([*case, *cells] for case, cells in cases.items()), means, errors], 2)
+
+
+def collectives(reports: Reports) -> str:
+    lines = (
+        [
+            f"`{row['operator']}`",
+            f"{row['bytes'] >> 10} KiB",
+            time(row["seconds"]),
+            _gain(row, "gloo"),
+            _gain(row, "mpi"),
+        ]
+        for row in reports["comm"]["collectives"]
+        if row["bytes"] in (8 << 10, 4 << 20)
+    )
+    return _table(["operator", "size", "Plait", "gain over Gloo", "gain over Open MPI"], lines)
+
+
+def fused(reports: Reports) -> str:
+    headers = ["operator", "M, N, K on each rank", "Plait", "time over its matmul's alone"]
+    lines = (
+        [
+            f"`{row['operator']}`",
+            _sizes(row),
+            time(row["seconds"]),
+            f"{row['seconds'] / row['matmul_seconds']:.2f}",
+            _gain(row, "unfused"),
+            _gain(row, "torch"),
+        ]
+        for row in reports["comm"]["fused"]
+    )
+    return _table([*headers, "gain over unfused", "gain over torch and Gloo"], lines, 2)
+
+
+def search(reports: Reports) -> str:
+    def figures(rows: Sequence[Any]) -> list[str]:
+        summary = tuner.summarise(rows)
+        return [
+            f"{summary['quick']:.2f}",
+            f"{summary['untuned']:.2f}",
+            f"{summary['share_of_time']:.0%}",
+        ]
+
+    rows = reports["tune"]["tune"] + reports["tune_fused"]["tune"]
+    lines = [
+        [
+            f"`{row['operator']}`",
+            _sizes(row),
+            row["dtype"],
+            row["candidates"],
+            time(row["seconds"]["exhaustive"]),
+            *figures([row]),
+        ]
+        for row in rows
+    ]
+    headers = ["operator", "shape", "type", "candidates", "exhaustive best", "quick, over it"]
+    return _table(
+        [*headers, "untuned, over it", "quick's share of the time"],
+        [*lines, ["all", "geometric mean; total", "", "", "", *figures(rows)]],
+        3,
+    )
