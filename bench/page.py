@@ -42,7 +42,7 @@ def draw(report: Any) -> None:
     labels = [
         f"{row['tokens']} token{'s' * (row['tokens'] > 1)}{kinds[row['call']]}" for row in rows
     ]
-    title = f"mhc_post_pre, 4 bf16 streams of 4096\n{report['cpu']}, {report['isa']}, {report['threads']} threads"
+    title = "mhc_post_pre, 4 bf16 streams of 4096\n{cpu}, {isa}, {threads} threads".format(**report)
     with plots.panels(ROOT / "docs" / "speed.png", title, 1, size=(7.5, 2.9)) as (axes,):
         gains = [row["torch_compile_seconds"] / row["seconds"] for row in rows]
         notes = [

@@ -53,8 +53,8 @@ def machine(reports: Reports) -> str:
         f"{name} {report['limits'][name] / 1e9:.0f} GB/s" for name in ("read", "write", "copy")
     )
     return (
-        f"{report['cpu']}, {report['isa']} kernels, {report['threads']} threads, torch {report['torch']}.\n"
-        f"Measured limits: {rates}, fp32 {report['limits']['fp32'] / 1e9:.0f} GFLOP/s."
+        "{cpu}, {isa} kernels, {threads} threads, torch {torch}.\n".format(**report)
+        + f"Measured limits: {rates}, fp32 {report['limits']['fp32'] / 1e9:.0f} GFLOP/s."
     )
 
 

@@ -1,9 +1,14 @@
 #include "tune/race.h"
 
-#include <cmath>
+#include <tuple>
 
 namespace plait::tuner {
 namespace {
+
+// The plan breaks ties, so that ranks agree.
+auto place_of(const Candidate& candidate) {
+  return std::tuple(!candidate.dropped.empty(), candidate.seconds(), candidate.plan);
+}
 
 // The candidates that get a sample in a round, out of `field`, which is sorted by time. The field
 // narrows from round to round, but nobody is out for good: one whose rivals prove slower than they
@@ -41,7 +46,7 @@ void race(std::vector<Candidate>& candidates, bool is_exhaustive, const Track& t
     if (is_in(candidate)) field.push_back(&candidate);
   }
   for (size_t round = 1; !field.empty(); ++round) {
-    std::ranges::stable_sort(field, {}, &Candidate::seconds);
+    std::ranges::sort(field, {}, [](const Candidate* candidate) { return place_of(*candidate); });
     if (!is_exhaustive && field[0]->samples.size() == kSamples && round >= kSamples) break;
     const std::vector<Candidate*> runners =
         runners_of(field, round, candidates.data(), is_exhaustive);
@@ -51,9 +56,7 @@ void race(std::vector<Candidate>& candidates, bool is_exhaustive, const Track& t
       count_sample();
     }
   }
-  std::ranges::stable_sort(candidates, {}, [&](const Candidate& candidate) {
-    return is_in(candidate) ? candidate.seconds() : HUGE_VAL;
-  });
+  std::ranges::sort(candidates, {}, place_of);
 }
 
 }  // namespace plait::tuner

@@ -228,7 +228,7 @@ void test_search_and_use() {
 
 }  // namespace
 
-int main() {
+int main() try {
   const std::filesystem::path folder =
       std::filesystem::temp_directory_path() / ("plait-test-" + std::to_string(getpid()));
   setenv("PLAIT_TUNING", (folder / "new" / "tuning.txt").c_str(), 1);
@@ -240,4 +240,7 @@ int main() {
   test_search_and_use();
   std::filesystem::remove_all(folder);
   return failures != 0 ? 1 : 0;
+} catch (const std::exception& error) {
+  std::printf("FAILED %s\n", error.what());
+  return 1;
 }

@@ -168,7 +168,7 @@ bool candidates_agree(const char* op, plait_dtype dtype, const std::array<int64_
 
 }  // namespace
 
-int main() {
+int main() try {
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);
   if (plait::cuda_info().devices == 0) {
     std::printf("skipped: %s\n", plait::cuda_info().problem);
@@ -189,4 +189,7 @@ int main() {
            candidates_agree("all_gather_matmul", PLAIT_FP16, {40, 16, 16}, &group);
   }));
   return failures != 0 ? 1 : 0;
+} catch (const std::exception& error) {
+  std::printf("FAILED %s\n", error.what());
+  return 1;
 }

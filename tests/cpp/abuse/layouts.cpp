@@ -6,7 +6,7 @@
 #include "../level.h"
 #include "guarded_array.h"
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   if (argc > 1 && !use_level(argv[1])) return kSkipped;
   const uint64_t cases = argc > 2 ? std::strtoul(argv[2], nullptr, 10) : 100;
   plait_set_num_threads(3);
@@ -15,4 +15,7 @@ int main(int argc, char** argv) {
     for (uint64_t k = 0; k < cases; ++k) EXPECT(abuse::Case(op, ++seed).passes());
   }
   return failures != 0 ? 1 : 0;
+} catch (const std::exception& error) {
+  std::printf("FAILED %s\n", error.what());
+  return 1;
 }

@@ -41,7 +41,7 @@ class RankHarness(Harness):
     def synchronize(self) -> None:
         """A call on the CPU has finished when it returns."""
 
-    def _clock(self, function: Callable[[], object], calls: int) -> float:
+    def _slowest(self, function: Callable[[], object], calls: int) -> float:
         self.synchronize()
         self.gather(0)
         start = time.perf_counter()
@@ -54,11 +54,11 @@ class RankHarness(Harness):
         calls = {}
         for name, function in contenders.items():
             function()  # touches fresh memory
-            calls[name] = math.ceil(self._seconds / ROUNDS / self._clock(function, 1))
+            calls[name] = math.ceil(self._seconds / ROUNDS / self._slowest(function, 1))
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(ROUNDS):
             for name, function in contenders.items():
-                samples[name].append(self._clock(function, calls[name]))
+                samples[name].append(self._slowest(function, calls[name]))
         return {name: statistics.median(times) for name, times in samples.items()}
 
 
