@@ -1,5 +1,6 @@
 // All-gather, alone or in front of a matmul.
 #include <algorithm>
+#include <memory>
 
 #include "comm/collectives.h"
 #include "comm/matrix.h"
@@ -32,6 +33,7 @@ class Gathering {
       return;
     }
     const Operand out(call_.out, true, context_.executor);
+    b_ = std::make_unique<Operand>(call_.b, false, context_.executor);
     const int64_t height = height_for(std::max<int64_t>(columns_, 1));
     context_.record(&core::Plan::tile_rows, core::smaller(height, tallest_) * group_.size());
     context_.record(&core::Plan::lag, height < tallest_ ? plan_.lag : 1);
@@ -107,7 +109,7 @@ class Gathering {
   void multiply(const std::byte* values, Range rows, const Operand& out) const {
     const core::View a =
         core::dense_view(const_cast<std::byte*>(values), call_.x.dtype, {length(rows), columns_});
-    cpu::matmul({a, call_.b, call_.bias, out.rows(rows)}, context_);
+    cpu::matmul({a, b_->rows({0, columns_}), call_.bias, out.rows(rows)}, context_);
     if (!call_.gathered) return;
     const Tile tile = {rows, {0, columns_}};
     Matrix(call_.gathered, columns_, context_.executor).write(tile, {0, tile.count()}, values);
@@ -162,6 +164,7 @@ class Gathering {
   int64_t most_piece_;
   int64_t tallest_;  // share
   Matrix x_;
+  std::unique_ptr<Operand> b_;
 };
 
 }  // namespace

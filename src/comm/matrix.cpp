@@ -65,7 +65,10 @@ Operand::Operand(const View& view, bool is_output, const core::Executor& executo
     : view_(view), executor_(executor) {
   const int axes = view.rank() - 1;
   const core::Shape shape = {view.shape.first(axes).product(), view.shape[-1]};
-  if (const std::optional<int64_t> stride = view.flat_stride(0, axes)) {
+  const std::optional<int64_t> stride = view.flat_stride(0, axes);
+  const bool is_readable =
+      view.is_aligned() && (stride == 1 || view.flat_stride(axes, axes + 1) == 1);
+  if (stride && (is_output || is_readable)) {
     matrix_ = {view.name, view.data, view.dtype, shape, {*stride, view.strides[-1]}};
     return;
   }

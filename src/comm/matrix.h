@@ -50,7 +50,7 @@ class Matrix {
 };
 
 // An operand or result of a fused matmul, whose leading axes are the rows. Where no single stride
-// steps through them, it goes by way of a copy.
+// steps through them, or the matmul would copy it again for every tile, it goes by way of a copy.
 class Operand {
  public:
   Operand(const core::View& view, bool is_output, const core::Executor& executor);

@@ -33,8 +33,18 @@ std::string stamp_of(Device device) {
 
 // What the file has for one device, and what is wrong with that.
 struct Section {
+  // A model makes the same few calls again and again, and finding the nearest entry takes a while.
+  const Entry* answer(const Key& key) {
+    constexpr size_t kMostAnswers = 1024;
+    if (entries == nullptr) return nullptr;
+    if (const auto known = answers.find(key); known != answers.end()) return known->second;
+    if (answers.size() == kMostAnswers) answers.clear();
+    return answers[key] = nearest(*entries, key);
+  }
+
   const Entries* entries = nullptr;
   std::string problem;
+  std::map<Key, const Entry*> answers{};
 };
 
 class Table {
@@ -103,7 +113,7 @@ struct Holding {
   uint64_t saves_seen = 0;
   std::map<std::pair<plait_device, int32_t>, Section> sections;
 
-  const Section& section(Device device) {
+  Section& section(Device device) {
     const std::pair place = {device.kind, device.index};
     const auto known = sections.find(place);
     return known != sections.end() ? known->second : sections[place] = table->section(device);
@@ -139,17 +149,15 @@ void apply_plan(core::Context& context, Device device, Key key) {
     trial->key = key;
     return;
   }
-  const Section& section = holding().section(device);
+  Section& section = holding().section(device);
   warn_once(section.problem);
-  if (const Entry* const entry =
-          section.entries == nullptr ? nullptr : nearest(*section.entries, key)) {
+  if (const Entry* const entry = section.answer(key)) {
     context.plan = entry->plan;
     uses.fetch_add(1, std::memory_order_relaxed);
   }
 }
 
 const Entry* nearest(const Entries& entries, const Key& key) {
-  if (const auto exact = entries.find(key); exact != entries.end()) return &exact->second;
   const Entry* best = nullptr;
   double least = 2;
   const auto end = entries.lower_bound({key.kind, {key.sizes[0] * 2, 0, 0}});
@@ -185,7 +193,7 @@ Summary summarise() {
   Summary summary = {0, uses, {}};
   std::vector<const Entries*> counted = {nullptr};  // GPUs of one model share their entries
   for (const Device device : devices) {
-    const auto& [entries, problem] = holding().section(device);
+    const auto& [entries, problem, answers] = holding().section(device);
     if (summary.problem.empty()) summary.problem = problem;
     if (std::ranges::find(counted, entries) != counted.end()) continue;
     counted.push_back(entries);

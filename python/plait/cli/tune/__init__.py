@@ -114,9 +114,8 @@ def run(options: argparse.Namespace) -> int:
 def _search(group: Group, options: argparse.Namespace, task: Task, **more: Any) -> list[Candidate]:
     more |= zip(("transpose_a", "transpose_b"), task.shape.transposes, strict=False)
     more |= {"group": group, "device": device_of(options.device, group.rank)}
-    saves = not options.no_save and options.search != "list"
     try:
-        return plait.tune(task.op, task.shape.sizes, options.dtype, save=saves, **more)
+        return plait.tune(task.op, task.shape.sizes, options.dtype, **more)
     except ValueError as error:
         place = f"{options.file} line {options.shapes.lines[task.shape]}"
         raise ValueError(f"{place}: {str(error).removeprefix('tune: ')}") from None
@@ -137,7 +136,12 @@ def _search_all(group: Group, options: argparse.Namespace) -> None:
     ranks.share_threads(group, options.threads)
     search = functools.partial(_search, group, options)
     tasks = [Task(op, shape) for shape in options.shapes.lines for op in options.op]
-    lists = {task: search(task, search="list") for task in tasks}  # refuses what cannot fit
+    # Before any timing, these refuse a shape that cannot fit and a file that cannot be written.
+    plans = None if options.search == "list" else ()
+    lists = {task: search(task, search="list", candidates=plans, save=False) for task in tasks}
+    if options.search != "list":
+        search = functools.partial(search, save=not options.no_save)
+        search(tasks[0], search="list")
     settings = {
         "machine": name_machine(options.device),
         "version": plait.__version__,
