@@ -32,6 +32,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 if(PLAIT_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_compile_definitions(PLAIT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -46,6 +47,10 @@ function(plait_configure target)
             $<$<NOT:$<OR:$<BOOL:${CMAKE_BUILD_TYPE}>,$<BOOL:${CMAKE_CONFIGURATION_TYPES}>>>:-O2>
             $<$<BOOL:${PLAIT_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
+  # The standard headers take longer to compile than most of our files do.
+  if(NOT DEFINED CMAKE_UNITY_BUILD)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 20)
+  endif()
 endfunction()
 
 add_subdirectory(src)

@@ -10,10 +10,9 @@ BUILD := build/python
 SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '*.hpp' \
                                                        -o -name '*.c' -o -name '*.cpp' \
                                                        -o -name '*.cu')
-# Without MPI, its example cannot be compiled or linted.
-LINTED := $(filter-out $(if $(shell command -v mpicc),,%_mpi.c),$(filter %.c %.cpp %.cu,$(SOURCES)))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(BIN)/python -m pip install --quiet
+TIDY := $(BIN)/run-clang-tidy.py -quiet -hide-progress -j $(JOBS)
 PYTEST := $(BIN)/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 # Tests that depend on the kernels, and so run on every instruction-set level.
 KERNEL_TESTS := tests/python/kernels
@@ -43,9 +42,10 @@ $(BIN)/python:
 
 # An editable install, whose build folder also holds the C++ tests and the compilation database.
 develop: $(BIN)/python
-	$(INSTALL) --upgrade pip
-	$(INSTALL) cmake ninja 'nanobind>=3.0' 'scikit-build-core>=1.0'
-	$(INSTALL) --no-build-isolation --editable '.[test]' -Cbuild-dir=$(BUILD) \
+	$(INSTALL) --upgrade pip uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirements pyproject.toml --extra test \
+	    cmake ninja 'nanobind>=3.0' 'scikit-build-core>=1.0'
+	$(INSTALL) --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \
 	    -Ccmake.define.PLAIT_TESTS=ON -Ccmake.define.PLAIT_WERROR=ON -Ccmake.define.PLAIT_AMX=ON \
 	    -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
@@ -54,8 +54,7 @@ lint:
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
 	$(BIN)/mypy
-	@echo clang-tidy; printf '%s\n' $(LINTED) | \
-	    xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	$(TIDY) -p $(BUILD) '^(?!.*site-packages)'
 
 format:
 	@$(BIN)/clang-format -i $(SOURCES)
@@ -78,7 +77,7 @@ ifeq ($(and $(shell command -v aarch64-linux-gnu-g++),$(shell command -v qemu-aa
 else
 	$(BIN)/cmake --preset aarch64 --log-level=WARNING
 	$(BIN)/cmake --build --preset aarch64 -- --quiet
-	$(BIN)/clang-tidy --quiet -p build/aarch64 src/cpu/kernels/table.cpp
+	$(TIDY) -p build/aarch64 plait_neon
 	$(BIN)/ctest --preset aarch64 -j $(JOBS)
 endif
 

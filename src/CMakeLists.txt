@@ -72,12 +72,12 @@ target_include_directories(plait INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 # The pool's threads run this library's code until the process ends.
 target_link_options(plait PRIVATE LINKER:-z,nodelete)
 
-# The same kernels, compiled for one more instruction-set level. They are always optimised: an
-# inline function left out of line could be shared with, and so leak into, a lower level. They
-# take turns with one scratch buffer, each as its own type.
-function(plait_level level header)
-  set(optimise $<IF:$<BOOL:${PLAIT_SANITIZE}>,-O1,-O3>)
-  add_library(plait_${level} OBJECT cpu/kernels/table.cpp)
+# The same kernels, compiled for one more instruction-set level. They are optimised even in a
+# debug build: an inline function left out of line could be shared with, and so leak into, a lower
+# level. They take turns with one scratch buffer, each as its own type.
+function(plait_level level source header)
+  set(optimise $<IF:$<BOOL:${PLAIT_SANITIZE}>,-O0,-O3>)
+  add_library(plait_${level} OBJECT cpu/kernels/${source})
   plait_configure(plait_${level})
   target_compile_definitions(plait_${level} PRIVATE PLAIT_ISA=${level}
                                                     PLAIT_ISA_HEADER="cpu/simd/${header}")
@@ -86,24 +86,24 @@ function(plait_level level header)
   set_property(TARGET plait APPEND PROPERTY PLAIT_LEVELS ${level})
 endfunction()
 
-plait_level(portable portable.h)
+plait_level(portable table.cpp portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns of the deliberately undefined vectors inside its own AVX-512 intrinsics.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
              $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
-  plait_level(avx2 avx2.h ${avx2})
+  plait_level(avx2 table.cpp avx2.h ${avx2})
   if(PLAIT_AVX512)
-    plait_level(avx512 avx512.h ${avx512})
-    plait_level(avx512_bf16 avx512.h ${avx512} -mavx512bf16)
-    set_property(SOURCE cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS PLAIT_AVX512)
+    plait_level(avx512 table.cpp avx512.h ${avx512})
+    plait_level(avx512_bf16 bf16_matmul.cpp avx512.h ${avx512} -mavx512bf16)
+    target_compile_definitions(plait_objects PRIVATE PLAIT_AVX512)
   endif()
   if(PLAIT_AVX512 AND PLAIT_AMX)
-    plait_level(amx amx.h ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
-    set_property(SOURCE cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS PLAIT_AMX)
+    plait_level(amx bf16_matmul.cpp amx.h ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+    target_compile_definitions(plait_objects PRIVATE PLAIT_AMX)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  plait_level(neon neon.h)
+  plait_level(neon table.cpp neon.h)
 endif()
 
 add_library(plait_devices STATIC devices/device.cpp)

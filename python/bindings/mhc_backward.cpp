@@ -42,8 +42,8 @@ class Gradients {
 
 // The static operators and mix: data and weights.
 template <auto kFunction>
-nb::tuple linear(const Frontend& frontend, handle grad, handle data, handle weights,
-                 const Wanted& wanted) {
+nb::tuple linear_backward(const Frontend& frontend, handle grad, handle data, handle weights,
+                          const Wanted& wanted) {
   Call call(frontend);
   Gradients gradients(call, wanted);
   const std::array inputs = {call.input("data", data), call.input("weights", weights)};
@@ -62,8 +62,8 @@ struct Post {
   std::array<const plait_tensor*, 4> in, out;
 };
 
-nb::tuple post(const Frontend& frontend, handle grad_out, handle y, handle x, handle post,
-               handle comb, const Wanted& wanted) {
+nb::tuple post_backward(const Frontend& frontend, handle grad_out, handle y, handle x, handle post,
+                        handle comb, const Wanted& wanted) {
   Call call(frontend);
   Gradients gradients(call, wanted);
   const auto [in, out] = Post(call, gradients, y, x, post, comb);
@@ -72,10 +72,11 @@ nb::tuple post(const Frontend& frontend, handle grad_out, handle y, handle x, ha
   return gradients.all();
 }
 
-nb::tuple post_pre(const Frontend& frontend, handle grad_out, handle grad_u, handle grad_post,
-                   handle grad_comb, handle y, handle x, handle post, handle comb, handle fn,
-                   handle scale, handle base, const VariantFields& variant, handle norm_weight,
-                   Epsilon norm_eps, handle streams, handle saved, const Wanted& wanted) {
+nb::tuple post_pre_backward(const Frontend& frontend, handle grad_out, handle grad_u,
+                            handle grad_post, handle grad_comb, handle y, handle x, handle post,
+                            handle comb, handle fn, handle scale, handle base,
+                            const VariantFields& variant, handle norm_weight, Epsilon norm_eps,
+                            handle streams, handle saved, const Wanted& wanted) {
   Call call(frontend);
   Gradients gradients(call, wanted);
   const auto [in, out] = Post(call, gradients, y, x, post, comb);
@@ -102,9 +103,9 @@ nb::tuple from_params(Call& call, Function function, handle x, Params& params, b
   return gradients.all();
 }
 
-nb::tuple weights(const Frontend& frontend, handle grad_pre, handle grad_post, handle grad_comb,
-                  handle x, handle fn, handle scale, handle base, const VariantFields& variant,
-                  handle saved, const Wanted& wanted) {
+nb::tuple weights_backward(const Frontend& frontend, handle grad_pre, handle grad_post,
+                           handle grad_comb, handle x, handle fn, handle scale, handle base,
+                           const VariantFields& variant, handle saved, const Wanted& wanted) {
   Call call(frontend);
   Params params(call, fn, scale, base, variant, nb::none(), std::nullopt);
   return from_params(call, plait_mhc_weights_backward, x, params, false, saved, wanted,
@@ -112,9 +113,9 @@ nb::tuple weights(const Frontend& frontend, handle grad_pre, handle grad_post, h
                      params.grad_comb(call, grad_comb));
 }
 
-nb::tuple pre(const Frontend& frontend, handle grad_u, handle grad_post, handle grad_comb, handle x,
-              handle fn, handle scale, handle base, const VariantFields& variant,
-              handle norm_weight, Epsilon norm_eps, handle saved, const Wanted& wanted) {
+nb::tuple pre_backward(const Frontend& frontend, handle grad_u, handle grad_post, handle grad_comb,
+                       handle x, handle fn, handle scale, handle base, const VariantFields& variant,
+                       handle norm_weight, Epsilon norm_eps, handle saved, const Wanted& wanted) {
   Call call(frontend);
   Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
   return from_params(call, plait_mhc_pre_backward, x, params, true, saved, wanted,
@@ -122,17 +123,17 @@ nb::tuple pre(const Frontend& frontend, handle grad_u, handle grad_post, handle 
                      params.grad_comb(call, grad_comb));
 }
 
-nb::tuple head(const Frontend& frontend, handle grad_u, handle x, handle fn, handle scale,
-               handle base, const VariantFields& variant, handle norm_weight, Epsilon norm_eps,
-               handle saved, const Wanted& wanted) {
+nb::tuple head_backward(const Frontend& frontend, handle grad_u, handle x, handle fn, handle scale,
+                        handle base, const VariantFields& variant, handle norm_weight,
+                        Epsilon norm_eps, handle saved, const Wanted& wanted) {
   Call call(frontend);
   Params params(call, fn, scale, base, variant, norm_weight, norm_eps);
   return from_params(call, plait_mhc_head_backward, x, params, true, saved, wanted,
                      call.input("grad_u", grad_u));
 }
 
-nb::tuple sinkhorn(const Frontend& frontend, handle grad_comb, handle logits,
-                   const VariantFields& fields, const Wanted& wanted) {
+nb::tuple sinkhorn_backward(const Frontend& frontend, handle grad_comb, handle logits,
+                            const VariantFields& fields, const Wanted& wanted) {
   Call call(frontend);
   Gradients gradients(call, wanted);
   const plait_tensor* const input = call.input("logits", logits);
@@ -145,16 +146,16 @@ nb::tuple sinkhorn(const Frontend& frontend, handle grad_comb, handle logits,
 }  // namespace
 
 void bind_mhc_backward(nb::class_<Frontend>& frontend) {
-  def(frontend, "static_pre_backward", &linear<plait_static_pre_backward>);
-  def(frontend, "static_post_backward", &linear<plait_static_post_backward>);
-  def(frontend, "static_res_backward", &linear<plait_static_res_backward>);
-  def(frontend, "mhc_mix_backward", &linear<plait_mhc_mix_backward>);
-  def(frontend, "mhc_weights_backward", &weights);
-  def(frontend, "mhc_pre_backward", &pre);
-  def(frontend, "mhc_post_backward", &post);
-  def(frontend, "mhc_post_pre_backward", &post_pre);
-  def(frontend, "mhc_head_backward", &head);
-  def(frontend, "sinkhorn_backward", &sinkhorn);
+  def(frontend, "static_pre_backward", &linear_backward<plait_static_pre_backward>);
+  def(frontend, "static_post_backward", &linear_backward<plait_static_post_backward>);
+  def(frontend, "static_res_backward", &linear_backward<plait_static_res_backward>);
+  def(frontend, "mhc_mix_backward", &linear_backward<plait_mhc_mix_backward>);
+  def(frontend, "mhc_weights_backward", &weights_backward);
+  def(frontend, "mhc_pre_backward", &pre_backward);
+  def(frontend, "mhc_post_backward", &post_backward);
+  def(frontend, "mhc_post_pre_backward", &post_pre_backward);
+  def(frontend, "mhc_head_backward", &head_backward);
+  def(frontend, "sinkhorn_backward", &sinkhorn_backward);
 }
 
 }  // namespace plait::python

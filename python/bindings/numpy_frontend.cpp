@@ -32,7 +32,6 @@ class NumpyFrontend final : public Frontend {
     empty_ = numpy.attr("empty");
     dtypes_[PLAIT_FP32] = numpy.attr("dtype")("float32");
     dtypes_[PLAIT_FP16] = numpy.attr("dtype")("float16");
-    dtypes_[PLAIT_BF16] = numpy.attr("dtype")(nb::module_::import_("ml_dtypes").attr("bfloat16"));
   }
 
   [[nodiscard]] Borrowed borrow(const char* name, nb::handle array, Access access) const override {
@@ -50,19 +49,28 @@ class NumpyFrontend final : public Frontend {
 
   [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype,
                                  Device /*device*/) const override {
-    return empty_(to_tuple(shape), dtypes_[dtype]);
+    return empty_(to_tuple(shape), numpy_dtype(dtype));
   }
 
   void place(Placement& /*placement*/) const override {}
 
  private:
+  // ml_dtypes can take seconds to load, so it waits until bfloat16 is wanted.
+  const nb::object& numpy_dtype(plait_dtype dtype) const {
+    if (dtype == PLAIT_BF16 && !dtypes_[dtype]) {
+      dtypes_[dtype] = nb::module_::import_("numpy").attr("dtype")(
+          nb::module_::import_("ml_dtypes").attr("bfloat16"));
+    }
+    return dtypes_[dtype];
+  }
+
   // Returns whether the strides are whole elements.
   bool describe(const char* name, nb::handle array, Access access, plait_tensor& tensor) const {
     const auto capsule = nb::cast<nb::capsule>(array.attr("__array_struct__"));
     const auto& view = *static_cast<const ArrayInterface*>(capsule.data());
     plait_dtype dtype = view.item_size == 4 ? PLAIT_FP32 : PLAIT_FP16;
     if (view.kind != 'f' || view.item_size > 4 || view.item_size < 2) {
-      if (!dtypes_[PLAIT_BF16].equal(array.attr("dtype"))) refuse_dtype(name, array);
+      if (!numpy_dtype(PLAIT_BF16).equal(array.attr("dtype"))) refuse_dtype(name, array);
       dtype = PLAIT_BF16;
     }
     if ((view.flags & kNativeByteOrder) == 0) refuse_dtype(name, array);
@@ -121,7 +129,7 @@ class NumpyFrontend final : public Frontend {
 
   nb::object ndarray_;
   nb::object empty_;
-  std::array<nb::object, 4> dtypes_;
+  mutable std::array<nb::object, 4> dtypes_;
 };
 
 }  // namespace

@@ -4,10 +4,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -15,7 +15,8 @@ from plait._numpy import FRONTEND, Array, Input, unwrap
 from plait._prepared import Prepared
 
 # plait_dtype's numbers.
-_CODES = {np.dtype(np.float32): 1, np.dtype(np.float16): 2, np.dtype(ml_dtypes.bfloat16): 3}
+_CODES = {"float32": 1, "float16": 2, "bfloat16": 3}
+_name_of = functools.lru_cache(maxsize=16)(lambda dtype: str(np.dtype(dtype)))
 
 
 def split_of(split_k: int | None) -> int:
@@ -31,7 +32,7 @@ def split_of(split_k: int | None) -> int:
 
 def code_of(out_dtype: Any) -> int:
     try:
-        return 0 if out_dtype is None else _CODES[np.dtype(out_dtype)]
+        return 0 if out_dtype is None else _CODES.get(out_dtype) or _CODES[_name_of(out_dtype)]
     except (KeyError, TypeError):
         message = f"out_dtype is {out_dtype!r}; expected a's dtype or float32"
         raise TypeError(message) from None

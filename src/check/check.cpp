@@ -16,4 +16,11 @@ std::vector<Result> run_all(plait_device device) {
   return report.results;
 }
 
+std::vector<Result> run_matmul(plait_device device) {
+  device_in_use = &devices::device(device);
+  Report report;
+  check_matmul(report);
+  return report.results;
+}
+
 }  // namespace plait::check

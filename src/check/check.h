@@ -16,5 +16,6 @@ struct Result {
 };
 
 std::vector<Result> run_all(plait_device device);
+std::vector<Result> run_matmul(plait_device device);
 
 }  // namespace plait::check

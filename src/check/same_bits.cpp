@@ -9,7 +9,7 @@
 namespace plait::check {
 namespace {
 
-void check_setup(Report& report, const Setup& setup, Random& random) {
+void check_same_bits_of(Report& report, const Setup& setup, Random& random) {
   report.begin(setup.variant, " ", core::name_of(setup.dtype), " n=", setup.streams,
                " D=", setup.width);
   const State in(setup, random);
@@ -47,9 +47,9 @@ void check_setup(Report& report, const Setup& setup, Random& random) {
 
 void check_same_bits(Report& report) {
   Random random(3);
-  check_setup(report, {100, 4, 1536}, random);
-  check_setup(report, {100, 4, 1061, PLAIT_FP32, "hy4", PLAIT_BF16, PLAIT_BF16}, random);
-  check_setup(report, {100, 3, 777, PLAIT_FP16, "paper", PLAIT_FP16, PLAIT_FP16}, random);
+  check_same_bits_of(report, {100, 4, 1536}, random);
+  check_same_bits_of(report, {100, 4, 1061, PLAIT_FP32, "hy4", PLAIT_BF16, PLAIT_BF16}, random);
+  check_same_bits_of(report, {100, 3, 777, PLAIT_FP16, "paper", PLAIT_FP16, PLAIT_FP16}, random);
 }
 
 }  // namespace plait::check

@@ -20,6 +20,8 @@ struct BFloat16 {
 // copy with wide instructions that it could hand to the portable path.
 #ifdef __CUDACC__
 #define PLAIT_INLINE __host__ __device__ __forceinline__
+#elif defined(PLAIT_SANITIZE)  // for tests alone, and several times quicker to compile
+#define PLAIT_INLINE inline
 #else
 #define PLAIT_INLINE [[gnu::always_inline]] inline
 #endif

@@ -24,7 +24,7 @@ constexpr std::array<std::string_view, 6> kCaps = {"portable", "neon",        "a
 
 struct Level {
   const char* name;
-  const Kernels* kernels;
+  Kernels kernels;
 };
 
 void add_word(std::string& list, std::string_view word) {
@@ -76,7 +76,7 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
       !has("f16c", (extensions & bit_F16C) != 0)) {
     return;
   }
-  levels.push_back({"avx2", &avx2::kKernels});
+  levels.push_back({"avx2", avx2::kKernels});
 #ifdef PLAIT_AVX512
   if (!has("avx512f", __builtin_cpu_supports("avx512f")) ||
       !has("avx512bw", __builtin_cpu_supports("avx512bw")) ||
@@ -84,12 +84,16 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
       !has("avx512vl", __builtin_cpu_supports("avx512vl"))) {
     return;
   }
-  levels.push_back({"avx512", &avx512::kKernels});
+  levels.push_back({"avx512", avx512::kKernels});
+  const auto add_bf16_level = [&](const char* name, const MatmulKernels& matmul) {
+    levels.push_back({name, avx512::kKernels});
+    levels.back().kernels.matmul[PLAIT_BF16 - PLAIT_FP32] = matmul;
+  };
   if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
-  levels.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+  add_bf16_level("avx512_bf16", avx512_bf16::kBFloat16Matmul);
 #endif
 #ifdef PLAIT_AMX
-  if (has("amx_bf16", can_use_amx())) levels.push_back({"amx", &amx::kKernels});
+  if (has("amx_bf16", can_use_amx())) add_bf16_level("amx", amx::kBFloat16Matmul);
 #endif
 }
 
@@ -99,7 +103,7 @@ std::string model_name() { return "64-bit Arm"; }
 
 void add_levels(std::vector<Level>& levels, std::string& features) {
   features = "neon";
-  levels.push_back({"neon", &neon::kKernels});
+  levels.push_back({"neon", neon::kKernels});
 }
 
 #else
@@ -125,7 +129,7 @@ auto read_cap() {
 Machine inspect() {
   Machine found;
   found.model = model_name();
-  std::vector<Level> levels = {{"portable", &portable::kKernels}};
+  std::vector<Level> levels = {{"portable", portable::kKernels}};
   add_levels(levels, found.features);
   const auto* const cap = read_cap();
   for (const Level& level : levels) {

@@ -12,12 +12,12 @@ struct Machine {
   std::string features;
   std::string levels;
   const char* isa = nullptr;
-  const Kernels* kernels = nullptr;
+  Kernels kernels{};
 };
 
 // Decided at the first call. Throws if PLAIT_ISA names no level.
 const Machine& machine();
 
-inline const Kernels& kernels() { return *machine().kernels; }
+inline const Kernels& kernels() { return machine().kernels; }
 
 }  // namespace plait::cpu

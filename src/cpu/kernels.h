@@ -76,14 +76,16 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
-namespace avx512_bf16 {
-extern const Kernels kKernels;
-}
-namespace amx {
-extern const Kernels kKernels;
-}
 namespace neon {
 extern const Kernels kKernels;
+}
+
+// kernels/bf16_matmul.cpp, likewise.
+namespace avx512_bf16 {
+extern const MatmulKernels kBFloat16Matmul;
+}
+namespace amx {
+extern const MatmulKernels kBFloat16Matmul;
 }
 
 }  // namespace plait::cpu

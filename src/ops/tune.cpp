@@ -23,7 +23,7 @@ tuner::Op op_of(const char* name) {
   std::string known;
   for (const std::string_view each : tuner::kOpNames)
     known.append(known.empty() ? "" : ", ").append(each);
-  core::fail(PLAIT_INVALID_VALUE, "op is ", tuner::quoted(name), "; expected one of ", known);
+  core::fail(PLAIT_INVALID_VALUE, "op is ", tuner::in_quotes(name), "; expected one of ", known);
 }
 
 tuner::Problem problem_of(const plait_problem* given, const plait_group* group) {

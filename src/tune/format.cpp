@@ -18,7 +18,7 @@ class Fields {
     for (size_t k = 1; k < words.size(); ++k) {
       const Setting setting(words[k]);
       if (!left.emplace(setting.name, setting).second)
-        core::fail(PLAIT_INVALID_VALUE, quoted(setting.name), " is there twice");
+        core::fail(PLAIT_INVALID_VALUE, in_quotes(setting.name), " is there twice");
     }
   }
 
@@ -37,7 +37,7 @@ class Fields {
 
 size_t choice_of(std::string_view what, std::string_view word, const auto& names) {
   const std::optional<size_t> index = index_of(word, names);
-  if (!index) core::fail(PLAIT_INVALID_VALUE, quoted(word), " is no ", what);
+  if (!index) core::fail(PLAIT_INVALID_VALUE, in_quotes(word), " is no ", what);
   return *index;
 }
 
@@ -45,7 +45,7 @@ Sizes sizes_of(std::string_view text) {
   const Words words = split(text, "xX");
   Sizes sizes{};
   if (words.size() != sizes.size())
-    core::fail(PLAIT_INVALID_VALUE, "sizes is ", quoted(text), "; expected three");
+    core::fail(PLAIT_INVALID_VALUE, "sizes is ", in_quotes(text), "; expected three");
   for (size_t k = 0; k < sizes.size(); ++k)
     sizes[k] = number_of<int64_t>("a size", words[k], 1, int64_t{1} << 48);
   return sizes;
@@ -127,7 +127,7 @@ class Parser {
     // This may be what is left of a stamp, and then the entries below are not the last machine's.
     if (!index_of(words[0], kOpNames)) {
       entries_ = nullptr;
-      core::fail(PLAIT_INVALID_VALUE, quoted(words[0]), " is no operator");
+      core::fail(PLAIT_INVALID_VALUE, in_quotes(words[0]), " is no operator");
     }
     require(entries_ != nullptr, "no line above it names a cpu or a gpu");
     add_entry(words, device_, *entries_);

@@ -41,7 +41,7 @@ void set_knob(Plan& plan, const Setting& setting, const std::vector<Knob>& knobs
     }
     known.append(known.empty() ? "" : ", ").append(knob.name);
   }
-  core::fail(PLAIT_INVALID_VALUE, quoted(setting.name),
+  core::fail(PLAIT_INVALID_VALUE, in_quotes(setting.name),
              " is not one of this operator's knobs: ", known);
 }
 

@@ -79,7 +79,7 @@ class Table {
   static std::string age_of(const Entries& entries) {
     for (const auto& [key, entry] : entries) {
       if (entry.version == PLAIT_VERSION) continue;
-      return "it has entries from version " + quoted(entry.version) +
+      return "it has entries from version " + in_quotes(entry.version) +
              " of Plait, and this is " PLAIT_VERSION
              "; they are used, but `plait tune` may find faster ones";
     }
@@ -89,7 +89,7 @@ class Table {
   [[nodiscard]] std::string strangeness_of(const std::string& stamp) const {
     for (const auto& [other, entries] : contents_.machines) {
       if (device_of(other) != device_of(stamp)) continue;
-      return "it is for another machine, " + quoted(other) + ", and this is '" + stamp +
+      return "it is for another machine, " + in_quotes(other) + ", and this is '" + stamp +
              "'; it is ignored";
     }
     return {};

@@ -40,7 +40,7 @@ inline std::vector<std::string_view> split(std::string_view text,
 }
 
 // For a message: short, and with nothing that a terminal would act on.
-inline std::string quoted(std::string_view text) {
+inline std::string in_quotes(std::string_view text) {
   std::string shown(text.substr(0, 60));
   std::ranges::replace_if(shown, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
   return "'" + shown + (shown.size() < text.size() ? "...'" : "'");
@@ -57,8 +57,8 @@ Number number_of(std::string_view name, std::string_view text, Number least, Num
   Number value{};
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   if (error != std::errc() || end != text.end() || !(value >= least && value <= most)) {
-    core::fail(PLAIT_INVALID_VALUE, name, " is ", quoted(text), "; expected a number from ", least,
-               " to ", most);
+    core::fail(PLAIT_INVALID_VALUE, name, " is ", in_quotes(text), "; expected a number from ",
+               least, " to ", most);
   }
   return value;
 }
@@ -66,7 +66,7 @@ Number number_of(std::string_view name, std::string_view text, Number least, Num
 struct Setting {
   explicit Setting(std::string_view word) : name(word.substr(0, word.find('='))) {
     if (name.size() == word.size())
-      core::fail(PLAIT_INVALID_VALUE, quoted(word), " is not name=value");
+      core::fail(PLAIT_INVALID_VALUE, in_quotes(word), " is not name=value");
     value = word.substr(name.size() + 1);
   }
 

@@ -1,5 +1,5 @@
 // Runs the cases of `plait check` on the instruction-set level that the argument names, or on
-// "cuda".
+// "cuda". A second argument, "matmul", leaves the other operators out.
 #include <cstdio>
 #include <exception>
 #include <string_view>
@@ -9,17 +9,17 @@
 
 namespace {
 
-int run(const char* level) {
+int run(const char* level, bool is_matmul_alone) {
   const bool is_cuda = std::string_view(level) == "cuda";
   if (!is_cuda && !use_level(level)) return kSkipped;
   if (is_cuda && plait::cuda_info().devices == 0) {
     std::printf("skipped: %s\n", plait::cuda_info().problem);
     return kSkipped;
   }
+  const auto checks = is_matmul_alone ? plait::check::run_matmul : plait::check::run_all;
   int passed = 0;
   int failed = 0;
-  for (const auto& [subject, label, error] :
-       plait::check::run_all(is_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
+  for (const auto& [subject, label, error] : checks(is_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
     ++(error <= 1 ? passed : failed);
     if (error > 1) std::printf("FAILED %s, %s: %g\n", subject.c_str(), label.c_str(), error);
   }
@@ -31,7 +31,8 @@ int run(const char* level) {
 
 int main(int argc, char** argv) {
   try {
-    return run(argc > 1 ? argv[1] : plait::cpu_info().isa);
+    return run(argc > 1 ? argv[1] : plait::cpu_info().isa,
+               argc > 2 && std::string_view(argv[2]) == "matmul");
   } catch (const std::exception& error) {
     std::printf("FAILED %s\n", error.what());
     return 1;

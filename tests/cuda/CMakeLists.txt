@@ -1,9 +1,6 @@
 # The real CUDA sources, compiled for this CPU over shim/. This needs neither nvcc nor a GPU.
 get_target_property(sources plait PLAIT_CUDA_SOURCES)
-# A GPU faults on a misaligned vector, so this must too.
-set_source_files_properties(
-  ${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
-                        "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 add_library(plait_emulated STATIC ${sources} shim/grid.cpp shim/runtime.cpp shim/streams.cpp
                                   ${PROJECT_SOURCE_DIR}/src/devices/cuda_device.cpp
                                   ${PROJECT_SOURCE_DIR}/src/devices/device.cpp)
@@ -13,14 +10,19 @@ plait_configure(plait_emulated)
 target_compile_definitions(plait_emulated PRIVATE PLAIT_CUDA_ARCHITECTURES="emulated"
                                                   PLAIT_CUDA_HOPPER=1)
 target_compile_options(plait_emulated PRIVATE -O2 -fno-strict-aliasing -ftls-model=initial-exec)
+# A GPU faults on a misaligned vector, so this must too.
+target_compile_options(plait_emulated PRIVATE -fsanitize=alignment
+                                              -fsanitize-undefined-trap-on-error)
 target_link_libraries(plait_emulated PUBLIC Threads::Threads)
 
 plait_test_program(run_checks_emulated ../cpp/run_checks.cpp plait_check plait_emulated)
 set_target_properties(run_checks_emulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+# Only the matmul has other kernels before sm_90.
+add_test(NAME checks_emulated_sm_80 COMMAND run_checks_emulated cuda matmul)
+add_test(NAME checks_emulated_sm_90 COMMAND run_checks_emulated cuda)
 foreach(architecture 80 90)
-  add_test(NAME checks_emulated_sm_${architecture} COMMAND run_checks_emulated cuda)
   set_tests_properties(checks_emulated_sm_${architecture}
-                       PROPERTIES ENVIRONMENT SHIM_ARCHITECTURE=${architecture} TIMEOUT 600)
+                       PROPERTIES ENVIRONMENT SHIM_ARCHITECTURE=${architecture} TIMEOUT 600 COST 100)
 endforeach()
 
 add_test(NAME checks_cuda COMMAND run_checks cuda)

@@ -103,5 +103,6 @@ def test_a_git_url(tmp_path):
 @pytest.mark.skipif(not shutil.which("clang++"), reason="there is no clang++")
 def test_add_subdirectory_with_clang_and_no_warnings(tmp_path):
     compilers = ("-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++")
-    options = ("-DPLAIT_CUDA=OFF", "-DPLAIT_AMX=ON", "-DPLAIT_WERROR=ON")
+    # File by file, so that none leans on a neighbour's includes.
+    options = ("-DPLAIT_CUDA=OFF", "-DPLAIT_AMX=ON", "-DPLAIT_WERROR=ON", "-DCMAKE_UNITY_BUILD=OFF")
     build_user(tmp_path, f'add_subdirectory("{ROOT}" plait)', *compilers, *options)

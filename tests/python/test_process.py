@@ -10,8 +10,14 @@ import torch
 from support import make_inputs, make_params, run_python, to_numpy
 
 
-def test_plait_never_imports_torch():
-    assert run_python("import plait, plait.cli, sys; print('torch' in sys.modules)") == "False\n"
+def test_plait_imports_nothing_slow():
+    slow = "{'torch', 'ml_dtypes', 'matplotlib'}"
+    assert run_python(f"import plait.cli, sys; print({slow} & set(sys.modules))") == "set()\n"
+
+
+def test_bfloat16_results_need_no_import_of_ml_dtypes():
+    product = "plait.matmul(*torch.ones(2, 3, 3).bfloat16(), out_dtype='bfloat16')"
+    assert run_python(f"import plait, torch; print({product}.dtype)") == "bfloat16\n"
 
 
 def test_any_dlpack_array_is_accepted():
@@ -46,17 +52,13 @@ def test_what_dlpack_would_lose_is_refused():
 )
 def test_more_than_2_to_the_31_elements():
     tokens, dim = 2**17 + 1, 4096
-    y = np.broadcast_to(
-        np.arange(tokens)[:, None].astype(np.uint8).astype(np.float16), (tokens, dim)
-    )
+    y = np.broadcast_to((np.arange(tokens)[:, None] % 101).astype(np.float16), (tokens, dim))
     x = plait.static_post(y, np.float32([1, 2, 4, 8])).reshape(tokens, 4, dim)
     assert x.size > 2**31
     ones = np.broadcast_to(np.float32(1), (tokens, 4))
     u = plait.mhc_mix(plait.mhc_post(y, x, ones, None, out=x), ones)
     for column in (0, -1):
-        np.testing.assert_array_equal(
-            u[:, column], (19 * y[:, 0].astype(np.float32)).astype(np.float16)
-        )
+        np.testing.assert_array_equal(u[:, column], 19 * y[:, 0])
     sums = plait.matmul(x, np.ones((dim, 1), np.float16), out_dtype=np.float32)
     np.testing.assert_array_equal(sums[:, 3, 0], x[:, 3, 0].astype(np.float32) * dim)
 

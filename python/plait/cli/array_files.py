@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from plait.cli.files import replacing
 
-DTYPES: dict[str, Any] = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+
+
+def dtype_of(name: str) -> np.dtype[Any]:
+    if name == "bf16":
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and can take seconds
+    return np.dtype(DTYPES[name])
 
 
 def name_of(dtype: np.dtype[Any]) -> str:
-    return next((name for name, known in DTYPES.items() if dtype == known), str(dtype))
+    return next((name for name, known in DTYPES.items() if str(dtype) == known), str(dtype))
 
 
 def has_npy_name(path: Path) -> bool:
@@ -56,7 +63,7 @@ def read_npy(path: Path) -> NDArray[Any]:
             raise ValueError(f"{path} is not a valid .npy file: {error}") from None
         start = file.tell()
     if dtype == np.dtype("V2"):  # how NumPy saves ml_dtypes' bfloat16
-        dtype = np.dtype(ml_dtypes.bfloat16)
+        dtype = dtype_of("bf16")
     elif dtype.kind not in "fiub":
         raise ValueError(f"{path} holds {dtype}; expected real numbers")
     array = read_raw(path, shape, dtype, start)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait.cli import array_files
-from plait.cli.array_files import DTYPES, name_of
+from plait.cli.array_files import DTYPES, dtype_of, name_of
 from plait.cli.output import add_json_flag, print_json
 
 
@@ -46,13 +46,13 @@ def _read_matrix(
     elif stored is None or dtype is None:
         raise ValueError(f"{path} is a raw file, so it needs --mnk M N K and --dtype")
     else:
-        matrix = array_files.read_raw(path, stored, np.dtype(DTYPES[dtype]))
+        matrix = array_files.read_raw(path, stored, dtype_of(dtype))
     if matrix.ndim != 2 or (stored and list(matrix.shape) != stored):
         expected = f"{stored}, by --mnk" if stored else "a matrix"
         raise ValueError(f"{path} has shape {list(matrix.shape)}; expected {expected}")
     if dtype is None and name_of(matrix.dtype) not in DTYPES:
         raise ValueError(f"{path} holds {matrix.dtype}; choose a type to round it to with --dtype")
-    matrix = matrix.astype(DTYPES[dtype], copy=False) if dtype else matrix
+    matrix = matrix.astype(dtype_of(dtype), copy=False) if dtype else matrix
     return matrix.T if is_transposed else matrix
 
 
@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
     bias = options.bias and _read_bias(options.bias, b.shape[1], a.dtype)
     default = name_of(a.dtype) if array_files.has_npy_name(options.output) else "fp32"
     out_dtype = options.out_dtype or default
-    result = plait.matmul(a, b, bias, out_dtype=DTYPES[out_dtype], split_k=options.split_k)
+    result = plait.matmul(a, b, bias, out_dtype=dtype_of(out_dtype), split_k=options.split_k)
     array_files.write(options.output, result)
     if options.json:
         print_json({"output": str(options.output), "shape": result.shape, "dtype": out_dtype})

@@ -15,7 +15,7 @@ import numpy as np
 import plait
 from plait import _core
 from plait.cli import plots
-from plait.cli.array_files import DTYPES
+from plait.cli.array_files import DTYPES, ITEM_BYTES
 from plait.cli.bench import harness_for
 from plait.cli.bench.static import SHAPES
 from plait.cli.info import add_device_flag, describe_machine, kernels_of, name_machine
@@ -83,8 +83,8 @@ def _sweep(
 
     tasks, streams = shape[0] * shape[3], shape[3]
     arrays = 2 * streams if options.op == "res" else streams + 1
-    moved = math.prod(shape[:3]) * arrays * np.dtype(DTYPES[dtype]).itemsize
-    rows = []
+    moved = math.prod(shape[:3]) * arrays * ITEM_BYTES[dtype]
+    rows: list[dict[str, Any]] = []
     for candidate in search(_block_counts(tasks, options.device), False):
         if "WRONG" in (candidate.dropped or ""):
             raise RuntimeError(f"with {candidate.knobs}, {candidate.dropped}")

@@ -110,7 +110,7 @@ inline constexpr int kTransposedWords = 4;
 // The load unit crosses the halves of a vector for free, which leaves two shuffles for each.
 template <class Row, class Visit>
 PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
-  const auto two = [&](int i) __attribute__((always_inline)) {
+  const auto two = [&](int i) PLAIT_INLINE_LAMBDA {
     return _mm256_loadu2_m128(reinterpret_cast<const float*>(row(i + 4)),
                               reinterpret_cast<const float*>(row(i)));
   };

@@ -61,7 +61,16 @@ PLAIT_INLINE void store(core::Half* to, Pair pair) {
 }
 
 // The method of avx2.h, which explains it, on 32 values.
-PLAIT_INLINE __m512i round_to_bf16_by_integers(Pair pair) {
+PLAIT_INLINE __m512i round_halves(__m512i kept, __m512i dropped) {
+  const __m512i one = _mm512_set1_epi16(1);
+  const __mmask32 carries =
+      _mm512_cmpgt_epu16_mask(dropped | (kept & one), _mm512_set1_epi16(-0x8000));
+  const __m512i guarded = _mm512_min_epi16(kept, _mm512_set1_epi16(0x7ffe));
+  return _mm512_mask_adds_epu16(guarded, carries, guarded, one);
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
   const __m512i separate = _mm512_set4_epi64(0x0f0e0b0a07060302, 0x0d0c090805040100,
                                              0x0f0e0b0a07060302, 0x0d0c090805040100);
   const __m512i low = _mm512_shuffle_epi8(_mm512_castps_si512(pair.low), separate);
@@ -70,23 +79,7 @@ PLAIT_INLINE __m512i round_to_bf16_by_integers(Pair pair) {
       _mm512_permutex2var_epi64(low, _mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14), high);
   const __m512i kept =
       _mm512_permutex2var_epi64(low, _mm512_setr_epi64(1, 3, 5, 7, 9, 11, 13, 15), high);
-  const __m512i one = _mm512_set1_epi16(1);
-  const __m512i carry = _mm512_srli_epi16(_mm512_subs_epu16(dropped | (kept & one), one), 15);
-  return _mm512_adds_epu16(_mm512_min_epi16(kept, _mm512_set1_epi16(0x7ffe)), carry);
-}
-
-template <bool kBypassCache>
-PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
-#ifdef __AVX512BF16__
-  // The instruction flushes subnormals to zero, so those rare vectors take the long way.
-  constexpr int kSubnormal = 0x20;
-  if (_kortestz_mask16_u8(_mm512_fpclass_ps_mask(pair.low, kSubnormal),
-                          _mm512_fpclass_ps_mask(pair.high, kSubnormal)) != 0) [[likely]] {
-    store_bits<kBypassCache>(to, std::bit_cast<__m512i>(_mm512_cvtne2ps_pbh(pair.high, pair.low)));
-    return;
-  }
-#endif
-  store_bits<kBypassCache>(to, round_to_bf16_by_integers(pair));
+  store_bits<kBypassCache>(to, round_halves(kept, dropped));
 }
 
 #define PLAIT_HAS_MASKED_LOADS
@@ -111,6 +104,27 @@ PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
   const __m512i both = _mm512_castps_si512(bits);
   return {_mm512_cvtph_ps(_mm512_cvtepi32_epi16(both)),
           _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_srli_epi32(both, 16)))};
+}
+
+#ifndef NOEO
+#define PLAIT_HAS_EVEN_ODD
+#endif
+
+PLAIT_INLINE Pair load_even_odd(const core::BFloat16* from) {
+  Vec bits = _mm512_loadu_ps(from);
+  asm("" : "+v"(bits));  // or each half would load it again
+  return widen_even_odd(bits, core::BFloat16{});
+}
+
+template <bool kBypassCache>
+PLAIT_INLINE void store_even_odd(core::BFloat16* to, Pair pair) {
+  constexpr __mmask64 kLowHalves = 0x3333333333333333;
+  const __m512i swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+  const __m512i even = _mm512_castps_si512(pair.low);
+  const __m512i odd = _mm512_castps_si512(pair.high);
+  store_bits<kBypassCache>(to,
+                           round_halves(_mm512_mask_shuffle_epi8(odd, kLowHalves, even, swap),
+                                        _mm512_mask_shuffle_epi8(even, ~kLowHalves, odd, swap)));
 }
 
 PLAIT_INLINE Pair interleave(Vec a, Vec b) {

@@ -39,6 +39,14 @@ PLAIT_INLINE void store(T* to, Pair pair) {
   std::memcpy(to, rounded, sizeof rounded);
 }
 
+// fp16 takes dozens of instructions here, which inlined would outweigh the kernels themselves.
+[[gnu::noinline]] inline Vec load(const core::Half* from) { return load<core::Half>(from); }
+
+template <bool kBypassCache>
+[[gnu::noinline]] void store(core::Half* to, Pair pair) {
+  store<false, core::Half>(to, pair);
+}
+
 template <class T>
 PLAIT_INLINE Pair widen_even_odd(Vec bits, T /*type*/) {
   T values[8];

@@ -27,7 +27,13 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef PLAIT_SANITIZE
+#define PLAIT_UNROLL
+#define PLAIT_INLINE_LAMBDA
+#else
 #define PLAIT_UNROLL _Pragma("GCC unroll 32")
+#define PLAIT_INLINE_LAMBDA __attribute__((always_inline))
+#endif
 
 #include PLAIT_ISA_HEADER
 #include "core/range.h"
@@ -125,8 +131,6 @@ PLAIT_INLINE void advance(T*& pointer, int64_t count) {
   pointer += count;
   asm("" : "+r"(pointer));
 }
-
-#define PLAIT_INLINE_LAMBDA __attribute__((always_inline))
 
 PLAIT_INLINE void store_one(float* to, Vec vector) { std::memcpy(to, &vector, sizeof vector); }
 

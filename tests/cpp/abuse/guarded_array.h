@@ -89,8 +89,10 @@ class GuardedArray {
     if (random() % 4 == 0) std::ranges::shuffle(order, random);
     int64_t stride = one_of<int64_t>(random, {1, 1, 1, 1, 1, 2});
     for (const int axis : order) {
+#ifndef PLAIT_IS_EMULATED  // qemu spends memory on every page that is mapped
       if (axis == order.back() && tensor.shape[axis] <= 4 && random() % 8 == 0)
         stride += int64_t{1} << 31;
+#endif
       tensor.strides[axis] =
           stride * one_of<int64_t>(random, {1, 1, 1, 1, 1, 1, 1, 1, -1, may_be_expanded ? 0 : 1});
       stride = stride * tensor.shape[axis] + one_of<int64_t>(random, {0, 0, 0, 1, 8});

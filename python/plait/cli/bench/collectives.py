@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait.cli import plots
-from plait.cli.array_files import DTYPES
+from plait.cli.array_files import ITEM_BYTES
 from plait.cli.bench.harness import Row, format_ratio
 from plait.cli.bench.ranks import RankHarness
 from plait.cli.output import print_table
@@ -41,7 +41,7 @@ def _peers(
 
 def measure(harness: RankHarness, operator: str, size: int, dtype: str) -> Row:
     """`size` is the bytes of the larger of a rank's input and result, as in nccl-tests."""
-    group, item = harness.group, np.dtype(DTYPES[dtype]).itemsize
+    group, item = harness.group, ITEM_BYTES[dtype]
     parts = 1 if operator == "all_reduce" else group.size
     count = max(size // item // parts, 1)
 

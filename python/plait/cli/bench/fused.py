@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.cli.array_files import DTYPES
+from plait.cli.array_files import dtype_of
 from plait.cli.bench.harness import Row, format_ratio
 from plait.cli.bench.matmul import PEER_PATIENCE_SECONDS, peer_seconds
 from plait.cli.bench.ranks import RankHarness
@@ -36,7 +36,7 @@ def _parts(
         }
     reduce = getattr(plait, operator.removeprefix("matmul_"))
     wide, narrow = (
-        harness.torch_dtype(name) if harness.torch else DTYPES[name] for name in ("fp32", dtype)
+        harness.torch_dtype(name) if harness.torch else dtype_of(name) for name in ("fp32", dtype)
     )
     partial = plait.matmul(a, b, out_dtype=wide)
 

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 import plait
 from plait._numpy import FRONTEND
-from plait.cli.array_files import DTYPES
+from plait.cli.array_files import DTYPES, dtype_of
 
 ROUNDS = 9
 # DeepSeek-V4-Flash has two hyper-connections in each of 43 layers.
@@ -87,11 +87,11 @@ class Harness:
             )
 
     def torch_dtype(self, dtype: str) -> Any:
-        return getattr(self.torch, np.dtype(DTYPES[dtype]).name)
+        return getattr(self.torch, DTYPES[dtype])
 
     def array(self, values: NDArray[Any], dtype: str = "fp32") -> Any:
         if self.torch is None:
-            return values.astype(DTYPES[dtype])
+            return values.astype(dtype_of(dtype))
         return self.torch.from_numpy(values).to(self.torch_dtype(dtype), copy=True)
 
     def normal(self, shape: Sequence[int], dtype: str = "fp32", deviation: float = 1) -> Any:

@@ -9,9 +9,7 @@ import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from plait.cli.array_files import DTYPES
+from plait.cli.array_files import DTYPES, ITEM_BYTES
 from plait.cli.bench.harness import Harness, Row, format_ratio, relative_error
 from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
@@ -60,7 +58,7 @@ def _measure(harness: Harness, kind: str, shape: Sequence[int], dtype: str, layo
     harness.refresh_limits(2 * (a.nbytes + b.nbytes))
     times = harness.time(contenders)
     result = matmul(a, b)
-    size = np.dtype(DTYPES[dtype]).itemsize
+    size = ITEM_BYTES[dtype]
     expected = harness.float64(a[-1]) @ harness.float64(b[:, -64:])
     return {
         "kind": kind,

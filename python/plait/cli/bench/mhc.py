@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait import _core
-from plait.cli.array_files import DTYPES
+from plait.cli.array_files import ITEM_BYTES
 from plait.cli.bench import training
 from plait.cli.bench.harness import WEIGHT_SETS, Harness, Row, format_ratio, relative_error
 from plait.cli.options import positive
@@ -34,7 +34,7 @@ class Problem:
 
     def __init__(self, harness: Harness, tokens: int, n: int, dim: int, dtype: str) -> None:
         rows = n * (n + 2)
-        size = np.dtype(DTYPES[dtype]).itemsize
+        size = ITEM_BYTES[dtype]
         self.label = {"dtype": dtype, "tokens": tokens, "streams": n, "dim": dim}
         self.harness = harness
         self.y = harness.normal((tokens, dim), dtype)
