@@ -11,11 +11,12 @@ using core::View;
 // From here on, arithmetic bounds a call, and converting in the inner loop costs more than a copy.
 constexpr int64_t kTokensWorthACopy = 96;
 
-// Rows start on cache lines, an odd number of lines apart. Real rows are a power of two long, and
-// would otherwise all compete for the same cache sets.
+// Rows start on cache lines, and long ones an odd number of lines apart. Real rows are a power of
+// two long, and would otherwise all compete for the same cache sets.
 int64_t padded_row(const View& weights, plait_dtype dtype) {
   const int64_t line = core::kCacheLine / core::size_of(dtype);
-  return (core::divide_up(weights.shape[1], line) | 1) * line;
+  const int64_t lines = core::divide_up(weights.shape[1], line);
+  return (lines > 2 ? lines | 1 : lines) * line;
 }
 
 int64_t padded_bytes(const View& weights, plait_dtype dtype) {

@@ -14,6 +14,9 @@ namespace plait::cpu::PLAIT_ISA {
 // are skewed so that they fall into different cache sets.
 inline constexpr int64_t kPanelStride = kChunk + 16;
 
+// A group's panel takes half of a 32 KiB first-level cache.
+inline constexpr int64_t kGroupTokens = 2 * kTileTokens;
+
 template <class W>
 struct Dots {
   const float* panel;
@@ -135,7 +138,13 @@ void dot_tokens(const Dots<W>& dots, int64_t tokens, int64_t rows, Lookahead& lo
 
 template <class W>
 void add_dots(const Dots<W>& dots, int64_t tokens, int64_t rows, Lookahead& lookahead) {
-  dot_tokens<kTileTokens>(dots, tokens, rows, lookahead);
+  // Where the registers allow it, a whole group goes in one tile and reads each weight once.
+  constexpr int kGroupRows = kTileTokens * kTileRows / kGroupTokens;
+  if (kGroupRows >= 3 && tokens == kGroupTokens) {
+    dot_rows<kGroupTokens, kGroupRows>(dots, tokens, rows, lookahead);
+  } else {
+    dot_tokens<kTileTokens>(dots, tokens, rows, lookahead);
+  }
   if (dots.width % kDotStep != 0) dot_remainder(dots, tokens, rows);
 }
 

@@ -11,9 +11,6 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-// A group's panel takes half of a 32 KiB first-level cache.
-inline constexpr int64_t kGroupTokens = 2 * kTileTokens;
-
 // Widens one row into a panel, and returns its squares, summed in each lane.
 template <class T>
 PLAIT_INLINE Vec fill_panel(const T* row, int64_t width, float* panel) {

@@ -106,9 +106,7 @@ PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
           _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_srli_epi32(both, 16)))};
 }
 
-#ifndef NOEO
 #define PLAIT_HAS_EVEN_ODD
-#endif
 
 PLAIT_INLINE Pair load_even_odd(const core::BFloat16* from) {
   Vec bits = _mm512_loadu_ps(from);
@@ -127,10 +125,39 @@ PLAIT_INLINE void store_even_odd(core::BFloat16* to, Pair pair) {
                                         _mm512_mask_shuffle_epi8(even, ~kLowHalves, odd, swap)));
 }
 
-PLAIT_INLINE Pair interleave(Vec a, Vec b) {
-  const __m512i front = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-  const __m512i back = _mm512_add_epi32(front, _mm512_set1_epi32(8));
-  return {_mm512_permutex2var_ps(a, front, b), _mm512_permutex2var_ps(a, back, b)};
+#define PLAIT_HAS_TRANSPOSE
+
+// Whole cache lines, as sixteen rows often compete for one set of eight.
+inline constexpr int kTransposedWords = 16;
+
+// The load unit crosses the halves of a vector, which leaves three shuffles for each.
+template <class Row, class Visit>
+PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
+  Vec halves[2][8];  // of rows i and i + 4
+  PLAIT_UNROLL
+  for (int k = 0; k < 16; ++k) {
+    const int i = k / 8 * 8 + k / 2 % 4;
+    const auto half = [&](int of) PLAIT_INLINE_LAMBDA {
+      return _mm256_loadu_ps(reinterpret_cast<const float*>(row(of)) + k % 2 * 8);
+    };
+    halves[k % 2][k / 2] = _mm512_insertf32x8(_mm512_castps256_ps512(half(i)), half(i + 4), 1);
+  }
+  PLAIT_UNROLL
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const Vec* const half = halves[quarter / 2];
+    Vec in[4];  // of rows i, i + 4, i + 8 and i + 12
+    PLAIT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      in[i] = quarter % 2 == 0 ? _mm512_shuffle_f32x4(half[i], half[i + 4], 0x88)
+                               : _mm512_shuffle_f32x4(half[i], half[i + 4], 0xdd);
+    }
+    const Pair front = {_mm512_unpacklo_ps(in[0], in[1]), _mm512_unpacklo_ps(in[2], in[3])};
+    const Pair back = {_mm512_unpackhi_ps(in[0], in[1]), _mm512_unpackhi_ps(in[2], in[3])};
+    visit(4 * quarter, _mm512_shuffle_ps(front.low, front.high, 0x44));
+    visit(4 * quarter + 1, _mm512_shuffle_ps(front.low, front.high, 0xee));
+    visit(4 * quarter + 2, _mm512_shuffle_ps(back.low, back.high, 0x44));
+    visit(4 * quarter + 3, _mm512_shuffle_ps(back.low, back.high, 0xee));
+  }
 }
 
 #ifdef __AVX512BF16__

@@ -31,7 +31,7 @@ inline int64_t pre_backward_floats(const PreGradJob& job) { return PreGradLayout
                                          int64_t token_stride, Lookahead& lookahead) {
   for (int64_t column = 0; column < width; column += kPairLanes) {
     for (int64_t first = 0; first < tokens; first += kOuterRows) {
-      lookahead.fetch(kOuterRows * kPairLanes * 8);
+      lookahead.fetch(768);  // more lines than a core can have in flight would stall it
       outer_tile(factors + first, kBackwardTokens, panel, logits,
                  [=](int t, Pair sum) PLAIT_INLINE_LAMBDA {
                    Whole{}.write(strips + (first + t) * token_stride + column, sum);

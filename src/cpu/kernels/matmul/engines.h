@@ -57,6 +57,23 @@ struct VectorEngine {
   }
 
  private:
+  // A large tile takes its panel faster than the hardware brings it from the second-level cache.
+  static constexpr int kWordsAhead = 12;
+  PLAIT_INLINE static void fetch_ahead(const float* word) {
+    for (int lane = 0; lane < kPairLanes; lane += 16) __builtin_prefetch(word + lane);
+  }
+
+  template <int kVectors>
+  PLAIT_INLINE static void add_row(Vec (&sums)[kVectors], Vec factor,
+                                   const Vec (&columns)[kVectors]) {
+    if constexpr (kVectors == 1 && kPerWord == 1) {
+      sums[0] = fma(factor, columns[0], sums[0]);  // which can do the broadcast too
+    } else {
+      PLAIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) add_products(sums[v], factor, columns[v]);
+    }
+  }
+
   template <int kHeight, int kVectors, bool kIsPacked = false>
   [[gnu::noinline]] static void multiply_in_registers(const Tile& tile, const Errands& errands) {
     Vec sums[kHeight][kVectors];
@@ -74,12 +91,11 @@ struct VectorEngine {
         Vec columns[kVectors];
         PLAIT_UNROLL
         for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + (v < 2 ? v * kLanes : third));
+        if constexpr (kHeight * kVectors > 12) fetch_ahead(panel + kWordsAhead * word_stride);
         panel += word_stride;
         PLAIT_UNROLL
         for (int r = 0; r < kHeight; ++r) {
-          const Vec factor = splat(rows[r * row_stride + word]);
-          PLAIT_UNROLL
-          for (int v = 0; v < kVectors; ++v) add_products(sums[r][v], factor, columns[v]);
+          add_row(sums[r], splat(rows[r * row_stride + word]), columns);
         }
       }
       advance(rows, kStepWords);
