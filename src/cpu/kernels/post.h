@@ -41,10 +41,14 @@ void post_without_comb(const PostJob& job, int64_t token, Range columns) {
   });
 }
 
+// Four streams of part-written lines would overwhelm the write-combining buffers.
+inline constexpr bool kStoresWholeLines = sizeof(Vec) == 64;
+
 // Four streams fit in registers. `out` is where the first of `columns` goes.
 template <class T, class Y, bool kHasY>
 void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out,
-                        int64_t out_stride) {
+                        int64_t out_stride, bool bypass_cache) {
+  bypass_cache &= kStoresWholeLines;
   constexpr int kStreams = 4;
   const Y* const y = kHasY ? job.y.at<Y>(token) + columns.begin : nullptr;
   const T* const x = job.x.at<T>(token) + columns.begin;
@@ -59,6 +63,7 @@ void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out
     Pair sums[kStreams];
     PLAIT_UNROLL
     for (int i = 0; i < kStreams; ++i) {
+      if (bypass_cache) __builtin_prefetch(x + i * x_stride + column + 256);
       const Pair source = access.read(x + i * x_stride + column);
       PLAIT_UNROLL
       for (int j = 0; j < kStreams; ++j) {
@@ -73,7 +78,7 @@ void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out
     PLAIT_UNROLL
     for (int j = 0; j < kStreams; ++j) access.write(out + j * out_stride + column, sums[j]);
   };
-  map_columns<Y>({0, length(columns)}, out, false, body);
+  map_columns<Y>({0, length(columns)}, out, bypass_cache, body);
 }
 
 // Padded, so that the streams' copies fall into different cache sets.
@@ -101,14 +106,14 @@ template <class T, class Y, bool kHasY>
 void post_four_streams(const PostJob& job, int64_t token, Range columns, float* scratch) {
   T* const out = job.out.at<T>(token);
   const int64_t stride = job.out.stream_stride;
-  if (!job.bypass_cache) {
-    blend_four_streams<T, Y, kHasY>(job, token, columns, out + columns.begin, stride);
+  if (!job.bypass_cache || (kStoresWholeLines && stride * sizeof(T) % 64 == 0)) {
+    blend_four_streams<T, Y, kHasY>(job, token, columns, out + columns.begin, stride,
+                                    job.bypass_cache);
     return;
   }
-  // Four streams of part-written lines would overwhelm the write-combining buffers.
   T* const staged = reinterpret_cast<T*>(scratch);
   for_each_strip(columns, out, [&](Range strip) {
-    blend_four_streams<T, Y, kHasY>(job, token, strip, staged, kStripStride);
+    blend_four_streams<T, Y, kHasY>(job, token, strip, staged, kStripStride, false);
     for (int64_t j = 0; j < 4; ++j) {
       write_past_cache(staged + j * kStripStride, out + j * stride + strip.begin, length(strip),
                        job.x.at<T>(token, j) + strip.end);

@@ -71,3 +71,17 @@ def test_a_thread_that_flushes_subnormals_changes_nothing():
     finally:
         torch.set_flush_denormal(False)
     assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dim", "skew"), [(4096, 0), (4096, 3), (4112, 16), (4099, 1)])
+def test_a_batch_that_is_written_past_the_cache(dtype, dim, skew):
+    """Streaming stores need aligned addresses, whatever the rows' own."""
+    inputs = make_inputs([400], 4, dim, dtype)
+    memory = torch.zeros(inputs[1].numel() + 64, dtype=dtype)
+    out = memory[skew : skew - 64].view_as(inputs[1])
+    pt.mhc_post(*inputs, out=out)
+    parts = [pt.mhc_post(*rows(inputs, slice(first, first + 100))) for first in range(0, 400, 100)]
+    assert_same_bits(out, torch.cat(parts))
+    assert not memory[:skew].any()
+    assert not memory[skew - 64 :].any()
