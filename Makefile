@@ -19,7 +19,6 @@ KERNEL_TESTS := tests/python/kernels
 
 .PHONY: demo test gpu-report benchmarks develop lint format clean
 .PHONY: test-native test-sanitized test-arm test-python test-install
-.NOTPARALLEL:
 
 demo: $(BIN)/python
 	$(INSTALL) .
@@ -27,7 +26,10 @@ demo: $(BIN)/python
 	$(BIN)/plait check
 	$(BIN)/plait bench mhc --dim 4096
 
-test: develop lint test-native test-sanitized test-arm test-python
+# Two parts at a time, so that each fills the other's idle moments.
+test: develop
+	$(MAKE) -j 2 --output-sync --no-print-directory lint test-native test-sanitized test-arm
+	$(MAKE) --no-print-directory test-python
 
 # For a machine with a GPU. It installs nothing, and needs no network.
 gpu-report:

@@ -9,7 +9,6 @@ FAMILIES = ["deepseek_v4", "glm5", "hy4"]
 _COMMON = {
     "vocab_size": 96,
     "hidden_size": 48,
-    "num_hidden_layers": LAYERS,
     "num_attention_heads": 2,
     "moe_intermediate_size": 16,
     "n_routed_experts": 4,
@@ -35,22 +34,23 @@ _LATENT = {
 }
 
 
-def _build(family):
+def _build(family, layers):
+    common = {**_COMMON, "num_hidden_layers": layers}
     if family == "deepseek_v4":
         config = transformers.DeepseekV4Config(
-            **_COMMON,
+            **common,
             head_dim=32,
             o_groups=2,
             o_lora_rank=16,
             hc_sinkhorn_iters=3,
-            mlp_layer_types=["hash_moe"] + ["moe"] * (LAYERS - 1),
+            mlp_layer_types=["hash_moe"] + ["moe"] * (layers - 1),
         )
         return transformers.DeepseekV4ForCausalLM(config)
     if family == "hy4":
-        config = transformers.HYV4Config(**_COMMON, **_LATENT, qk_rope_head_dim=8, hc_magnitude=1.5)
+        config = transformers.HYV4Config(**common, **_LATENT, qk_rope_head_dim=8, hc_magnitude=1.5)
         return transformers.HYV4ForCausalLM(config)
     text = {
-        **_COMMON,
+        **common,
         **_LATENT,
         "linear_head_dim": 16,
         "linear_num_heads": 2,
@@ -68,8 +68,8 @@ def _build(family):
     return transformers.Glm5NextForConditionalGeneration(config)
 
 
-def tiny_model(family):
-    model = _build(family).eval()
+def tiny_model(family, layers=LAYERS):
+    model = _build(family, layers).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith(("scale", "layernorm.weight")):

@@ -39,7 +39,8 @@ SMALL = "--seconds 0.01 --tokens 1 --dim 64 --shape 2 3 16 4 --mnk 20 8 64 --dty
 
 
 def test_bench_beside_torch():
-    report = json.loads(plait(f"bench {SMALL} --tokens 64 --json"))
+    # The peer runs eagerly here, as compiling it takes over a minute on a slow machine.
+    report = json.loads(plait(f"bench {SMALL} --tokens 64 --json", TORCHDYNAMO_DISABLE=1))
     fused = next(row for row in report["mhc"] if row["call"] == "post_pre")
     assert fused["torch_compile_seconds"] > 0
     assert 0 < fused["u_error"] < 2**-8

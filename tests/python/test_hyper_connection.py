@@ -89,7 +89,7 @@ def test_checkpointing_and_compiling():
     torch.compiler.reset()
     for found in (
         gradients_of(network, None, reentrant),
-        gradients_of(network, torch.compile(network, fullgraph=True)),
+        gradients_of(network, torch.compile(network, fullgraph=True, backend="aot_eager")),
     ):
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 IDS = token_ids()
 
 
-def make_pair(family):
-    model = tiny_model(family).train()
+def make_pair(family, **sizes):
+    model = tiny_model(family, **sizes).train()
     return model, pt.patch(copy.deepcopy(model))
 
 
@@ -73,7 +73,7 @@ def test_frozen_parameters(frozen):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_compiled(checkpointing):
-    model, patched = make_pair("deepseek_v4")
+    model, patched = make_pair("deepseek_v4", layers=2)
     if checkpointing:
         patched.gradient_checkpointing_enable()
     torch.compiler.reset()

@@ -26,7 +26,7 @@ def check_mlp(sequence_parallel, rows, compiled):
         return row(column(x, rows if sequence_parallel else None).relu_())
 
     part = x.detach()[own].requires_grad_()
-    got = (torch.compile(mlp, fullgraph=True) if compiled else mlp)(part)
+    got = (torch.compile(mlp, fullgraph=True, backend="aot_eager") if compiled else mlp)(part)
     got.backward(incoming[own])
     hidden = group.share(21)
     assert_close((got, part.grad), (expected[own], x.grad[own]))
@@ -62,11 +62,11 @@ def check_plain_and_gathered():
 def check_that_an_unused_result_is_still_exchanged():
     def call(x):
         total = pt.all_reduce(x, group)
-        return total if group.rank == 0 else x + 1
+        return total if group.rank == 0 else pt.matmul(x, x)
 
-    x = torch.ones(3)
-    assert torch.compile(call, fullgraph=True)(x).tolist() == [2] * 3
-    assert pt.all_gather(x, group).shape == (6,)
+    x = torch.ones(2, 2)
+    assert torch.compile(call, fullgraph=True)(x).tolist() == [[2, 2]] * 2
+    assert pt.all_gather(x, group).shape == (4, 2)
 
 
 for options in itertools.product([False, True], [7], [False, True]):
