@@ -82,14 +82,17 @@ if(CMAKE_CROSSCOMPILING OR PLAIT_SANITIZE)
   return()
 endif()
 
-# All that threads or ranks share, and the kernels that touch their buffers, under ThreadSanitizer.
-get_target_property(core plait_core SOURCES)
-get_target_property(comm plait_comm SOURCES)
-set(sources ${core} ${comm} cpu/kernels/table.cpp cuda/absent.cpp devices/device.cpp)
+# The whole library under ThreadSanitizer, on the portable kernels. A part left as it is could lend
+# the others its copy of an inline function, whose atomics the sanitizer would not see.
+set(sources cpu/kernels/table.cpp cuda/absent.cpp devices/device.cpp)
+foreach(part core comm objects)
+  get_target_property(more plait_${part} SOURCES)
+  list(APPEND sources ${more})
+endforeach()
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_library(plait_tsan STATIC ${sources})
 plait_configure(plait_tsan)
-plait_add_all_but(plait_tsan "core;comm;cuda;portable")
+plait_add_all_but(plait_tsan "core;comm;objects;cuda;portable")
 target_compile_definitions(plait_tsan PRIVATE PLAIT_SANITIZE PLAIT_ISA=portable
                                               PLAIT_ISA_HEADER="cpu/simd/portable.h")
 target_compile_options(plait_tsan PUBLIC -fsanitize=thread -g1 -O0 -fno-strict-aliasing)
