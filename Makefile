@@ -12,6 +12,8 @@ SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '
                                                        -o -name '*.cu')
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(BIN)/python -m pip install --quiet
+# Ninja would try to join this make's job server, and print an error.
+CMAKE_BUILD := MAKEFLAGS= $(BIN)/cmake --build
 TIDY := $(BIN)/run-clang-tidy.py -quiet -hide-progress -j $(JOBS)
 PYTEST := $(BIN)/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 # Tests that depend on the kernels, and so run on every instruction-set level.
@@ -70,7 +72,7 @@ test-native:
 HAS_CLANG = $(wildcard $(shell clang++ -print-runtime-dir 2>/dev/null)/libclang_rt.asan*)
 test-sanitized:
 	$(if $(HAS_CLANG),CC=clang CXX=clang++) $(BIN)/cmake --preset sanitize --log-level=WARNING
-	$(BIN)/cmake --build --preset sanitize -- --quiet
+	$(CMAKE_BUILD) --preset sanitize -- --quiet
 	setarch -R $(BIN)/ctest --preset sanitize -j $(JOBS)
 
 test-arm:
@@ -78,7 +80,7 @@ ifeq ($(and $(shell command -v aarch64-linux-gnu-g++),$(shell command -v qemu-aa
 	@echo "skipped: the NEON tests need aarch64-linux-gnu-g++ and qemu-aarch64"
 else
 	$(BIN)/cmake --preset aarch64 --log-level=WARNING
-	$(BIN)/cmake --build --preset aarch64 -- --quiet
+	$(CMAKE_BUILD) --preset aarch64 -- --quiet
 	$(TIDY) -p build/aarch64 plait_neon
 	$(BIN)/ctest --preset aarch64 -j $(JOBS)
 endif
