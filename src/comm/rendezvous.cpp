@@ -50,8 +50,10 @@ struct Parcel {
   msghdr message = {};
 };
 
+// Not SOCK_SEQPACKET: if the peer sends and closes during a non-blocking read of one, Linux can
+// report the end while the message is still queued. A stream does not split messages this small.
 Descriptor new_socket() {
-  return {socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "making a socket"};
+  return {socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "making a socket"};
 }
 
 bool is_same_user(int connection) {

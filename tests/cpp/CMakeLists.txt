@@ -82,6 +82,9 @@ if(CMAKE_CROSSCOMPILING OR PLAIT_SANITIZE)
   return()
 endif()
 
+plait_test_program(rendezvous rendezvous.cpp plait_without_cuda)
+add_test(NAME rendezvous COMMAND rendezvous)
+
 # The whole library under ThreadSanitizer, on the portable kernels. A part left as it is could lend
 # the others its copy of an inline function, whose atomics the sanitizer would not see.
 set(sources cpu/kernels/table.cpp cuda/absent.cpp devices/device.cpp)
