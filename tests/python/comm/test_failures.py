@@ -178,7 +178,7 @@ def test_another_users_process_cannot_join():
 
     def stranger():
         os.setuid(NOBODY)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as connection:
             while connection.connect_ex(f"\0plait-{name}") != 0:
                 time.sleep(0.01)
             with contextlib.suppress(ConnectionError):
