@@ -6,6 +6,7 @@ what `make develop` has built.
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
@@ -86,6 +87,14 @@ def test_cmake_install_then_find_package_and_pkg_config(tmp_path):
         )
         run("cc", PROGRAM, *shlex.split(flags), *["-include", "acl/acl.h"] * ("acl" in package))
         assert run("./a.out") == ANSWER
+
+
+def test_the_oldest_cmake_that_we_allow_configures_everything(tmp_path):
+    oldest = re.search(r"VERSION ([\d.]+)", (ROOT / "CMakeLists.txt").read_text())[1]
+    run(sys.executable, "-m", "pip", "install", "--target", "old", f"cmake=={oldest}.*")
+    python = ("-DPLAIT_PYTHON=ON", f"-DPython_EXECUTABLE={sys.executable}")
+    output = run("old/cmake/data/bin/cmake", "-S", ROOT, "-B", "build", *python)
+    assert f"Build files have been written to: {tmp_path}/build" in output
 
 
 @from_scratch
