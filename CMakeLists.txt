@@ -36,6 +36,16 @@ if(PLAIT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# Python loads one C++ runtime for all its extensions: that of whichever comes first. So the package
+# has a private copy, and like PyPI's wheels an RPATH, which unlike a RUNPATH leaves the
+# interpreter's own folders in the search. Otherwise conda's torch would get the system's older one.
+if(PLAIT_PYTHON)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -static-libstdc++ PLAIT_HAS_STATIC_RUNTIME)
+  set(plait_package_link_options LINKER:--disable-new-dtags,--exclude-libs,ALL
+                                 $<$<BOOL:${PLAIT_HAS_STATIC_RUNTIME}>:-static-libstdc++>)
+endif()
+
 include(cmake/cuda.cmake)
 
 # Gives a target of ours the project's include paths and flags.

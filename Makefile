@@ -7,35 +7,51 @@ BIN := $(ENV)/bin
 export PATH := $(BIN):$(PATH)
 
 BUILD := build/python
-SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '*.hpp' \
-                                                       -o -name '*.c' -o -name '*.cpp' \
-                                                       -o -name '*.cu')
+SOURCES := $(shell find include src python tests examples -path tests/releases -prune -o \
+                        \( -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp' \
+                           -o -name '*.cu' \) -print)
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(BIN)/python -m pip install --quiet
 # Ninja would try to join this make's job server, and print an error.
 CMAKE_BUILD := MAKEFLAGS= $(BIN)/cmake --build
 TIDY := $(BIN)/run-clang-tidy.py -quiet -hide-progress -j $(JOBS)
-PYTEST := $(BIN)/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
-# Tests that depend on the kernels, and so run on every instruction-set level.
-KERNEL_TESTS := tests/python/kernels
+IN_PARALLEL := -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/python -m pytest $(IN_PARALLEL)
 
-.PHONY: demo test gpu-report benchmarks develop lint format clean
-.PHONY: test-native test-sanitized test-arm test-python test-install
+# nvcc takes minutes, so only `make test` uses it on a machine with no GPU. CUDA=ON insists on it.
+CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),AUTO,OFF)
+
+ifneq ($(shell command -v ccache),)
+export CMAKE_C_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+endif
+
+.PHONY: demo quick test gpu-report benchmarks develop lint format clean
+.PHONY: test-native test-sanitized test-arm test-python test-install test-torch-versions
 
 demo: $(BIN)/python
-	$(INSTALL) .
+	$(if $(filter OFF,$(CUDA)),@echo 'Building without the CUDA kernels; `make demo CUDA=ON` has them.')
+	$(INSTALL) . -Ccmake.define.PLAIT_CUDA=$(CUDA)
 	$(BIN)/plait info
 	$(BIN)/plait check
 	$(BIN)/plait bench mhc --dim 4096
 
+# For the inner loop: the library alone, on this CPU's best level, without the slow tests.
+quick: develop
+	$(BIN)/ruff check --quiet
+	$(BIN)/plait check
+	$(PYTEST) -m 'not slow and not from_scratch'
+
 # Two parts at a time, so that each fills the other's idle moments.
-test: develop
+test:
+	$(MAKE) --no-print-directory develop CUDA=$(if $(filter file,$(origin CUDA)),AUTO,$(CUDA))
 	$(MAKE) -j 2 --output-sync --no-print-directory lint test-native test-sanitized test-arm
 	$(MAKE) --no-print-directory test-python
 
-# For a machine with a GPU. It installs nothing, and needs no network.
+# For a machine with a GPU. It installs nothing, and needs no network. It takes STEPS and REPORT.
 gpu-report:
-	PYTHON=$(PYTHON) tests/cuda/report.sh
+	$(PYTHON) tests/cuda/report.py $(STEPS) $(if $(REPORT),--report '$(REPORT)')
 
 # Rewrites the figures in docs/benchmarks.md and the README's chart. Run nothing else meanwhile.
 benchmarks: develop
@@ -44,12 +60,17 @@ benchmarks: develop
 $(BIN)/python:
 	$(PYTHON) -m venv $(ENV)
 
-# An editable install, whose build folder also holds the C++ tests and the compilation database.
-develop: $(BIN)/python
+TOOLS := $(ENV)/.plait-tools
+$(TOOLS): pyproject.toml | $(BIN)/python
 	$(INSTALL) --upgrade pip uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirements pyproject.toml --extra test \
 	    cmake ninja 'nanobind>=3.0' 'scikit-build-core>=1.0'
+	@touch $@
+
+# An editable install, whose build folder also has the C++ tests' rules and the compilation database.
+develop: $(TOOLS)
 	$(INSTALL) --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \
+	    -Cbuild.targets='_core;plait_acl' -Ccmake.define.PLAIT_CUDA=$(CUDA) \
 	    -Ccmake.define.PLAIT_TESTS=ON -Ccmake.define.PLAIT_WERROR=ON -Ccmake.define.PLAIT_AMX=ON \
 	    -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
@@ -66,6 +87,7 @@ format:
 	$(BIN)/ruff format --quiet
 
 test-native:
+	$(CMAKE_BUILD) $(BUILD) -- --quiet
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
 
 # With clang where that has its sanitizers, so that a second compiler is held to no warnings too.
@@ -85,10 +107,26 @@ else
 	$(BIN)/ctest --preset aarch64 -j $(JOBS)
 endif
 
+# The levels above avx512 differ from it only in matmul, so the best of them stands for it elsewhere.
 test-python:
 	for level in $$($(BIN)/python -c 'import plait; print(*plait._core.cpu_info()["levels"][:-1])'); \
-	do PLAIT_ISA=$$level $(PYTEST) $(KERNEL_TESTS) || exit; done
+	do case $$level in avx512*) only=test_matmul.py;; *) only=;; esac; \
+	   PLAIT_ISA=$$level $(PYTEST) tests/python/kernels/$$only || exit; done
 	$(PYTEST)
+
+# The Python tests in conda environments, on the oldest torch that we promise and on a middle one.
+CONDA ?= micromamba
+test-torch-versions: test-torch-2.10 test-torch-2.13
+test-torch-2.10: CONDA_PYTHON = 3.10
+test-torch-2.10: TRANSFORMERS = ==5.17.*
+test-torch-%: CONDA_PYTHON ?= 3.12
+test-torch-%: PREFIX = $(CURDIR)/build/torch-$*
+test-torch-%:
+	test -d $(PREFIX) || $(CONDA) create --quiet --yes --prefix $(PREFIX) --channel conda-forge \
+	    python=$(CONDA_PYTHON) pytorch-cpu=$* pip
+	$(PREFIX)/bin/python -m pip install --quiet '.[test]' 'transformers$(TRANSFORMERS)' \
+	    -Ccmake.define.PLAIT_CUDA=OFF
+	PATH=$(PREFIX)/bin:$$PATH $(PREFIX)/bin/python -m pytest $(IN_PARALLEL) tests/python
 
 # The routes of installing that compile everything again.
 test-install:

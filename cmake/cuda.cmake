@@ -1,10 +1,11 @@
-# Finds nvcc on the PATH, in CUDACXX or in the usual place, and sets PLAIT_CUDA's default by that.
+# Finds nvcc on the PATH, in CUDACXX or in the usual place, and settles PLAIT_CUDA as ON or OFF.
+set(PLAIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for where nvcc is found")
 find_program(
   PLAIT_NVCC
   NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc
   PATHS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
 set(usable OFF)
-if(PLAIT_NVCC AND NOT CMAKE_CROSSCOMPILING)
+if(PLAIT_CUDA AND PLAIT_NVCC AND NOT CMAKE_CROSSCOMPILING)
   execute_process(COMMAND ${PLAIT_NVCC} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
   if(known MATCHES "sm_100")
     set(usable ON)
@@ -12,7 +13,9 @@ if(PLAIT_NVCC AND NOT CMAKE_CROSSCOMPILING)
     message(STATUS "${PLAIT_NVCC} is older than 12.8, so it is not used")
   endif()
 endif()
-option(PLAIT_CUDA "Build the CUDA kernels" ${usable})
+if(PLAIT_CUDA STREQUAL "AUTO")
+  set(PLAIT_CUDA ${usable})
+endif()
 
 if(PLAIT_CUDA)
   if(NOT usable)

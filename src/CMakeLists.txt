@@ -3,7 +3,8 @@ function(plait_shared_library target)
   plait_configure(${target})
   set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
   set_target_properties(${target} PROPERTIES SOVERSION 0 LINK_DEPENDS ${exports})
-  target_link_options(${target} PRIVATE LINKER:--version-script=${exports})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports}
+                                        ${plait_package_link_options})
 endfunction()
 
 add_library(plait_core OBJECT core/cores.cpp core/memory.cpp core/overlap.cpp core/pool.cpp
@@ -67,6 +68,7 @@ plait_shared_library(plait $<TARGET_OBJECTS:plait_core> $<TARGET_OBJECTS:plait_c
                      $<TARGET_OBJECTS:plait_objects>)
 add_library(plait::plait ALIAS plait)
 target_link_libraries(plait PRIVATE Threads::Threads)
+target_compile_features(plait INTERFACE cxx_std_20) # for plait.hpp
 target_include_directories(plait INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # The pool's threads run this library's code until the process ends.

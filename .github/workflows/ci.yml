@@ -21,6 +21,17 @@ jobs:
       - run: .ci/run
       - run: make test-install
 
+  torch-versions:
+    strategy:
+      matrix:
+        torch: ["2.10", "2.13"]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq openmpi-bin libopenmpi-dev
+      - run: make test-torch-${{ matrix.torch }} CONDA=conda
+
   # These have no CUDA kernels: the build adds those only where it finds nvcc.
   wheels:
     strategy:

@@ -53,9 +53,11 @@ foreach(name c_interface ascend_runtime core collectives tuning)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-foreach(name arguments layouts memory process)
+foreach(name arguments layouts process)
   plait_test_program(abuse_${name} abuse/${name}.cpp plait::plait Threads::Threads)
 endforeach()
+# Linked statically, so that its `operator new` is the library's too.
+plait_test_program(abuse_memory abuse/memory.cpp plait_without_cuda)
 # An emulator is slow, and like a sanitizer it cannot fork a process that has threads.
 if(CMAKE_CROSSCOMPILING OR PLAIT_SANITIZE)
   set(cases 25)
