@@ -12,8 +12,8 @@ int usable_cores();
 // The machine's bytes, lowered to the cgroup's limit.
 int64_t usable_memory();
 
-// The tightest CPU quota, in whole cores, from the cgroup that `membership_file` names up to
-// `root`, in either cgroup version. Zero where there is none.
-int cgroup_quota(const std::string& membership_file, const std::string& root);
+// The tightest CPU quota, in whole cores, on the cgroups of the process that `process_folder`
+// describes, as /proc/self does. Zero where there is none.
+int cgroup_quota(const std::string& process_folder);
 
 }  // namespace plait::core

@@ -50,6 +50,19 @@ std::string model_name() {
   return name + " (family " + std::to_string(family) + ", model " + std::to_string(model) + ")";
 }
 
+// Some hypervisors show AMX's feature bits but no palette, and then the tile instructions fault.
+bool has_tile_palette() {
+  constexpr unsigned kTileLeaf = 0x1d;
+  unsigned palettes = 0;
+  unsigned tiles = 0;  // the bytes in a row, and above them how many tiles there are
+  unsigned rows = 0;
+  unsigned unused = 0;
+  if (__get_cpuid_count(kTileLeaf, 0, &palettes, &unused, &unused, &unused) == 0 || palettes < 1)
+    return false;
+  __get_cpuid_count(kTileLeaf, 1, &unused, &tiles, &rows, &unused);
+  return (tiles & 0xffff) >= 64 && tiles >> 16 >= 8 && (rows & 0xffff) >= 16;
+}
+
 // Linux saves the tile registers only for a process that has asked it to.
 [[maybe_unused]] bool can_use_amx() {
   constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
@@ -58,7 +71,7 @@ std::string model_name() {
   unsigned features = 0;
   unsigned unused = 0;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-  return (features & kBf16AndTiles) == kBf16AndTiles &&
+  return (features & kBf16AndTiles) == kBf16AndTiles && has_tile_palette() &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 

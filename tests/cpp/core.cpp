@@ -55,19 +55,35 @@ void overlap_agrees_with_counting() {
 void cgroup_limits_are_found() {
   const auto root =
       std::filesystem::temp_directory_path() / ("plait-cgroup-" + std::to_string(getpid()));
-  const auto write = [&](const char* name, const char* text) {
+  const auto write = [&](const std::string& name, const std::string& text) {
     std::filesystem::create_directories((root / name).parent_path());
     std::ofstream(root / name) << text;
   };
-  write("self", "0::/pod/task\n");
-  write("pod/task/cpu.max", "max 100000\n");
-  EXPECT(cgroup_quota(root / "self", root) == 0);
-  write("pod/cpu.max", "250000 100000\n");
-  EXPECT(cgroup_quota(root / "self", root) == 3);
-  write("self", "5:cpuset:/other\n4:cpu,cpuacct:/not/mounted/here\n");
-  write("cpu/cpu.cfs_quota_us", "200000\n");
-  write("cpu/cpu.cfs_period_us", "100000\n");
-  EXPECT(cgroup_quota(root / "self", root) == 2);
+  const auto mount = [&](const char* shown, const char* folder, const char* kind) {
+    return "30 25 0:26 " + std::string(shown) + " " + (root / folder).string() + " rw shared:4 - " +
+           kind + "\n";
+  };
+  const auto limit_version_1 = [&](const std::string& folder, const char* quota) {
+    write(folder + "/cpu.cfs_quota_us", quota);
+    write(folder + "/cpu.cfs_period_us", "100000\n");
+  };
+  // Version 2 beside version 1, under a folder with a space in its name.
+  write("mountinfo", mount("/", "my\\040unified", "cgroup2 cgroup2 rw"));
+  write("cgroup", "1:name=systemd:/other\n0::/pod/task\n");
+  write("my unified/pod/task/cpu.max", "max 100000\n");
+  EXPECT(cgroup_quota(root) == 0);
+  write("my unified/pod/cpu.max", "250000 100000\n");
+  EXPECT(cgroup_quota(root) == 3);
+  // A container, whose mount shows only its own cgroup.
+  write("mountinfo", mount("/", "cpuset", "cgroup cgroup rw,cpuset") +
+                         mount("/docker/a", "cpu,cpuacct", "cgroup cgroup rw,cpu,cpuacct"));
+  limit_version_1("cpuset", "100000\n");
+  limit_version_1("cpu,cpuacct", "400000\n");
+  limit_version_1("cpu,cpuacct/child", "200000\n");
+  write("cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/a\n");
+  EXPECT(cgroup_quota(root) == 4);
+  write("cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/a/child\n");
+  EXPECT(cgroup_quota(root) == 2);
   std::filesystem::remove_all(root);
 }
 
