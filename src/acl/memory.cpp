@@ -31,12 +31,24 @@ void copy(void* dst, size_t destMax, const void* src, size_t count) {
   device().copy(dst, src, count);
 }
 
+void fill(void* devPtr, size_t maxCount, int32_t value, size_t count) {
+  require(count <= maxCount, "count is ", count, ", more than maxCount, which is ", maxCount);
+  require_room("devPtr", devPtr, count);
+  device().fill(devPtr, value, count);
+}
+
+void require_stream(aclrtStream stream) {
+  const std::scoped_lock lock(state().mutex);
+  find_handle(state().streams, "stream", stream);
+}
+
 }  // namespace
 
 aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy) {
   return with_state(__func__, [&](State& runtime) {
+    const int pages = policy & 0xff;
     allocate(runtime, device(), "devPtr", devPtr, size,
-             policy != ACL_MEM_MALLOC_NORMAL_ONLY && policy != ACL_MEM_MALLOC_NORMAL_ONLY_P2P);
+             pages != ACL_MEM_MALLOC_NORMAL_ONLY && pages != ACL_MEM_MALLOC_NORMAL_ONLY_P2P);
   });
 }
 
@@ -62,18 +74,19 @@ aclError aclrtMemcpy(void* dst, size_t destMax, const void* src, size_t count,
 aclError aclrtMemcpyAsync(void* dst, size_t destMax, const void* src, size_t count,
                           aclrtMemcpyKind /*kind*/, aclrtStream stream) {
   return guard(__func__, [&] {
-    {
-      const std::scoped_lock lock(state().mutex);
-      find_handle(state().streams, "stream", stream);
-    }
+    require_stream(stream);
     copy(dst, destMax, src, count);
   });
 }
 
 aclError aclrtMemset(void* devPtr, size_t maxCount, int32_t value, size_t count) {
+  return guard(__func__, [&] { fill(devPtr, maxCount, value, count); });
+}
+
+aclError aclrtMemsetAsync(void* devPtr, size_t maxCount, int32_t value, size_t count,
+                          aclrtStream stream) {
   return guard(__func__, [&] {
-    require(count <= maxCount, "count is ", count, ", more than maxCount, which is ", maxCount);
-    require_room("devPtr", devPtr, count);
-    device().fill(devPtr, value, count);
+    require_stream(stream);
+    fill(devPtr, maxCount, value, count);
   });
 }

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "acl/state.h"
+#include "core/dtype.h"
 
 using namespace plait::acl;
 
@@ -21,11 +22,30 @@ void surface(std::optional<Failure>& pending) {
 
 }  // namespace
 
+float aclFloat16ToFloat(aclFloat16 value) { return to_float(plait::core::Half{value}); }
+aclFloat16 aclFloatToFloat16(float value) {
+  return plait::core::from_float<plait::core::Half>(value).bits;
+}
+
 aclError aclInit(const char* /*configPath*/) { return ACL_SUCCESS; }
 aclError aclFinalize() { return ACL_SUCCESS; }
 
 aclError aclrtSetDevice(int32_t deviceId) {
   return guard(__func__, [&] { require_device(deviceId); });
+}
+
+aclError aclrtGetDevice(int32_t* deviceId) {
+  return guard(__func__, [&] {
+    require(deviceId != nullptr, "deviceId is null");
+    *deviceId = 0;
+  });
+}
+
+aclError aclrtGetRunMode(aclrtRunMode* runMode) {
+  return guard(__func__, [&] {
+    require(runMode != nullptr, "runMode is null");
+    *runMode = ACL_HOST;
+  });
 }
 
 aclError aclrtResetDevice(int32_t deviceId) {
@@ -59,6 +79,11 @@ aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId) {
   });
 }
 
+aclError aclrtSetCurrentContext(aclrtContext context) {
+  return with_state(__func__,
+                    [&](State& runtime) { find_handle(runtime.contexts, "context", context); });
+}
+
 aclError aclrtDestroyContext(aclrtContext context) {
   return with_state(__func__, [&](State& runtime) {
     runtime.contexts.erase(find_handle(runtime.contexts, "context", context));
@@ -83,6 +108,14 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 aclError aclrtSynchronizeStream(aclrtStream stream) {
   return with_state(__func__, [&](State& runtime) {
     surface(find_handle(runtime.streams, "stream", stream)->second);
+  });
+}
+
+// All streams' work runs in the order of the calls, so there is nothing to wait for.
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+  return with_state(__func__, [&](State& runtime) {
+    find_handle(runtime.streams, "stream", stream);
+    find_handle(runtime.events, "event", event);
   });
 }
 

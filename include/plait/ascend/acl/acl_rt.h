@@ -1,0 +1,2 @@
+/* Programs include this part of the interface by its own name. */
+#include "acl/acl.h"
