@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/jobs.h"
+#include "lanes/sinkhorn_tape.h"
 
 namespace plait::cuda {
 
@@ -44,11 +45,6 @@ struct SinkhornGradJob {
   Numbers grad_comb, grad_logits;
   float* tape = nullptr;
 };
-
-// A thread's share of a tape: what Sinkhorn divided by.
-PLAIT_INLINE int64_t tape_floats(int64_t streams, const core::Variant& variant) {
-  return 2 * streams * variant.iterations;
-}
 
 // Forms the streams' gradient, from `terms` where there are any, and takes it back through `post`
 // where that has an x. Otherwise the gradient itself goes to grad_x.

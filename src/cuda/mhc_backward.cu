@@ -145,7 +145,8 @@ TokenTerms launch_gates(GatesGradJob job, const Numbers& grad_base, const Number
   job.terms = {nullptr, logits, static_cast<int>(n)};
   job.terms.data = queue.floats(tokens * job.terms.stride());
   job.parameter_terms = queue.floats(tokens * (logits + 3));
-  const Grid grid = grid_with_tape(tokens, tape_floats(n, job.gates.variant), job.tape, queue);
+  const Grid grid =
+      grid_with_tape(tokens, lanes::tape_length(n, job.gates.variant.iterations), job.tape, queue);
   queue.launch(n == 4 ? gates_backward_kernel<4> : gates_backward_kernel<0>, grid, job);
   Terms terms = {job.parameter_terms, 1, tokens, logits, 1, 0, logits + 3, 1};
   add_up(terms, grad_base, queue);
@@ -251,8 +252,8 @@ void sinkhorn_backward(const core::SinkhornGradCall& call, const Context& contex
       {extent.tokens, extent.streams, call.variant, staging.read_numbers(call.logits), {}},
       staging.read_numbers(call.grad_comb),
       staging.write_numbers(call.grad_logits)};
-  const Grid grid =
-      grid_with_tape(extent.tokens, tape_floats(extent.streams, call.variant), job.tape, queue);
+  const Grid grid = grid_with_tape(
+      extent.tokens, lanes::tape_length(extent.streams, call.variant.iterations), job.tape, queue);
   queue.launch(extent.streams == 4 ? sinkhorn_backward_kernel<4> : sinkhorn_backward_kernel<0>,
                grid, job);
   staging.finish();

@@ -30,20 +30,24 @@ PLAIT_LANES_INLINE void subtract_largest(Vec* line, auto n, int64_t step) {
   for (int64_t k = 0; k < n; ++k) line[k * step] -= largest;
 }
 
+PLAIT_LANES_INLINE Vec exp_of_twice(Vec half) { return exp_of_negative(half + half); }
+
 // The softmax of each row, plus eps, but for a factor in each column that the next step removes.
+// It holds the logits halved, so that no difference of two can overflow.
 PLAIT_LANES_INLINE void softmax_rows(Vec* matrix, auto n, float eps) {
   Vec factors[PLAIT_MAX_STREAMS];
   for (int64_t i = 0; i < n; ++i) {
+    for (int64_t j = 0; j < n; ++j) matrix[i * n + j] *= splat(0.5F);
     subtract_largest(matrix + i * n, n, 1);
     Vec sum = {};
-    for (int64_t j = 0; j < n; ++j) sum += exp_of_negative(matrix[i * n + j]);
+    for (int64_t j = 0; j < n; ++j) sum += exp_of_twice(matrix[i * n + j]);
     factors[i] = reciprocal(sum);
   }
   // Without eps a whole column can underflow. Lifting its largest entry to 1 prevents that.
   for (int64_t j = 0; j < n && eps == 0; ++j) subtract_largest(matrix + j, n, n);
   for (int64_t i = 0; i < n; ++i) {
     for (int64_t j = 0; j < n; ++j) {
-      matrix[i * n + j] = fma(exp_of_negative(matrix[i * n + j]), factors[i], splat(eps));
+      matrix[i * n + j] = fma(exp_of_twice(matrix[i * n + j]), factors[i], splat(eps));
     }
   }
 }
@@ -59,15 +63,17 @@ PLAIT_LANES_INLINE void orient(Vec* matrix, auto n, const core::Variant& variant
   }
 }
 
-// Turns oriented logits into comb, in place, and shows each line's divisor to `record`.
-template <class Record>
+// Turns oriented logits into comb, in place, and shows each line's divisor to `record`. It calls
+// `before` with the number of each iteration but the first.
+template <class Record, class Before>
 PLAIT_LANES_INLINE void iterate(Vec* matrix, auto n, const core::Variant& variant,
-                                const Record& record) {
+                                const Record& record, const Before& before) {
   const Vec eps = splat(variant.eps);
   const int64_t iterations = variant.iterations;
   softmax_rows(matrix, n, variant.eps);
   for (int64_t j = 0; j < n; ++j) record(normalise_line(matrix + j, n, n, eps));
   for (int64_t iteration = 1; iteration < iterations; ++iteration) {
+    before(iteration);
     for (int64_t i = 0; i < n; ++i) record(normalise_line(matrix + i * n, n, 1, eps));
     for (int64_t j = 0; j < n; ++j) record(normalise_line(matrix + j, n, n, eps));
   }
@@ -75,7 +81,7 @@ PLAIT_LANES_INLINE void iterate(Vec* matrix, auto n, const core::Variant& varian
 
 PLAIT_LANES_INLINE void sinkhorn_in_place(Vec* matrix, auto n, const core::Variant& variant) {
   orient(matrix, n, variant);
-  iterate(matrix, n, variant, [](Vec /*divisor*/) {});
+  iterate(matrix, n, variant, [](Vec /*divisor*/) {}, [](int64_t /*iteration*/) {});
 }
 
 }  // namespace PLAIT_LANES

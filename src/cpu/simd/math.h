@@ -35,8 +35,6 @@ PLAIT_INLINE Vec sigmoid(Vec x) {
   return (x < Vec{} ? tail : splat(1)) / (splat(1) + tail);
 }
 
-PLAIT_INLINE float inverse_rms(float sum_of_squares, int64_t count, float eps) {
-  return 1 / __builtin_sqrtf(sum_of_squares / static_cast<float>(count) + eps);
-}
-
 }  // namespace plait::cpu::PLAIT_ISA
+
+#include "lanes/rms.h"

@@ -25,10 +25,6 @@ PLAIT_DEVICE float sigmoid(float value) {
   return (value < 0 ? tail : 1) * reciprocal(1 + tail);
 }
 
-PLAIT_DEVICE float inverse_rms(float sum_of_squares, int64_t count, float eps) {
-  return 1 / sqrtf(sum_of_squares / static_cast<float>(count) + eps);
-}
-
 // A kernel's stream count: kFixed where that is not 0, and then known to the compiler.
 template <int kFixed>
 PLAIT_DEVICE auto stream_count(int64_t streams) {
@@ -43,3 +39,5 @@ template <int kFixed>
 inline constexpr int kMostStreams = kFixed > 0 ? kFixed : PLAIT_MAX_STREAMS;
 
 }  // namespace plait::cuda
+
+#include "lanes/rms.h"

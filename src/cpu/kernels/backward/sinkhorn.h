@@ -7,7 +7,7 @@
 namespace plait::cpu::PLAIT_ISA {
 
 PLAIT_INLINE int64_t sinkhorn_tape_vectors(int64_t n, int64_t iterations) {
-  return n * n + 2 * iterations * n;
+  return n * n + lanes::tape_length(n, iterations);
 }
 
 inline void sinkhorn_backward_lanes(Vec* logits, Vec* gradient, int64_t streams,

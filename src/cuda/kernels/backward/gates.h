@@ -62,7 +62,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 PLAIT_DEVICE float* own_tape(float* tape, int64_t streams, const core::Variant& variant) {
-  return tape + (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * tape_floats(streams, variant);
+  return tape + (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) *
+                    lanes::tape_length(streams, variant.iterations);
 }
 
 PLAIT_DEVICE float get_or_zero(const Numbers& numbers, int64_t token, int i, int j = 0) {
