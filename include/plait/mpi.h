@@ -21,9 +21,17 @@ static inline const char* plait_mpi_failure(void* state, int code) {
   return MPI_Error_string(code, message, &length) == MPI_SUCCESS ? message : "an unknown MPI error";
 }
 
+/* MPI would abort the process on any other call. */
+static inline int plait_mpi_has_ended(void) {
+  int has_ended = 0;
+  MPI_Finalized(&has_ended);
+  return has_ended;
+}
+
 /* Plait's messages are bytes, and far too short to overflow MPI's counts. */
 static inline const char* plait_mpi_send(void* state, int32_t peer, const void* data, size_t bytes,
                                          void** request) {
+  if (plait_mpi_has_ended()) return "MPI is finalised";
   *request = malloc(sizeof(MPI_Request));
   if (*request == NULL) return "out of memory";
   return plait_mpi_failure(
@@ -33,6 +41,7 @@ static inline const char* plait_mpi_send(void* state, int32_t peer, const void* 
 
 static inline const char* plait_mpi_receive(void* state, int32_t peer, void* data, size_t bytes,
                                             void** request) {
+  if (plait_mpi_has_ended()) return "MPI is finalised";
   *request = malloc(sizeof(MPI_Request));
   if (*request == NULL) return "out of memory";
   return plait_mpi_failure(
@@ -42,6 +51,7 @@ static inline const char* plait_mpi_receive(void* state, int32_t peer, void* dat
 
 static inline const char* plait_mpi_test(void* state, void* request, int32_t* is_done) {
   int flag = 0;
+  if (plait_mpi_has_ended()) return "MPI is finalised";
   const int code = MPI_Test((MPI_Request*)request, &flag, MPI_STATUS_IGNORE);
   *is_done = flag;
   if (code == MPI_SUCCESS && flag) free(request);
@@ -49,9 +59,7 @@ static inline const char* plait_mpi_test(void* state, void* request, int32_t* is
 }
 
 static inline void plait_mpi_release(void* state) {
-  int is_finalized = 0;
-  MPI_Finalized(&is_finalized);
-  if (!is_finalized) MPI_Comm_free(&((plait_mpi_state*)state)->comm);
+  if (!plait_mpi_has_ended()) MPI_Comm_free(&((plait_mpi_state*)state)->comm);
   free(state);
 }
 
@@ -80,10 +88,8 @@ static inline plait_status plait_group_from_mpi(MPI_Comm comm, const plait_group
   int rank = 0;
   int size = 0;
   int has_started = 0;
-  int has_ended = 0;
   MPI_Initialized(&has_started);
-  MPI_Finalized(&has_ended);
-  if (!has_started || has_ended)
+  if (!has_started || plait_mpi_has_ended())
     return plait_set_error(PLAIT_INVALID_VALUE, "group_from_mpi",
                            "MPI is not initialised, or is finalised");
   if (comm == MPI_COMM_NULL || MPI_Comm_test_inter(comm, &is_inter) != MPI_SUCCESS || is_inter) {

@@ -239,8 +239,9 @@ PLAIT_API plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b
  * Ranks that call collectives together, in the same order, from one thread at a time. Those on one
  * host share memory, and an engine carries the rest. plait/mpi.h makes a group from a communicator.
  *
- * A call on which the ranks disagree fails on all of them with PLAIT_INVALID_VALUE. One that fails
- * while it runs may have written part of its outputs, and the group refuses every later call. */
+ * A call on which the ranks disagree, or whose arguments one of them refuses, fails on the others
+ * with PLAIT_INVALID_VALUE, and the group can go on. One that fails while it runs may have written
+ * part of its outputs, and the group refuses every later call. */
 
 typedef struct plait_group plait_group;
 
@@ -272,7 +273,7 @@ typedef struct plait_group_options {
   size_t struct_size;
   double timeout; /* the seconds that any one wait may take; 0: the default */
   plait_link link;
-  int32_t (*interrupted)(void* state); /* asked now and then in a wait, which anything but 0 ends */
+  int32_t (*interrupted)(void* state); /* asked now and then in a call, which anything but 0 ends */
   void* state;
 } plait_group_options;
 
@@ -296,6 +297,9 @@ typedef struct plait_group_info {
 PLAIT_API plait_status plait_group_get_info(const plait_group* group, plait_group_info* info);
 /* Fails if the group is broken, or if a rank of this host has died or failed. */
 PLAIT_API plait_status plait_group_check(plait_group* group);
+/* Takes the place of a call that this rank cannot make, as when it has no memory for the result.
+ * That call fails on the other ranks, and the next ones pair up as they should. */
+PLAIT_API void plait_group_skip_call(plait_group* group);
 /* Waits for nobody. */
 PLAIT_API void plait_group_free(plait_group* group);
 

@@ -141,6 +141,7 @@ class Group {
     return info;
   }
   void check() const { throw_on_error(plait_group_check(get())); }
+  void skip_call() const { plait_group_skip_call(get()); }
 
  private:
   std::unique_ptr<plait_group, void (*)(plait_group*)> handle_;

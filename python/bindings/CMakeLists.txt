@@ -7,7 +7,9 @@ nanobind_add_module(
   _core NOMINSIZE NB_SUPPRESS_WARNINGS
   call.cpp
   collectives.cpp
+  dlpack.cpp
   frontend.cpp
+  gil.cpp
   groups.cpp
   machine.cpp
   matmul.cpp
@@ -19,5 +21,6 @@ nanobind_add_module(
   tuning.cpp)
 plait_configure(_core)
 target_link_libraries(_core PRIVATE plait_check plait_devices plait::plait)
+target_link_options(_core PRIVATE ${plait_package_link_options})
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS _core LIBRARY DESTINATION .)

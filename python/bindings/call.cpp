@@ -18,7 +18,7 @@ Result Call::result(const MaybeShape& shape, plait_dtype dtype, nb::handle out) 
                               .c_str());
   }
   nb::object array = frontend_.empty(*shape, dtype, device());
-  const plait_tensor* const tensor = keep(frontend_.borrow("result", array, Access::kWrite));
+  const plait_tensor* const tensor = keep(frontend_.borrow("result", array, Access::kNew));
   if (tensor->device == PLAIT_CPU)
     plait_advise_huge_pages(tensor->data, static_cast<size_t>(bytes));
   return {std::move(array), tensor};

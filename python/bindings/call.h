@@ -52,7 +52,7 @@ class Call {
     Placement placement;
     placement.device = device();
     frontend_.place(placement);
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     return body(placement.context);
   }
 

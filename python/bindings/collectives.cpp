@@ -35,7 +35,7 @@ class Collective {
     try {
       call.with_context([&](Context context) {
         context.plan = &plan_;
-        throw_on_error(function(arguments..., group_->get(), &context));
+        throw_on_error(function(arguments..., for_a_call(*group_), &context));
       });
     } catch (const Error&) {
       raise_interruption();

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/view.h"
+#include "gil.h"
 #include "plait/plait.hpp"
 
 namespace plait::python {
@@ -18,7 +19,7 @@ namespace nb = nanobind;
 using core::Device;
 using core::Shape;
 
-enum class Access : uint8_t { kRead, kWrite };
+enum class Access : uint8_t { kRead, kWrite, kNew };  // the last for a result of our own making
 
 // An array as the C interface sees it, and whatever keeps that view valid.
 struct Borrowed {

@@ -11,11 +11,12 @@ namespace {
 // The GIL guards this. It is never destroyed, as an engine cannot be released without Python.
 auto& groups = *new std::map<int64_t, std::shared_ptr<Group>>;
 int64_t groups_made = 0;
+thread_local uint64_t calls_counted = 0;
 
 thread_local std::optional<nb::python_error> interruption;
 
 int32_t run_signal_handlers(void* /*state*/) {
-  const nb::gil_scoped_acquire acquire;
+  const WithGil held;
   if (PyErr_CheckSignals() != 0) interruption.emplace();
   return interruption ? 1 : 0;
 }
@@ -26,7 +27,7 @@ struct PythonEngine {
   template <class Body>
   static const char* call(void* state, const Body& body) {
     auto& self = *static_cast<PythonEngine*>(state);
-    const nb::gil_scoped_acquire acquire;
+    const WithGil held;
     try {
       body(self.object);
       return nullptr;
@@ -69,7 +70,7 @@ struct PythonEngine {
             },
             [](void* state) {
               call(state, [](nb::handle engine) { engine.attr("close")(); });
-              const nb::gil_scoped_acquire acquire;
+              const WithGil held;
               delete static_cast<PythonEngine*>(state);
             }};
   }
@@ -87,9 +88,12 @@ nb::tuple join(double timeout, bool is_engine_forced, const Make& make) {
   options.interrupted = run_signal_handlers;
   std::shared_ptr<Group> group;
   interruptibly([&] { group = std::make_shared<Group>(make(options)); });
-  groups[++groups_made] = group;
   const plait_group_info info = group->info();
-  return nb::make_tuple(groups_made, info.rank, info.size, info.hosts, info.host_ranks);
+  // The number is all that a compiled graph holds of its group, and graphs are cached from job to
+  // job. So it ends in the size and the rank, on which the results' shapes depend.
+  const int64_t number = (++groups_made * 10'000 + info.size) * 10'000 + info.rank;
+  groups[number] = group;
+  return nb::make_tuple(number, info.rank, info.size, info.hosts, info.host_ranks);
 }
 
 }  // namespace
@@ -98,6 +102,11 @@ std::shared_ptr<Group> group_of(int64_t number) {
   const auto found = groups.find(number);
   if (found == groups.end()) throw std::runtime_error("the group is closed");
   return found->second;
+}
+
+plait_group* for_a_call(const Group& group) {
+  ++calls_counted;
+  return group.get();
 }
 
 void raise_interruption() {
@@ -121,6 +130,13 @@ void bind_groups(nb::module_& module) {
   });
   module.def("check_group", [](int64_t number) { group_of(number)->check(); });
   module.def("close_group", [](int64_t number) { groups.extract(number); });
+  module.def("calls_counted", [] { return calls_counted; });
+  module.def("skip_call", [](int64_t number) {
+    if (!groups.contains(number)) return;
+    const std::shared_ptr<Group> group = group_of(number);
+    const WithoutGil released;
+    plait_group_skip_call(for_a_call(*group));
+  });
 }
 
 }  // namespace plait::python

@@ -10,6 +10,9 @@ namespace plait::python {
 // Throws if the group is closed. A call holds on to it, should another thread close it meanwhile.
 std::shared_ptr<Group> group_of(int64_t number);
 
+// The handle, for a call that the library will count. Python counts those that never get so far.
+plait_group* for_a_call(const Group& group);
+
 // After a wait has failed: raises what a signal handler raised during it, if one did.
 void raise_interruption();
 
@@ -17,7 +20,7 @@ void raise_interruption();
 template <class Body>
 void interruptibly(const Body& body) {
   try {
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     body();
   } catch (const Error&) {
     raise_interruption();

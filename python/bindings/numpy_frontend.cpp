@@ -1,7 +1,7 @@
 // Takes NumPy arrays and any DLPack array, and returns NumPy arrays.
 #include <array>
 
-#include "frontend.h"
+#include "dlpack.h"
 
 namespace plait::python {
 namespace {
@@ -104,27 +104,14 @@ class NumpyFrontend final : public Frontend {
                                                  "NumPy arrays; use plait.torch")
                                 .c_str());
     }
-    nb::ndarray<nb::ro> imported;
-    if (!nb::try_cast(array, imported, false)) {
-      refuse_object(name, array, "an array that DLPack can export");
-    }
+    const Exported exported = export_array(name, array);
     if (access == Access::kWrite) {
-      nb::ndarray<> writable;
-      if (!nb::try_cast(array, writable, false)) refuse_to_write(name, "it is read-only");
-      // DLPack lets an exporter hand out a copy, which would take the result and be thrown away.
-      if (writable.data() != imported.data())
-        refuse_to_write(name, "it exports only copies of itself");
+      if (exported.unwritable != nullptr) refuse_to_write(name, exported.unwritable);
+      // An exporter may hand out a copy without saying so, which would take the result away.
+      if (export_array(name, array).tensor->data != exported.tensor->data)
+        refuse_to_write(name, kOnlyCopies);
     }
-    const nb::dlpack::dltensor tensor = {.data = const_cast<void*>(imported.data()),
-                                         .device = {imported.device_type(), imported.device_id()},
-                                         .ndim = static_cast<int32_t>(imported.ndim()),
-                                         .dtype = imported.dtype(),
-                                         .shape = const_cast<int64_t*>(imported.shape_ptr()),
-                                         .strides = const_cast<int64_t*>(imported.stride_ptr())};
-    return {from_dlpack(name, array, tensor),
-            nb::capsule(new nb::ndarray<nb::ro>(imported), [](void* held) noexcept {
-              delete static_cast<nb::ndarray<nb::ro>*>(held);
-            })};
+    return {from_dlpack(name, array, *exported.tensor), exported.owner};
   }
 
   nb::object ndarray_;

@@ -61,6 +61,9 @@ class TorchFrontend final : public Frontend {
     tensor_type_ = torch.attr("Tensor");
     parameter_type_ = torch.attr("nn").attr("Parameter");
     is_neg_ = tensor_type_.attr("is_neg");
+    storage_of_ = tensor_type_.attr("untyped_storage");
+    offset_of_ = tensor_type_.attr("storage_offset");
+    bytes_of_ = torch.attr("UntypedStorage").attr("nbytes");
     const auto table = nb::cast<nb::capsule>(tensor_type_.attr("__dlpack_c_exchange_api__"));
     exchange_ = static_cast<const ExchangeApi*>(table.data());
     while (exchange_ != nullptr && exchange_->major != 1) exchange_ = exchange_->older;
@@ -72,8 +75,7 @@ class TorchFrontend final : public Frontend {
     devices_ = {torch.attr("device")("cpu"), torch.attr("device")};
   }
 
-  [[nodiscard]] Borrowed borrow(const char* name, nb::handle array,
-                                Access /*access*/) const override {
+  [[nodiscard]] Borrowed borrow(const char* name, nb::handle array, Access access) const override {
     if (!is_tensor(array)) {
       refuse_object(name, array, "a torch.Tensor");
     }
@@ -84,7 +86,9 @@ class TorchFrontend final : public Frontend {
       throw nb::value_error(
           nb::str(format).format(name, array, "a dense CPU or CUDA tensor").c_str());
     }
-    return {from_dlpack(name, array, tensor), nb::borrow(array)};
+    const plait_tensor view = from_dlpack(name, array, tensor);
+    if (access != Access::kNew) require_storage(name, array, view);
+    return {view, nb::borrow(array)};
   }
 
   // Through Python, one token's four results would take a fifth of the whole call.
@@ -126,22 +130,42 @@ class TorchFrontend final : public Frontend {
     placement.context.allocator = &placement.allocator;
   }
 
-  // Whether every tensor among `arguments` is an ordinary one that needs no gradient, and the first
-  // is on the CPU or a CUDA device. The kernels refuse any later one that is elsewhere.
+  // Whether every tensor among `arguments` is known to be plain memory that needs no gradient.
   [[nodiscard]] bool are_plain(const nb::tuple& arguments, bool recording) const {
-    const auto holds = [](const nb::object& answer) { return answer.is(Py_True); };
-    return std::all_of(
-               arguments.begin(), arguments.end(),
-               [&](nb::handle value) {
-                 if (!is_tensor(value)) return true;
-                 return (value.type().is(tensor_type_) || value.type().is(parameter_type_)) &&
-                        !(recording && holds(value.attr(requires_grad_))) && !holds(is_neg_(value));
-               }) &&
-           (!is_tensor(arguments[0]) || holds(arguments[0].attr(is_cpu_)) ||
-            holds(arguments[0].attr(is_cuda_)));
+    return std::all_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
+      return !is_tensor(value) || is_plain(value, recording);
+    });
   }
 
  private:
+  [[nodiscard]] bool is_plain(nb::handle value, bool recording) const {
+    if (!value.type().is(tensor_type_) && !value.type().is(parameter_type_)) return false;
+    if (recording && value.attr(requires_grad_).is(Py_True)) return false;
+    nb::dlpack::dltensor tensor;
+    if (exchange_->view_from_python(value.ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      return false;
+    }
+    const int32_t device = tensor.device.device_type;
+    // A tensor without memory may still have values, as autograd's lazy zeros do.
+    return (device == nb::device::cpu::value || device == nb::device::cuda::value) &&
+           tensor.data != nullptr && !is_neg_(value).is(Py_True);
+  }
+
+  // A view can outlive its memory: FSDP frees a weight by shrinking its storage to nothing.
+  void require_storage(const char* name, nb::handle array, const plait_tensor& view) const {
+    auto last = nb::cast<int64_t>(offset_of_(array));
+    for (int axis = 0; axis < view.rank && axis < PLAIT_MAX_RANK; ++axis) {
+      if (view.shape[axis] == 0) return;
+      last += (view.shape[axis] - 1) * view.strides[axis];
+    }
+    const int64_t needed = (last + 1) * core::size_of(view.dtype);
+    const auto bytes = nb::cast<int64_t>(bytes_of_(storage_of_(array)));
+    if (needed <= bytes) return;
+    const char* const format = "{} needs {} bytes of storage, but that has been resized to {}";
+    throw nb::value_error(nb::str(format).format(name, needed, bytes).c_str());
+  }
+
   // Two spinning pools on the same cores would ruin both.
   [[nodiscard]] plait_executor executor() const {
     uint32_t threads = 1;
@@ -186,10 +210,8 @@ class TorchFrontend final : public Frontend {
   const ExchangeApi* exchange_ = nullptr;
   nb::object tensor_type_;
   nb::object parameter_type_;
-  nb::object is_neg_;
+  nb::object is_neg_, storage_of_, offset_of_, bytes_of_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
-  nb::object is_cpu_ = nb::steal(PyUnicode_InternFromString("is_cpu"));
-  nb::object is_cuda_ = nb::steal(PyUnicode_InternFromString("is_cuda"));
   nb::object empty_;
   std::array<nb::object, 4> dtypes_;
   std::array<nb::object, 2> devices_;  // the CPU, and the class that makes others

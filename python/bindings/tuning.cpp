@@ -17,7 +17,7 @@ using Texts = std::vector<std::string>;
 struct Listener {
   static int32_t progress(void* state, double done) {
     auto& self = *static_cast<Listener*>(state);
-    const nb::gil_scoped_acquire acquire;
+    const WithGil held;
     try {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       if (!self.on_progress.is_none()) self.on_progress(done);
@@ -28,7 +28,7 @@ struct Listener {
   }
 
   static void report(void* state, const plait_candidate* found) {
-    const nb::gil_scoped_acquire acquire;
+    const WithGil held;
     static_cast<Listener*>(state)->candidates.append(nb::make_tuple(
         found->plan, found->is_untuned != 0, found->dropped != nullptr ? found->dropped : "",
         found->seconds, std::vector(found->samples, found->samples + found->sample_count)));
@@ -61,7 +61,9 @@ nb::list run_search(const std::string& op, int32_t dtype, int32_t gpu, bool tran
                                       &listener};
   const std::shared_ptr<Group> ranks = group != 0 ? group_of(group) : nullptr;
   try {
-    interruptibly([&] { tune(problem, options, ranks.get()); });
+    interruptibly([&] {
+      throw_on_error(plait_tune(&problem, &options, ranks ? for_a_call(*ranks) : nullptr, nullptr));
+    });
   } catch (const Error&) {
     if (listener.failure) throw std::move(*listener.failure);
     throw;
@@ -92,7 +94,10 @@ nb::tuple run_probe(int64_t group, bool is_put, int32_t gpu, int32_t active, int
                                   count};
   const std::shared_ptr<Group> ranks = group_of(group);
   LinkTiming timing;
-  interruptibly([&] { timing = measure_link(probe, *ranks); });
+  interruptibly([&] {
+    for_a_call(*ranks);
+    timing = measure_link(probe, *ranks);
+  });
   return nb::make_tuple(timing.cycles, timing.clock_rate);
 }
 

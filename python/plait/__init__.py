@@ -4,7 +4,7 @@ These functions take NumPy arrays (bfloat16 through ml_dtypes) or any DLPack arr
 NumPy arrays. `plait.torch` has the same functions for tensors.
 """
 
-from plait import _core
+from plait import _core, _exit
 from plait._collectives import (
     all_gather,
     all_gather_matmul,
@@ -33,6 +33,7 @@ from plait._tune import Candidate, TuningInfo, tune, tuning_info
 from plait._variant import Variant
 
 __version__ = _core.version()
+_exit.register()
 
 __all__ = [
     "Candidate",

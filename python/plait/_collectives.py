@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from plait._arguments import whole_number
-from plait._group import Group, Plan
+from plait._group import Group, Plan, counted
 from plait._matmul import code_of
 from plait._numpy import FRONTEND, Array, Input, unwrap
 from plait._prepared import Prepared
@@ -37,6 +37,7 @@ def total_of(total_rows: int | None) -> int:
     return -1 if total_rows is None else whole_number("total_rows", total_rows, 2**48)
 
 
+@counted
 def all_reduce(
     x: Input, group: Group, *, out: Array | None = None, plan: Plan | None = None
 ) -> Array:
@@ -44,6 +45,7 @@ def all_reduce(
     return FRONTEND.all_reduce(x, *place_of(group, plan), out)
 
 
+@counted
 def reduce_scatter(
     x: Input, group: Group, *, out: Array | None = None, plan: Plan | None = None
 ) -> Array:
@@ -51,6 +53,7 @@ def reduce_scatter(
     return FRONTEND.reduce_scatter(x, *place_of(group, plan), out)
 
 
+@counted
 def all_gather(
     x: Input,
     group: Group,
@@ -63,6 +66,7 @@ def all_gather(
     return FRONTEND.all_gather(x, *place_of(group, plan), total_of(total_rows), out)
 
 
+@counted
 def matmul_all_reduce(
     a: Input,
     b: Input | Prepared,
@@ -78,6 +82,7 @@ def matmul_all_reduce(
     return FRONTEND.matmul_all_reduce(a, unwrap(b), bias, *place, code_of(out_dtype), out)
 
 
+@counted
 def matmul_reduce_scatter(
     a: Input,
     b: Input | Prepared,
@@ -93,6 +98,7 @@ def matmul_reduce_scatter(
     return FRONTEND.matmul_reduce_scatter(a, unwrap(b), bias, *place, code_of(out_dtype), out)
 
 
+@counted
 def all_gather_matmul(
     a: Input,
     b: Input | Prepared,

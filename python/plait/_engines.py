@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import importlib
 import itertools
 import threading
 import time
-from collections import defaultdict
+import weakref
+from collections.abc import Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from queue import SimpleQueue
@@ -19,7 +19,9 @@ class MpiEngine:
 
     def __init__(self, comm: Any, timeout: float) -> None:
         self._mpi = importlib.import_module("mpi4py.MPI")
-        if not isinstance(comm, self._mpi.Intracomm):
+        if not self._mpi.Is_initialized() or self._mpi.Is_finalized():
+            raise ValueError("MPI is not initialised, or is finalised")
+        if not isinstance(comm, self._mpi.Intracomm) or comm == self._mpi.COMM_NULL:
             raise TypeError(f"comm is {comm!r}; expected an mpi4py intracommunicator")
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._comm, request = comm.Idup()
@@ -33,13 +35,20 @@ class MpiEngine:
         self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)
 
     def send(self, peer: int, memory: memoryview) -> Any:
+        self._require_mpi()
         return self._comm.Isend((memory, self._mpi.BYTE), peer, 0)
 
     def receive(self, peer: int, memory: memoryview) -> Any:
+        self._require_mpi()
         return self._comm.Irecv((memory, self._mpi.BYTE), peer, 0)
 
     def test(self, request: Any) -> bool:
+        self._require_mpi()
         return bool(request.Test())
+
+    def _require_mpi(self) -> None:
+        if self._mpi.Is_finalized():  # any other call would abort the process
+            raise RuntimeError("MPI is finalised")
 
     def close(self) -> None:
         if not self._mpi.Is_finalized():
@@ -51,8 +60,10 @@ class TorchEngine:
 
     # Gloo closes all its connections when a wait times out. The group keeps its own time.
     _FOR_EVER = timedelta(days=3650)
-    # Each group has a tag of its own, far from those that programs use. Every rank counts alike.
-    _tags: ClassVar[dict[str, itertools.count[int]]] = defaultdict(lambda: itertools.count(1 << 30))
+    # Each group has a tag of its own, far from those that programs use. The ranks of a process
+    # group count alike; its name would not do, as names start again when torch.distributed does.
+    _tags: ClassVar[weakref.WeakKeyDictionary[Any, Iterator[int]]] = weakref.WeakKeyDictionary()
+    in_use: ClassVar[weakref.WeakSet[TorchEngine]] = weakref.WeakSet()
 
     def __init__(self, process_group: Any) -> None:
         self._torch = importlib.import_module("torch")
@@ -69,10 +80,9 @@ class TorchEngine:
             )
         self.process_group = group
         self.rank, self.size = group.rank(), group.size()
-        self._tag = next(self._tags[group.group_name])
+        self._tag = next(self._tags.setdefault(group, itertools.count(1 << 30)))
         self._waiters: dict[int, tuple[threading.Thread, SimpleQueue[Any]]] = {}
-        # A broken group never closes its engine, and a wait that ends as Python does aborts it.
-        atexit.register(self.close)
+        self.in_use.add(self)
 
     def send(self, peer: int, memory: memoryview) -> Future[None]:
         return self._start(self.process_group.send, peer, memory)
@@ -84,7 +94,7 @@ class TorchEngine:
         return request.done() and request.result() is None
 
     def close(self) -> None:
-        atexit.unregister(self.close)
+        self.in_use.discard(self)
         deadline = time.monotonic() + 1  # a wait for a peer that never calls has no end
         for thread, queue in self._waiters.values():
             queue.put(None)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import weakref
-from typing import Any, Literal, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 from plait import _core
 from plait._arguments import whole_number
 from plait._engines import MpiEngine, TorchEngine
 
 Link = Literal["auto", "engine"]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # By their numbers, for torch's compiler, which sees nothing else of them.
 OPEN_GROUPS: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
@@ -62,7 +65,6 @@ class Group:
     hosts: int
     host_ranks: int
     _number: int
-    _finalizer: Any
     _process_group: Any = None  # torch's, which carries tensors between the GPUs of several hosts
 
     def __init__(self) -> None:
@@ -105,7 +107,7 @@ class Group:
     def _adopt(cls, made: tuple[int, int, int, int, int]) -> Group:
         group = object.__new__(cls)
         group._number, group.rank, group.size, group.hosts, group.host_ranks = made
-        group._finalizer = weakref.finalize(group, _core.close_group, group._number)
+        weakref.finalize(group, _core.close_group, group._number).atexit = False
         OPEN_GROUPS[group._number] = group
         return group
 
@@ -121,7 +123,7 @@ class Group:
 
     def close(self) -> None:
         """Leaves the group. It waits for nobody."""
-        self._finalizer()
+        _core.close_group(self._number)
 
     def __enter__(self) -> Group:
         return self
@@ -137,3 +139,31 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, hosts={self.hosts})"
+
+
+def counted(function: Function, is_traced: Callable[[], bool] = bool) -> Function:
+    """For a function that makes a call on the group among its arguments.
+
+    If it raises before the library has counted that call, the call is skipped. Otherwise this
+    rank's next call would pair up with the other ranks' present one.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = None if is_traced() else _core.calls_counted()
+        try:
+            return function(*args, **kwargs)
+        except BaseException:
+            if before is not None and _core.calls_counted() == before:
+                _skip_call([*args, *kwargs.values()])
+            raise
+
+    return cast(Function, call)
+
+
+def _skip_call(arguments: list[Any]) -> None:
+    for argument in arguments:
+        # A parallel layer holds its group.
+        group = getattr(argument, "__dict__", {}).get("group", argument)
+        if isinstance(group, Group):
+            return _core.skip_call(group._number)

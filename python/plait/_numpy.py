@@ -26,6 +26,10 @@ def prepare(w: Input) -> Prepared:
     return Prepared(FRONTEND.prepare(w))
 
 
+# So that pickles name the public path.
+prepare.__module__ = "plait"
+
+
 def unwrap(weights: Input | Prepared | None) -> object:
     return weights._snapshot if isinstance(weights, Prepared) else weights
 

@@ -11,7 +11,7 @@ import numpy as np
 from plait import _core
 from plait._arguments import whole_number
 from plait._collectives import place_of
-from plait._group import Group
+from plait._group import Group, counted
 
 # In the order of plait_dtype and plait_search.
 _DTYPES = {"fp32": 1, "fp16": 2, "bf16": 3, "float32": 1, "float16": 2, "bfloat16": 3}
@@ -76,7 +76,7 @@ def gpu_of(device: object) -> int:
     return -1 if found[0] == "cpu" else int(found[1] or 0)
 
 
-def _sizes_of(op: str, shape: Sequence[int]) -> list[int]:
+def sizes_of(op: str, shape: Sequence[int]) -> list[int]:
     axes = axes_of(op)
     if not isinstance(shape, Sequence | np.ndarray) or len(shape) != len(axes):
         raise ValueError(f"shape is {shape!r}; {op} expects ({', '.join(axes)})")
@@ -97,6 +97,7 @@ def _text_of(knobs: Mapping[str, int]) -> str:
     return " ".join(f"{name}={whole_number(name, value)}" for name, value in knobs.items())
 
 
+@counted
 def tune(
     op: str,
     shape: Sequence[int],
@@ -135,7 +136,7 @@ def tune(
         gpu_of(device),
         bool(transpose_a),
         bool(transpose_b),
-        _sizes_of(op.lower(), shape),
+        sizes_of(op.lower(), shape),
         _SEARCHES.index(search),
         bool(save),
         None if candidates is None else [_text_of(knobs) for knobs in candidates],

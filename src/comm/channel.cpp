@@ -86,6 +86,14 @@ void Channel::release() {
       .value.store(++released_, std::memory_order_release);
 }
 
+void Channel::test_requests() {
+  for (Round& round : rounds_) {
+    for (Requests* const requests : {&round.sends, &round.receives}) {
+      if (!requests->empty()) links_.engine->test(*requests);
+    }
+  }
+}
+
 void Channel::finish_sending() {
   for (Round& round : rounds_) {
     if (!round.sends.empty()) links_.await([](int /*peer*/) { return true; }, round.sends);

@@ -57,6 +57,8 @@ class Channel {
   std::span<const std::byte*> receive();
   void release();
 
+  // Throws if the engine reports that a message under way has failed.
+  void test_requests();
   // Some engines send only while they are being called.
   void finish_sending();
   // Keeps the inboxes until the process ends, for an engine that may still write them.

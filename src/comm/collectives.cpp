@@ -1,5 +1,8 @@
 // Before any data moves, the ranks compare their calls. All see the same cards, so all reach the
 // same verdict, and all take the first rank's plan.
+//
+// Calls are numbered, failed ones too. A rank whose call fails before it gets here waits for
+// nobody, and the others learn of it from the number on its next card.
 #include "comm/collectives.h"
 
 #include <algorithm>
@@ -65,45 +68,83 @@ struct Card {
   int64_t total_rows = -1;
   core::Plan plan;
   core::Shape shape;
+  uint64_t number = 0;
+  uint64_t last_skipped = 0;  // the number of the rank's latest call that failed before its card
 };
 
-// Empty if there is none.
-std::string find_disagreement(std::span<const std::byte*> pieces) {
-  const auto card = [&](size_t rank) { return reinterpret_cast<const Card*>(pieces[rank]); };
-  const auto say = [](const auto&... parts) {
-    return (std::ostringstream() << ... << parts).str();
+using Cards = std::span<const std::byte*>;
+
+const Card& card_of(Cards cards, size_t rank) {
+  return *reinterpret_cast<const Card*>(cards[rank]);
+}
+
+template <class... Parts>
+std::string say(const Parts&... parts) {
+  return (std::ostringstream() << ... << parts).str();
+}
+
+// Empty unless a rank has skipped call `number`, or gone past it.
+std::string find_skip(Cards cards, uint64_t number) {
+  const auto refusal = [](size_t rank) {
+    return say("the ranks disagree: this call failed on rank ", rank, ", so it fails on all");
   };
-  for (size_t rank = 1; rank < pieces.size(); ++rank) {
-    if (card(rank)->matches(*card(0))) continue;
-    return say("the ranks disagree: rank 0 calls ", *card(0), ", but rank ", rank, " calls ",
-               *card(rank));
+  for (size_t rank = 0; rank < cards.size(); ++rank) {
+    if (card_of(cards, rank).last_skipped >= number) return refusal(rank);
   }
-  const int64_t total = card(0)->total_rows;
-  for (int64_t rank = 0; rank < std::ssize(pieces) && total >= 0; ++rank) {
-    const int64_t share = length(core::share_of(total, std::ssize(pieces), rank));
-    if (card(rank)->shape[0] == share) continue;
-    return say("total_rows is ", total, ", of which rank ", rank, "'s share is ", share,
-               ", but it has shape ", card(rank)->shape);
+  for (size_t rank = 0; rank < cards.size(); ++rank) {
+    if (card_of(cards, rank).number > number) return refusal(rank);
   }
   return {};
 }
 
-// Leaves the first rank's plan on `own`.
+// Empty if there is none.
+std::string find_disagreement(Cards cards) {
+  const Card& first = card_of(cards, 0);
+  for (size_t rank = 1; rank < cards.size(); ++rank) {
+    if (card_of(cards, rank).matches(first)) continue;
+    return say("the ranks disagree: rank 0 calls ", first, ", but rank ", rank, " calls ",
+               card_of(cards, rank));
+  }
+  const int64_t total = first.total_rows;
+  for (int64_t rank = 0; rank < std::ssize(cards) && total >= 0; ++rank) {
+    const int64_t share = length(core::share_of(total, std::ssize(cards), rank));
+    if (card_of(cards, rank).shape[0] == share) continue;
+    return say("total_rows is ", total, ", of which rank ", rank, "'s share is ", share,
+               ", but it has shape ", card_of(cards, rank).shape);
+  }
+  return {};
+}
+
+void publish(Group& group, const Card& card) {
+  new (group.gather().open()) Card(card);
+  group.gather().publish_to_all(sizeof(Card));
+}
+
+// Returns why the call is refused, if it is, and leaves the first rank's plan on `own`. A rank that
+// is behind fails its calls until it has caught up, and the others offer their cards again.
 std::string compare_cards(Group& group, Card& own) {
-  Channel& channel = group.gather();
-  new (channel.open()) Card(own);
-  channel.publish_to_all(sizeof(Card));
-  const std::span<const std::byte*> cards = channel.receive();
-  std::string disagreement = find_disagreement(cards);
-  own.plan = reinterpret_cast<const Card*>(cards[0])->plan;
-  channel.release();
-  return disagreement;
+  own.last_skipped = group.last_skipped();
+  for (;;) {
+    publish(group, own);
+    const Cards cards = group.gather().receive();
+    std::string refusal = find_skip(cards, own.number);
+    bool is_in_step = true;
+    for (size_t rank = 0; rank < cards.size(); ++rank)
+      is_in_step &= card_of(cards, rank).number == own.number;
+    if (is_in_step && refusal.empty()) {
+      refusal = find_disagreement(cards);
+      own.plan = card_of(cards, 0).plan;
+    }
+    group.gather().release();
+    if (is_in_step || !refusal.empty()) return refusal;
+  }
 }
 
 }  // namespace
 
 void run(const Call& call, Group& group, core::Context context) {
   Card card(call, plan_for(call, group, context.plan));
+  card.number = group.count_call();
   group.run([&] { return compare_cards(group, card); },
             [&] {
               context.plan = card.plan;
@@ -115,7 +156,19 @@ void run(const Call& call, Group& group, core::Context context) {
 
 void agree(Group& group, const char* name, const core::Shape& arguments) {
   Card card(name, arguments);
+  card.number = group.count_call();
   group.run([&] { return compare_cards(group, card); }, [] {});
+}
+
+void skip(Group& group) noexcept {
+  Card card("", {});
+  card.number = card.last_skipped = group.count_skipped_call();
+  // On one host the others can be told at once. An engine would be left holding our buffers.
+  if (group.hosts() > 1 || group.size() == 1) return;
+  try {
+    group.run_without_reply([&] { publish(group, card); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it
+  }
 }
 
 }  // namespace plait::comm

@@ -14,6 +14,9 @@ void run(const Call& call, Group& group, core::Context context);
 // For anything else that the ranks do together: fails on all unless all pass the same.
 void agree(Group& group, const char* name, const core::Shape& arguments);
 
+// Counts a call that has failed on this rank before `run` or `agree`. It fails on the others too.
+void skip(Group& group) noexcept;
+
 // The parts of `run`, once the ranks have agreed on the call and on the context's plan.
 void reduce(const Call& call, Group& group, const core::Context& context);
 void gather(const Call& call, Group& group, const core::Context& context);

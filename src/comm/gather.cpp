@@ -1,10 +1,10 @@
 // All-gather, alone or in front of a matmul.
 #include <algorithm>
-#include <memory>
 
 #include "comm/collectives.h"
 #include "comm/matrix.h"
 #include "comm/plan.h"
+#include "comm/slices.h"
 #include "cpu/backend.h"
 
 namespace plait::comm {
@@ -32,8 +32,7 @@ class Gathering {
       if (width > 0) copy_rows({0, tallest_}, height_for(width), width, out, false);
       return;
     }
-    const Operand out(call_.out, true, context_.executor);
-    b_ = std::make_unique<Operand>(call_.b, false, context_.executor);
+    const Matrix out(call_.out, call_.b.shape[1], context_.executor);
     const int64_t height = height_for(std::max<int64_t>(columns_, 1));
     context_.record(&core::Plan::tile_rows, core::smaller(height, tallest_) * group_.size());
     context_.record(&core::Plan::lag, height < tallest_ ? plan_.lag : 1);
@@ -44,7 +43,6 @@ class Gathering {
     } else {
       multiply_in_buffers(out, height);
     }
-    out.finish();
   }
 
  private:
@@ -81,6 +79,7 @@ class Gathering {
                   core::up_to(index % across * width, width, columns_)};
     };
     for (int64_t step = 0; step < tiles + plan_.lag; ++step) {
+      if (step > 0 && step < tiles) group_.poll();
       if (step < tiles) {
         send(tile_at(step));
         start(tile_at(step));
@@ -105,18 +104,31 @@ class Gathering {
     for_each_round(rows, height, width, [](const Tile& /*tile*/) {}, finish);
   }
 
+  void multiply_slice(const core::View& a, const Tile& tile, const Matrix& out) const {
+    const core::View b = call_.b.part(tile.columns);
+    const core::View bias = call_.bias.part(tile.columns);
+    if (const std::optional<core::View> own = out.view_of(tile))
+      return cpu::matmul({a, b, bias, *own}, context_);
+    core::Scratch scratch;
+    std::byte* const copy = scratch.bytes(tile.count() * core::size_of(call_.out.dtype));
+    const core::Shape shape = {length(tile.rows), length(tile.columns)};
+    cpu::matmul({a, b, bias, core::dense_view(copy, call_.out.dtype, shape)}, context_);
+    out.write(tile, {0, tile.count()}, copy);
+  }
+
   // `values` are the gathered rows `rows`.
-  void multiply(const std::byte* values, Range rows, const Operand& out) const {
+  void multiply(const std::byte* values, Range rows, const Matrix& out) const {
     const core::View a =
         core::dense_view(const_cast<std::byte*>(values), call_.x.dtype, {length(rows), columns_});
-    cpu::matmul({a, b_->rows({0, columns_}), call_.bias, out.rows(rows)}, context_);
+    for_each_slice(group_, length(rows), columns_, {0, call_.b.shape[1]}, context_.executor,
+                   [&](Range slice) { multiply_slice(a, {rows, slice}, out); });
     if (!call_.gathered) return;
     const Tile tile = {rows, {0, columns_}};
     Matrix(call_.gathered, columns_, context_.executor).write(tile, {0, tile.count()}, values);
   }
 
   // Each rank's rows are multiplied where they arrive, and a rank's own while the others' travel.
-  void multiply_in_buffers(const Operand& out, int64_t height) {
+  void multiply_in_buffers(const Matrix& out, int64_t height) {
     height = core::divide_up(tallest_, core::divide_up(tallest_, height));  // even tiles
     const auto multiply_piece = [&](int rank, const Tile& tile, const std::byte* values) {
       multiply(values, rows_of(rank, tile.rows, share_of(rank).begin), out);
@@ -133,7 +145,7 @@ class Gathering {
         });
   }
 
-  void multiply_copies(const Operand& out, int64_t height) {
+  void multiply_copies(const Matrix& out, int64_t height) {
     height = core::smaller(height, tallest_);
     core::Scratch scratch;
     const core::Shape shape = {height * group_.size(), columns_};
@@ -164,7 +176,6 @@ class Gathering {
   int64_t most_piece_;
   int64_t tallest_;  // share
   Matrix x_;
-  std::unique_ptr<Operand> b_;
 };
 
 }  // namespace

@@ -102,9 +102,31 @@ Group::Turn::Turn(Group& group) : group_(group) {
     if (const std::optional<std::string> trouble = group.peers_->trouble())
       group.mark_broken(trouble->c_str());
   }
-  if (!group.is_broken()) return;
-  group.is_busy_.store(false, std::memory_order_release);
-  core::fail(PLAIT_RUNTIME_ERROR, "the group is broken: ", group.failure_);
+  if (group.is_broken()) {
+    group.is_busy_.store(false, std::memory_order_release);
+    core::fail(PLAIT_RUNTIME_ERROR, "the group is broken: ", group.failure_);
+  }
+  group.links_.host->desk(group.rank_)->is_in_call.store(true, std::memory_order_relaxed);
+}
+
+Group::Turn::~Turn() {
+  group_.links_.host->desk(group_.rank_)
+      ->is_in_call.store(group_.is_broken(), std::memory_order_release);
+  group_.is_busy_.store(false, std::memory_order_release);
+}
+
+void Group::poll() {
+  const auto now = std::chrono::steady_clock::now();
+  if (now - last_poll_ < std::chrono::milliseconds(100)) return;
+  last_poll_ = now;
+  if (links_.patience.is_interrupted()) core::fail(PLAIT_RUNTIME_ERROR, "interrupted");
+  for (Channel& channel : channels_) channel.test_requests();
+  for (int peer = 0; peer < size_; ++peer) {
+    const Desk* const desk = links_.host->desk(peer);
+    if (desk == nullptr) continue;
+    const std::optional<std::string> trouble = links_.host->trouble_of(peer);
+    if (trouble && desk->is_in_call) core::fail(PLAIT_RUNTIME_ERROR, *trouble);
+  }
 }
 
 void Group::check() {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -48,6 +49,11 @@ class Group {
     const Turn turn(*this);
     std::string refusal;
     try {
+      if (has_unread_round_) {
+        has_unread_round_ = false;
+        gather().receive();
+        gather().release();
+      }
       refusal = agree();
       if (refusal.empty()) body();
       for (Channel& channel : channels_) channel.finish_sending();
@@ -62,6 +68,27 @@ class Group {
   void run(const Body& body) {
     run([] { return std::string(); }, body);
   }
+
+  // Runs `body`, which publishes a round that this rank has no use for: the next `run` discards it.
+  // Only one round can be left so, and while there is one, this does nothing.
+  template <class Body>
+  void run_without_reply(const Body& body) {
+    if (has_unread_round_) return;
+    run([&] {
+      body();
+      has_unread_round_ = true;
+    });
+  }
+
+  // Calls are numbered from 1.
+  [[nodiscard]] uint64_t calls() const { return calls_; }
+  [[nodiscard]] uint64_t last_skipped() const { return last_skipped_; }
+  uint64_t count_call() { return ++calls_; }
+  uint64_t count_skipped_call() { return last_skipped_ = count_call(); }
+
+  // For the pauses in long work, inside `run`. Throws if the caller has interrupted the call, or a
+  // rank has gone that had not finished it. It looks only a few times a second.
+  void poll();
 
   // Every rank's `value`, of up to 4 KiB. Only inside `run`.
   template <class Value>
@@ -83,7 +110,7 @@ class Group {
   class Turn {
    public:
     explicit Turn(Group& group);
-    ~Turn() { group_.is_busy_.store(false, std::memory_order_release); }
+    ~Turn();
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
 
@@ -107,6 +134,9 @@ class Group {
   std::vector<Channel> channels_;
   std::unique_ptr<cuda::Peers> peers_;
   std::atomic<bool> is_busy_ = false;
+  std::atomic<bool> has_unread_round_ = false;
+  std::atomic<uint64_t> calls_ = 0, last_skipped_ = 0;
+  std::chrono::steady_clock::time_point last_poll_;
   std::string failure_;
 };
 

@@ -33,6 +33,7 @@ struct Desk {
 
   std::array<Counter, kChannels> published, released;
   alignas(128) std::atomic<State> state;
+  std::atomic<bool> is_in_call;  // or has failed in one
   std::array<char, 512> failure;
   alignas(4096) std::array<std::array<Slot, kSlots>, kChannels> outboxes;
 };

@@ -1,10 +1,7 @@
 #include "comm/matrix.h"
 
-#include <cstring>
-
 #include "cpu/dispatch.h"
 #include "cpu/launch.h"
-#include "cpu/staging.h"
 
 namespace plait::comm {
 
@@ -23,6 +20,13 @@ std::byte* Matrix::run_of(const Tile& tile, Range values) const {
   }
   const int64_t first = tile.rows.begin * columns_ + tile.columns.begin + values.begin;
   return view_.data + first * core::size_of(view_.dtype);
+}
+
+std::optional<View> Matrix::view_of(const Tile& tile) const {
+  const std::optional<int64_t> stride = view_.flat_stride(0, view_.rank() - 1);
+  if (!stride) return std::nullopt;
+  const View whole = {view_.name, view_.data, view_.dtype, {}, {*stride, view_.strides[-1]}};
+  return whole.part(tile.rows, tile.columns);
 }
 
 void Matrix::read(const Tile& tile, Range values, std::byte* dense) const {
@@ -59,28 +63,6 @@ void Matrix::copy(const Tile& tile, Range values, std::byte* dense, bool is_writ
     if (std::byte* const run = run_of(tile, own)) return copy_run(run, 1, own.begin, length(own));
     tile.for_each_run(own, copy_row);
   });
-}
-
-Operand::Operand(const View& view, bool is_output, const core::Executor& executor)
-    : view_(view), executor_(executor) {
-  const int axes = view.rank() - 1;
-  const core::Shape shape = {view.shape.first(axes).product(), view.shape[-1]};
-  const std::optional<int64_t> stride = view.flat_stride(0, axes);
-  const bool is_readable =
-      view.is_aligned() && (stride == 1 || view.flat_stride(axes, axes + 1) == 1);
-  if (stride && (is_output || is_readable)) {
-    matrix_ = {view.name, view.data, view.dtype, shape, {*stride, view.strides[-1]}};
-    return;
-  }
-  copy_ = core::allocate(cpu::bytes_of(view));
-  matrix_ = core::dense_view(copy_.get(), view.dtype, shape);
-  if (!is_output)
-    cpu::copy_array(view, core::dense_view(copy_.get(), view.dtype, view.shape), executor);
-}
-
-void Operand::finish() const {
-  if (copy_)
-    cpu::copy_array(core::dense_view(copy_.get(), view_.dtype, view_.shape), view_, executor_);
 }
 
 }  // namespace plait::comm

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/executor.h"
-#include "core/memory.h"
 #include "core/range.h"
 #include "core/view.h"
 
@@ -36,6 +35,9 @@ class Matrix {
   // Where those of the tile's values lie, if they follow each other in memory. Otherwise null.
   [[nodiscard]] std::byte* run_of(const Tile& tile, Range values) const;
 
+  // The tile where it lies, if the columns are the last axis and one stride steps through the rows.
+  [[nodiscard]] std::optional<core::View> view_of(const Tile& tile) const;
+
   // Between the tile's `values` and `dense`, which starts with the first of them.
   void read(const Tile& tile, Range values, std::byte* dense) const;
   void write(const Tile& tile, Range values, const std::byte* dense) const;
@@ -47,26 +49,6 @@ class Matrix {
   int64_t columns_;
   bool is_dense_;
   const core::Executor& executor_;
-};
-
-// An operand or result of a fused matmul, whose leading axes are the rows. Where no single stride
-// steps through them, or the matmul would copy it again for every tile, it goes by way of a copy.
-class Operand {
- public:
-  Operand(const core::View& view, bool is_output, const core::Executor& executor);
-
-  [[nodiscard]] core::View part(Range rows, Range columns) const {
-    return matrix_.part(rows, columns);
-  }
-  [[nodiscard]] core::View rows(Range some) const { return part(some, {0, matrix_.shape[1]}); }
-  // Of an output.
-  void finish() const;
-
- private:
-  const core::View& view_;
-  const core::Executor& executor_;
-  core::Buffer copy_;
-  core::View matrix_;
 };
 
 }  // namespace plait::comm

@@ -3,11 +3,10 @@
 // Three stages run a few tiles apart. Each rank puts its values of a tile in the exchange buffer.
 // Each adds up one piece of all ranks'. In an all-reduce the pieces then go to everyone. A sum is
 // made once, by one rank, so all get the same bits.
-#include <memory>
-
 #include "comm/collectives.h"
 #include "comm/matrix.h"
 #include "comm/plan.h"
+#include "comm/slices.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cpu/plan.h"
@@ -32,7 +31,7 @@ class Reduction {
         dtype_(call.b ? PLAIT_FP32 : call.x.dtype),
         size_(core::size_of(dtype_)),
         is_scattered_(call.pattern == Pattern::kReduceScatter),
-        x_(call.x, columns_, context.executor),
+        x_(call.x, call.b ? call.x.shape[-1] : columns_, context.executor),
         out_(call.out, columns_, context.executor) {
     if (rows_ * columns_ == 0) return;
     const core::Plan& plan = context.plan;
@@ -53,11 +52,7 @@ class Reduction {
     context.record(&core::Plan::lag, core::smaller(lag_, down_ * across_));
     takes_one_round_ = !is_scattered_ && !call.b &&
                        columns_ * size_ <= std::min(kMostBytesInOneRound, most_piece * size_);
-    if (call.b) {
-      a_ = std::make_unique<Operand>(call.x, false, context.executor);
-      b_ = std::make_unique<Operand>(call.b, false, context.executor);
-      bias_ = cpu::as_fp32(call.bias, scratch_, context.executor);
-    }
+    bias_ = cpu::as_fp32(call.bias, scratch_, context.executor);
   }
 
   void run() {
@@ -65,6 +60,7 @@ class Reduction {
     const bool is_returned = !is_scattered_ && !takes_one_round_;
     for (int64_t step = 0; step < tiles + 2 * lag_; ++step) {
       const auto exists = [&](int64_t tile) { return tile >= 0 && tile < tiles; };
+      if (step > 0 && exists(step)) group_.poll();
       if (exists(step)) contribute(step);
       if (exists(step - lag_)) add_up(step - lag_, is_returned);
       if (exists(step - 2 * lag_) && is_returned) collect(step - 2 * lag_);
@@ -108,12 +104,21 @@ class Reduction {
   }
 
   void multiply(const Tile& tile, std::byte* to) const {
-    cpu::matmul(
-        {.a = a_->rows(tile.rows),
-         .b = b_->part({0, call_.b.shape[0]}, tile.columns),
-         .bias = {},
-         .out = core::dense_view(to, PLAIT_FP32, {length(tile.rows), length(tile.columns)})},
-        context_);
+    const int64_t rows = length(tile.rows);
+    const int64_t depth = call_.b.shape[0];
+    const Tile inputs = {tile.rows, {0, depth}};
+    core::Scratch scratch;
+    std::optional<core::View> a = x_.view_of(inputs);
+    if (!a) {
+      std::byte* const copy = scratch.bytes(inputs.count() * core::size_of(call_.x.dtype));
+      x_.read(inputs, {0, inputs.count()}, copy);
+      a = core::dense_view(copy, call_.x.dtype, {rows, depth});
+    }
+    const core::View b = call_.b.part(tile.columns);
+    const core::View out = core::dense_view(to, PLAIT_FP32, {rows, length(tile.columns)});
+    for_each_slice(group_, rows, depth, {0, out.shape[1]}, context_.executor, [&](Range slice) {
+      cpu::matmul({*a, b.part(slice), {}, out.part(slice)}, context_);
+    });
   }
 
   void contribute(int64_t index) {
@@ -198,7 +203,6 @@ class Reduction {
   int64_t height_ = 0, width_ = 0;  // of a tile
   int64_t down_ = 0, across_ = 0;
   core::Scratch scratch_;
-  std::unique_ptr<Operand> a_, b_;
   const float* bias_ = nullptr;
 };
 

@@ -36,7 +36,7 @@ bool Waiter::pause() {
 }
 
 void Waiter::check(const std::vector<int>& missing) const {
-  if (patience_.interrupted != nullptr && patience_.interrupted(patience_.state) != 0) {
+  if (patience_.is_interrupted()) {
     core::fail(PLAIT_RUNTIME_ERROR, "interrupted while waiting for ", name_ranks(missing));
   }
   if (std::chrono::duration<double>(Clock::now() - start_).count() > patience_.seconds) {

@@ -9,6 +9,10 @@
 namespace plait::comm {
 
 struct Patience {
+  [[nodiscard]] bool is_interrupted() const {
+    return interrupted != nullptr && interrupted(state) != 0;
+  }
+
   double seconds;
   int32_t (*interrupted)(void* state);  // or null
   void* state;

@@ -57,6 +57,15 @@ struct View {
             strides, device};
   }
 
+  // Some of the last axis, unless the view is absent.
+  [[nodiscard]] View part(Range columns) const {
+    View some = *this;
+    if (!*this) return some;
+    some.shape[-1] = length(columns);
+    if (some.count() > 0) some.data += columns.begin * strides[-1] * size_of(dtype);
+    return some;
+  }
+
   // Where element `index`, in row-major order over the first `axes` axes, starts.
   [[nodiscard]] std::byte* locate(int64_t index, int axes) const;
 };

@@ -10,17 +10,15 @@ namespace {
 
 using core::View;
 
-// `view` is [..., K]. Where neither axis is adjacent, `copy` gets a copy.
-Operand stage_operand(const View& view, core::Buffer& copy, const core::Executor& executor) {
+// `view` is [..., K]. The kernels read it where it lies if one of its two axes is adjacent.
+std::optional<Operand> operand_of(const View& view) {
   const int axes = view.rank() - 1;
   const std::optional<int64_t> line_stride = view.flat_stride(0, axes);
-  if (line_stride && view.is_aligned()) {
-    if (view.flat_stride(axes, axes + 1) == 1) return {view.data, *line_stride, true};
-    if (*line_stride == 1) return {view.data, view.strides[-1], false};
-  }
-  copy = core::allocate(bytes_of(view));
-  copy_array(view, core::dense_view(copy.get(), view.dtype, view.shape), executor);
-  return {copy.get(), view.shape[-1], true};
+  if (view.count() == 0) return Operand{view.data, 0, true};
+  if (!line_stride || !view.is_aligned()) return std::nullopt;
+  if (view.flat_stride(axes, axes + 1) == 1) return Operand{view.data, *line_stride, true};
+  if (*line_stride == 1) return Operand{view.data, view.strides[-1], false};
+  return std::nullopt;
 }
 
 class Launch {
@@ -106,28 +104,44 @@ class Launch {
   int64_t blocks_;
 };
 
+// With `b` in place of the call's own.
+void multiply_rows(const core::MatmulCall& call, const Operand& b, const core::Context& context) {
+  Staging staging(call.out, call.out.rank() - 1, context.executor);
+  MatmulJob job = {call.a.dtype, {}, b, call.b.shape[0], staging.shared_vector(call.bias), {}};
+  const std::optional<Operand> a = operand_of(call.a);
+  Rows staged{};
+  if (!a) staging.read(staged, call.a);
+  staging.write(job.out, call.out);
+  int64_t done = 0;
+  staging.for_each_slab([&](int64_t rows) {
+    job.a = a.value_or(Operand{staged.data, staged.token_stride, true});
+    if (a && job.depth > 0)
+      job.a.data += done * (a->is_along_k ? a->stride : 1) * core::size_of(job.dtype);
+    Launch(job, rows, call.b.shape[1], context).run();
+    done += rows;
+  });
+}
+
 }  // namespace
 
 void matmul(const core::MatmulCall& call, const core::Context& context) {
   if (call.out.count() == 0) return;
-  const core::Executor& executor = context.executor;
-  const int axes = call.out.rank() - 1;
-  Staging staging(call.out, axes, executor);
-  core::Buffer a_copy;
-  core::Buffer b_copy;
-  const Operand a = stage_operand(call.a, a_copy, executor);
-  MatmulJob job = {call.a.dtype,
-                   a,
-                   stage_operand(call.b.transposed(), b_copy, executor),
-                   call.b.shape[0],
-                   staging.shared_vector(call.bias),
-                   {}};
-  staging.write(job.out, call.out);
-  staging.for_each_slab([&](int64_t rows) {
-    Launch(job, rows, call.b.shape[1], context).run();
-    if (job.depth > 0)
-      job.a.data += rows * (a.is_along_k ? a.stride : 1) * core::size_of(job.dtype);
-  });
+  if (const std::optional<Operand> b = operand_of(call.b.transposed()))
+    return multiply_rows(call, *b, context);
+  // Any other b is copied, a few blocks' columns at a time.
+  const int64_t depth = call.b.shape[0];
+  const int64_t width =
+      core::smaller(kMostBlockColumns * context.executor.threads(), call.b.shape[1]);
+  core::Scratch scratch;
+  std::byte* const copy = scratch.bytes(width * depth * core::size_of(call.b.dtype));
+  for (int64_t first = 0; first < call.b.shape[1]; first += width) {
+    const Range columns = core::up_to(first, width, call.b.shape[1]);
+    const View b = call.b.part(columns);
+    copy_array(b.transposed(), core::dense_view(copy, b.dtype, {length(columns), depth}),
+               context.executor);
+    multiply_rows({call.a, b, call.bias.part(columns), call.out.part(columns)}, {copy, depth, true},
+                  context);
+  }
 }
 
 }  // namespace plait::cpu

@@ -69,7 +69,7 @@ void launch(const comm::Call& call, plait_group* group, const plait_context* giv
 
 plait_status plain(const char* name, Pattern pattern, const plait_tensor* x, int64_t total_rows,
                    const plait_tensor* out, plait_group* group, const plait_context* context) {
-  return guard(name, [&] {
+  return guard(name, group, [&] {
     comm::Call call = {name, pattern, view_of("x", x), {}, {}, {}, {}, total_rows};
     call.out = output_of("out", out, shape_after(call, call.x.rank(), group), call.x.dtype, call.x);
     launch(call, group, context);
@@ -79,7 +79,7 @@ plait_status plain(const char* name, Pattern pattern, const plait_tensor* x, int
 plait_status fused(const char* name, Pattern pattern, const plait_tensor* a, const plait_tensor* b,
                    const plait_tensor* bias, int64_t total_rows, const plait_tensor* out,
                    const plait_tensor* gathered, plait_group* group, const plait_context* context) {
-  return guard(name, [&] {
+  return guard(name, group, [&] {
     const core::MatmulCall inputs = matmul_inputs(a, b, bias);
     comm::Call call = {name, pattern, inputs.a, inputs.b, inputs.bias, {}, {}, total_rows};
     const Shape shape = shape_after(call, call.x.rank() - 1, group);

@@ -1,7 +1,7 @@
 // Making, asking and freeing groups.
 #include <cstring>
 
-#include "comm/group.h"
+#include "comm/collectives.h"
 #include "comm/rendezvous.h"
 #include "ops/arguments.h"
 #include "ops/guard.h"
@@ -76,6 +76,14 @@ plait_status plait_group_check(plait_group* group) {
     require(group != nullptr, "group is missing");
     group->check();
   });
+}
+
+uint64_t plait::ops::calls_on(const plait_group* group) noexcept {
+  return group != nullptr ? group->calls() : 0;
+}
+
+void plait_group_skip_call(plait_group* group) {
+  if (group != nullptr) comm::skip(*group);
 }
 
 void plait_group_free(plait_group* group) { delete group; }

@@ -50,7 +50,7 @@ void require_sound(const plait_link_probe& probe, const plait_group& group) {
 
 plait_status plait_measure_link(const plait_link_probe* probe, int64_t* cycles, double* clock_rate,
                                 plait_group* group) {
-  return guard("measure_link", [&] {
+  return guard("measure_link", group, [&] {
     require_struct("probe", probe);
     require(group != nullptr, "group is missing");
     require(cycles != nullptr && clock_rate != nullptr, "cycles or clock_rate is missing");

@@ -63,7 +63,7 @@ std::optional<std::vector<core::Plan>> plans_of(const char* const* texts,
 
 plait_status plait_tune(const plait_problem* given, const plait_tune_options* given_options,
                         plait_group* group, const plait_context* context) {
-  return guard("tune", [&] {
+  return guard("tune", group, [&] {
     const tuner::Problem problem = problem_of(given, group);
     if (given_options != nullptr) require_struct("options", given_options);
     const plait_tune_options options =

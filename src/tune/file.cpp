@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <thread>
+#include <tuple>
 
 #include "core/descriptor.h"
 
@@ -36,12 +37,30 @@ std::string find_path() {
   return {};
 }
 
-// On a file beside it, as the file itself is replaced.
+// Zero if there is no such file.
+mode_t permissions_of(const std::string& path) {
+  struct stat facts{};
+  return stat(path.c_str(), &facts) == 0 ? facts.st_mode & 0777 : 0;
+}
+
+// The lock is on a file beside the target, as the target itself is replaced. Another user's can be
+// locked though it cannot be written. Where none can be made, nothing can replace the target
+// either.
+int open_lock(const fs::path& target) {
+  const std::string path = target.string() + ".lock";
+  int number = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+  if (number >= 0) fchmod(number, permissions_of(path) | permissions_of(target) | 0444);
+  if (number >= 0 || errno != EACCES) return number;
+  number = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
+  if (number < 0) number = open(target.c_str(), O_RDWR | O_CLOEXEC);
+  errno = EACCES;
+  return number;
+}
+
 Descriptor lock(const fs::path& target) {
   std::error_code ignored;  // opening the lock says what is wrong
   fs::create_directories(target.parent_path(), ignored);
-  Descriptor held(open((target.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666),
-                  "making its lock");
+  Descriptor held(open_lock(target), "making its lock");
   const auto deadline = std::chrono::steady_clock::now() + 60s;
   while (flock(held, LOCK_EX | LOCK_NB) != 0) {
     check_system(errno == EWOULDBLOCK || errno == EINTR, "locking it");
@@ -52,20 +71,44 @@ Descriptor lock(const fs::path& target) {
   return held;
 }
 
-void replace(const fs::path& target, std::string_view text) {
-  core::require(std::ssize(text) <= kMostBytes, "it would pass the limit of ", kMostBytes,
-                " bytes");
-  const std::string draft = target.string() + ".draft";
-  const Descriptor file(
-      open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666),
-      "making its draft");
-  if (struct stat old{}; stat(target.c_str(), &old) == 0) fchmod(file, old.st_mode & 0777);
+void write_all(const Descriptor& file, std::string_view text) {
+  const auto size = static_cast<off_t>(text.size());
   while (!text.empty()) {
     const ssize_t written = write(file, text.data(), text.size());
     check_system(written >= 0 || errno == EINTR, "writing it");
     text.remove_prefix(std::max<ssize_t>(written, 0));
   }
-  check_system(fsync(file) == 0 && rename(draft.c_str(), target.c_str()) == 0, "replacing it");
+  check_system(ftruncate(file, size) == 0 && fsync(file) == 0, "writing it");
+}
+
+// Returns false if the folder does not let this user do it, as /tmp does not with another's file.
+bool replace_by_draft(const fs::path& target, std::string_view text) {
+  const std::string draft = target.string() + ".draft";
+  unlink(draft.c_str());
+  const int number = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (number < 0 && (errno == EACCES || errno == EEXIST)) return false;
+  const Descriptor file(number, "making its draft");
+  if (struct stat old{}; stat(target.c_str(), &old) == 0) {
+    // Only root can keep the owner, and only a member the group.
+    if (fchown(file, old.st_uid, old.st_gid) != 0) std::ignore = fchown(file, -1, old.st_gid);
+    fchmod(file, old.st_mode & 0777);
+  }
+  write_all(file, text);
+  if (rename(draft.c_str(), target.c_str()) == 0) return true;
+  check_system(errno == EPERM, "replacing it");
+  unlink(draft.c_str());
+  return false;
+}
+
+void replace(const fs::path& target, std::string_view text) {
+  core::require(std::ssize(text) <= kMostBytes, "it would pass the limit of ", kMostBytes,
+                " bytes");
+  if (replace_by_draft(target, text)) return;
+  const Descriptor file(open(target.c_str(), O_WRONLY | O_CLOEXEC), "opening it");
+  // A full disk must fail before any of the old text is gone.
+  errno = posix_fallocate(file, 0, std::ssize(text));
+  check_system(errno == 0, "making room in it");
+  write_all(file, text);
 }
 
 // Calls body(target, contents) under the lock. The target is where any link leads.
@@ -108,7 +151,9 @@ Contents read_file(const std::string& path) {
 
 void require_writable(const std::string& path) {
   with_lock(path, [](const fs::path& target, const Contents& /*contents*/) {
-    check_system(access(target.parent_path().c_str(), W_OK) == 0, "looking at its folder");
+    check_system(
+        access(target.c_str(), W_OK) == 0 || access(target.parent_path().c_str(), W_OK) == 0,
+        "looking at its folder");
   });
 }
 

@@ -41,35 +41,29 @@ def is_npy(path: Path) -> bool:
         return has_npy_name(path) or file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
 
 
-def read_raw(
-    path: Path, shape: Sequence[int], dtype: np.dtype[Any], start: int = 0
-) -> NDArray[Any]:
-    found, needed = path.stat().st_size - start, math.prod(shape) * dtype.itemsize
+def read_raw(path: Path, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    found, needed = path.stat().st_size, math.prod(shape) * dtype.itemsize
     if found != needed:
         raise ValueError(
             f"{path} has {found} bytes of data, "
             f"but {list(shape)} in {name_of(dtype)} needs {needed}"
         )
-    return np.fromfile(path, dtype, offset=start).reshape(shape)
+    return np.fromfile(path, dtype).reshape(shape)
 
 
 def read_npy(path: Path) -> NDArray[Any]:
-    with path.open("rb") as file:
-        try:
-            is_first = npy.read_magic(file) == (1, 0)
-            header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            shape, is_fortran, dtype = header(file)
-        except (ValueError, SyntaxError, TokenError) as error:
-            raise ValueError(f"{path} is not a valid .npy file: {error}") from None
-        start = file.tell()
-    if dtype == np.dtype("V2"):  # how NumPy saves ml_dtypes' bfloat16
-        dtype = dtype_of("bf16")
-    elif dtype.kind not in "fiub":
-        raise ValueError(f"{path} holds {dtype}; expected real numbers")
-    array = read_raw(path, shape, dtype, start)
-    if is_fortran:
-        array = array.reshape(shape[::-1]).T
-    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+    try:
+        # Mapped first, so that a header's claim to vast sizes allocates nothing.
+        mapped = npy.open_memmap(path, "r")
+    except (ValueError, SyntaxError, TokenError, OverflowError) as error:
+        raise ValueError(f"{path} is not a valid .npy file: {error}") from None
+    if extra := path.stat().st_size - mapped.offset - mapped.nbytes:
+        raise ValueError(f"{path} has {extra} bytes after its array of {list(mapped.shape)}")
+    if mapped.dtype == np.dtype("V2"):  # how NumPy saves ml_dtypes' bfloat16
+        return np.array(mapped).view(dtype_of("bf16"))
+    if mapped.dtype.kind not in "fiub":
+        raise ValueError(f"{path} holds {mapped.dtype}; expected real numbers")
+    return np.array(mapped, mapped.dtype.newbyteorder("="))
 
 
 def write(path: Path, array: NDArray[Any]) -> None:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, distributed
 
 import plait
+from plait import _core
 from plait._group import OPEN_GROUPS, Group
 from plait.torch._library import FRONTEND
 from plait.torch._matmul import DTYPES
@@ -235,6 +236,12 @@ def routed(name: str) -> Callable[..., Any]:
             if getattr(arguments[0], "is_cuda", False)
             else None
         )
-        return (KERNELS[name] if group and group.hosts > 1 else native)(*arguments)
+        before = _core.calls_counted()
+        try:
+            return (KERNELS[name] if group and group.hosts > 1 else native)(*arguments)
+        except BaseException:  # as in `counted`, which compiled graphs and backward passes go round
+            if _core.calls_counted() == before:
+                _core.skip_call(arguments[position])
+            raise
 
     return kernel

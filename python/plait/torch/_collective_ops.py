@@ -16,8 +16,8 @@ from torch import Tensor
 from plait._collectives import AUTOMATIC_PLAN
 from plait._group import OPEN_GROUPS
 from plait.torch._between_hosts import routed
-from plait.torch._library import Results
-from plait.torch._matmul import DTYPES, Factors, matmul
+from plait.torch._library import FRONTEND, Results
+from plait.torch._matmul import Factors, empty_product, matmul
 from plait.torch._operator import Operator
 
 
@@ -28,10 +28,6 @@ def _scattered(x: Tensor, group: int) -> tuple[int, ...]:
 
 def _gathered(x: Tensor, group: int, total_rows: int) -> tuple[int, ...]:
     return (x.shape[0] * OPEN_GROUPS[group].size if total_rows < 0 else total_rows, *x.shape[1:])
-
-
-def _product(a: Tensor, b: Tensor, shape: Sequence[int], out_dtype: int) -> Tensor:
-    return a.new_empty((*shape[:-1], b.shape[-1]), dtype=DTYPES[out_dtype])
 
 
 def _gathered_product(
@@ -45,7 +41,7 @@ def _gathered_product(
     both: bool,
 ) -> Results:
     shape = _gathered(a, group, total_rows)
-    return _product(a, b, shape, out_dtype), a.new_empty(shape) if both else None
+    return empty_product(a, b, bias, shape, out_dtype), a.new_empty(shape) if both else None
 
 
 class _Plain:
@@ -108,6 +104,13 @@ def _all_gather_back(
     return grad_a, factors.grad_b(gathered, gradient), factors.grad_bias(gradient)
 
 
+def _shared_back(factors: Factors, group: int, gradient: Tensor) -> Results:
+    grad_a = None
+    if factors.b is not None:
+        grad_a = MATMUL_ALL_REDUCE(gradient, factors.b.T, None, group, AUTOMATIC_PLAN, 0, None)
+    return grad_a, factors.grad_b(factors.a, gradient), factors.grad_bias(gradient)
+
+
 def _collective(name: str, schema: str, results: int, describe: Any, gradient: Any) -> Operator:
     return Operator(
         name,
@@ -145,14 +148,16 @@ MATMUL_ALL_REDUCE = _collective(
     "matmul_all_reduce",
     _FUSED,
     1,
-    lambda a, b, bias, group, plan, out_dtype: (_product(a, b, a.shape, out_dtype),),
+    lambda a, b, bias, group, plan, out_dtype: (empty_product(a, b, bias, a.shape, out_dtype),),
     _Fused(_all_reduce_back),
 )
 MATMUL_REDUCE_SCATTER = _collective(
     "matmul_reduce_scatter",
     _FUSED,
     1,
-    lambda a, b, bias, group, plan, out_dtype: (_product(a, b, _scattered(a, group), out_dtype),),
+    lambda a, b, bias, group, plan, out_dtype: (
+        empty_product(a, b, bias, _scattered(a, group), out_dtype),
+    ),
     _Fused(_reduce_scatter_back),
 )
 ALL_GATHER_MATMUL = _collective(
@@ -161,4 +166,13 @@ ALL_GATHER_MATMUL = _collective(
     2,
     _gathered_product,
     _Fused(_all_gather_back),
+)
+# A plain product of an `a` that every rank holds, whose gradient is therefore the sum of theirs.
+MATMUL_OF_SHARED = Operator(
+    "_matmul_of_shared",
+    "Tensor a, Tensor b, Tensor? bias, int group",
+    1,
+    lambda a, b, bias, group: (empty_product(a, b, bias, a.shape, 0),),
+    kernel=lambda a, b, bias, group: FRONTEND.matmul(a, b, bias, 0, 0, None),
+    gradient=_Fused(_shared_back),
 )

@@ -9,18 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _group
 from plait._collectives import place_of, total_of
-from plait._group import Group, Plan
+from plait._group import Function, Group, Plan
 from plait._prepared import Prepared
 from plait.torch import _collective_ops as ops
-from plait.torch._matmul import code_of
-from plait.torch._prepare import unwrap
+from plait.torch._matmul import code_of, operands_of
+
+
+def counted(function: Function) -> Function:
+    return _group.counted(function, torch.compiler.is_dynamo_compiling)
 
 
 def _total_of(total_rows: int | None) -> int:
     return total_rows if isinstance(total_rows, torch.SymInt) else total_of(total_rows)
 
 
+@counted
 def all_reduce(
     x: Tensor, group: Group, *, out: Tensor | None = None, plan: Plan | None = None
 ) -> Tensor:
@@ -28,6 +33,7 @@ def all_reduce(
     return ops.ALL_REDUCE(x, *place_of(group, plan), out)
 
 
+@counted
 def reduce_scatter(
     x: Tensor, group: Group, *, out: Tensor | None = None, plan: Plan | None = None
 ) -> Tensor:
@@ -35,6 +41,7 @@ def reduce_scatter(
     return ops.REDUCE_SCATTER(x, *place_of(group, plan), out)
 
 
+@counted
 def all_gather(
     x: Tensor,
     group: Group,
@@ -47,6 +54,7 @@ def all_gather(
     return ops.ALL_GATHER(x, *place_of(group, plan), _total_of(total_rows), out)
 
 
+@counted
 def matmul_all_reduce(
     a: Tensor,
     b: Tensor | Prepared,
@@ -59,9 +67,10 @@ def matmul_all_reduce(
 ) -> Tensor:
     """`plait.matmul_all_reduce` on tensors."""
     place = place_of(group, plan)
-    return ops.MATMUL_ALL_REDUCE(a, unwrap(b), bias, *place, code_of(out_dtype), out)
+    return ops.MATMUL_ALL_REDUCE(*operands_of(a, b, bias, out), *place, code_of(out_dtype), out)
 
 
+@counted
 def matmul_reduce_scatter(
     a: Tensor,
     b: Tensor | Prepared,
@@ -74,9 +83,10 @@ def matmul_reduce_scatter(
 ) -> Tensor:
     """`plait.matmul_reduce_scatter` on tensors."""
     place = place_of(group, plan)
-    return ops.MATMUL_REDUCE_SCATTER(a, unwrap(b), bias, *place, code_of(out_dtype), out)
+    return ops.MATMUL_REDUCE_SCATTER(*operands_of(a, b, bias, out), *place, code_of(out_dtype), out)
 
 
+@counted
 def all_gather_matmul(
     a: Tensor,
     b: Tensor | Prepared,
@@ -96,5 +106,5 @@ def all_gather_matmul(
         _total_of(total_rows),
         bool(return_gathered),
     )
-    product, gathered = ops.ALL_GATHER_MATMUL(a, unwrap(b), bias, *settings, out)
+    product, gathered = ops.ALL_GATHER_MATMUL(*operands_of(a, b, bias, out), *settings, out)
     return (product, gathered) if return_gathered else product

@@ -29,17 +29,35 @@ def parse(schema: str) -> list[Parameter]:
     return [Parameter(*parameter.split()) for parameter in schema.split(", ")]
 
 
+def require_axes(name: str, tensor: Tensor, least: int) -> None:
+    if tensor.dim() < least:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected at least {least} axes")
+
+
+def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    """For tensors without data, which the kernels never see. Their sizes may be symbols."""
+    if tensor is None:
+        return
+
+    def message() -> str:
+        return f"{name} has shape {list(tensor.shape)}; expected {list(shape)}"
+
+    torch._check_value(tensor.dim() == len(shape), message)
+    for found, expected in zip(tensor.shape, shape, strict=True):
+        torch._check_value(found == expected, message)
+
+
 def register(
     name: str,
     parameters: Sequence[Parameter],
     count: int,
     run: Callable[..., Tensor | Results],
-    describe: Callable[..., Results],
+    describe: Callable[..., Results] | None,
 ) -> Any:
     """Defines an operator that returns the last `count` results of `run`.
 
     `describe` makes empty ones of the same shapes. A result that is None becomes an empty tensor,
-    since torch's schemas have no optional results.
+    since torch's schemas have no optional results. Without `describe`, torch looks inside `run`.
     """
 
     def for_torch(function: Callable[..., Tensor | Results]) -> Callable[..., Any]:
@@ -58,7 +76,10 @@ def register(
     takes = ", ".join(" ".join(parameter) for parameter in parameters)
     returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
     LIBRARY.define(f"{name}({takes}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
-    # On every device, so that the library itself says which ones it runs on.
-    LIBRARY.impl(name, for_torch(run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"plait::{name}", for_torch(describe), lib=LIBRARY)
+    if describe is None:
+        LIBRARY.impl(name, for_torch(run), "CompositeImplicitAutograd")
+    else:
+        # On every device, so that the library itself says which ones it runs on.
+        LIBRARY.impl(name, for_torch(run), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"plait::{name}", for_torch(describe), lib=LIBRARY)
     return getattr(torch.ops.plait, name).default

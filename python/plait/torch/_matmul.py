@@ -13,7 +13,7 @@ from torch import Tensor
 
 from plait._matmul import split_of
 from plait._prepared import Prepared
-from plait.torch._library import Results
+from plait.torch._library import Results, require_axes, require_shape
 from plait.torch._operator import Operator
 from plait.torch._prepare import unwrap
 
@@ -21,14 +21,48 @@ from plait.torch._prepare import unwrap
 DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 
 
+def empty_product(
+    a: Tensor, b: Tensor, bias: Tensor | None, shape: Sequence[int], out_dtype: int
+) -> Tensor:
+    """`shape` is a's, or what a collective makes of it."""
+    require_axes("a", a, 1)
+    require_axes("b", b, 2)
+    require_shape("b", b, (a.shape[-1], b.shape[-1]))
+    require_shape("bias", bias, b.shape[-1:])
+    if b.dtype != a.dtype:
+        raise TypeError(f"b has dtype {b.dtype}; expected a's, which is {a.dtype}")
+    return a.new_empty((*shape[:-1], b.shape[-1]), dtype=DTYPES[out_dtype])
+
+
 def _describe(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: int, split_k: int) -> Results:
-    return (a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=DTYPES[out_dtype]),)
+    return (empty_product(a, b, bias, a.shape, out_dtype),)
 
 
 def code_of(out_dtype: torch.dtype | None) -> int:
     if out_dtype not in DTYPES:
         raise TypeError(f"out_dtype is {out_dtype!r}; expected a's dtype or torch.float32")
     return DTYPES.index(out_dtype)
+
+
+def autocast(*operands: Any) -> tuple[Any, ...]:
+    """Casts a and b as autocast does for torch's products. The bias is added in fp32."""
+    a, b, bias = operands
+    is_placed = isinstance(a, Tensor) and (a.is_cpu or a.is_cuda)
+    if not is_placed or not torch.is_autocast_enabled(a.device.type):
+        return operands
+    dtype = torch.get_autocast_dtype(a.device.type)
+    a, b = (factor.to(dtype) if factor.dtype in DTYPES else factor for factor in (a, b))
+    return a, b, bias.float() if getattr(bias, "dtype", None) in DTYPES[2:] else bias
+
+
+def operands_of(a: Any, b: Any, bias: Any, out: Tensor | None) -> tuple[Any, ...]:
+    """Autocast settles types that differ. A product of one type keeps that type and its bits."""
+    b = unwrap(b)
+    if out is None and isinstance(a, Tensor) and isinstance(b, Tensor):
+        dtype = a.dtype
+        if b.dtype != dtype or getattr(bias, "dtype", dtype) not in (dtype, torch.float32):
+            return autocast(a, b, bias)
+    return a, b, bias
 
 
 class Factors:
@@ -100,4 +134,4 @@ def matmul(
     out: Tensor | None = None,
 ) -> Tensor:
     """`plait.matmul` on tensors."""
-    return MATMUL(a, unwrap(b), bias, code_of(out_dtype), split_of(split_k), out)
+    return MATMUL(*operands_of(a, b, bias, out), code_of(out_dtype), split_of(split_k), out)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from plait import _core
-from plait._variant import Variant, fields_of
+from plait._variant import Variant, epsilon_of, fields_of
 from plait.torch._mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
 
 
@@ -30,17 +30,18 @@ class Streams(NamedTuple):
         return mhc_post(*self)
 
 
-def _require_count(name: str, value: int, most: float = math.inf) -> None:
-    if not isinstance(value, int):
+def _count(name: str, value: Any, most: float = math.inf) -> int:
+    if not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}; expected a whole number")
     if not 1 <= value <= most:
         limit = "at least 1" if most == math.inf else f"1 to {most}"
         raise ValueError(f"{name} is {value}; expected {limit}")
+    return int(value)
 
 
 def expand_streams(hidden: Tensor, streams: int = 4) -> Tensor:
     """Views an embedding [..., D] as `streams` equal streams [..., n, D], without copying it."""
-    _require_count("streams", streams, _core.MAX_STREAMS)
+    streams = _count("streams", streams, _core.MAX_STREAMS)
     if not isinstance(hidden, Tensor):
         raise TypeError(f"hidden is of type {type(hidden).__name__}; expected a torch.Tensor")
     if hidden.dim() == 0:
@@ -51,6 +52,15 @@ def expand_streams(hidden: Tensor, streams: int = 4) -> Tensor:
 def collapse_streams(x: Tensor | Streams) -> Tensor:
     """Returns the mean of the streams, [..., D]."""
     return mhc_head(x.tensor() if isinstance(x, Streams) else x, None, None, None, variant="glm5")
+
+
+def _is_loaded(parameter: Tensor) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+def _is_fresh(parameter: Tensor) -> bool:
+    """Nothing has written to it, such as the model's own `_init_weights`."""
+    return parameter.is_inference() or parameter._version == 0
 
 
 class HyperConnection(nn.Module):
@@ -67,6 +77,7 @@ class HyperConnection(nn.Module):
     """
 
     norm_weight: nn.Parameter | None
+    _awaits_values = False  # it was made on the meta device, as `from_pretrained` makes it
 
     def __init__(
         self,
@@ -80,8 +91,8 @@ class HyperConnection(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _require_count("dim", dim)
-        _require_count("streams", streams, _core.MAX_STREAMS)
+        dim = _count("dim", dim)
+        streams = _count("streams", streams, _core.MAX_STREAMS)
         fields_of(variant)  # raises for anything else
         self.variant = Variant.named(variant) if isinstance(variant, str) else variant
         if not 0 < 1 - self.variant.post_eps < self.variant.post_gain:
@@ -91,7 +102,7 @@ class HyperConnection(nn.Module):
             )
         if norm_eps is not None and not norm:
             raise ValueError(f"norm_eps is {norm_eps}, but norm is False")
-        self.dim, self.streams, self.norm_eps = dim, streams, norm_eps
+        self.dim, self.streams, self.norm_eps = dim, streams, epsilon_of(norm_eps)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -103,24 +114,37 @@ class HyperConnection(nn.Module):
         self.base = parameter(rows)
         self.register_parameter("norm_weight", parameter(dim) if norm else None)
         self.reset_parameters()
+        self._awaits_values = self.fn.is_meta
+
+    def reset_parameters(self) -> None:
+        """Makes the connection a new one. Inside `from_pretrained`, it spares what was loaded."""
+        self._initialise(lambda parameter: not (self._awaits_values and _is_loaded(parameter)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # transformers says so of every module after loading, though it knows only torch's own.
+        if name == "_is_hf_initialized" and self._awaits_values and not self.fn.is_meta:
+            self._initialise(lambda parameter: not _is_loaded(parameter) and _is_fresh(parameter))
+            self._awaits_values = False
+        super().__setattr__(name, value)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def _initialise(self, is_wanted: Callable[[Tensor], bool]) -> None:
         """Equal streams stay equal if pre sums to 1, post is 1 and comb's columns sum to 1.
 
         pre is uneven, at random: were it even, all streams would get the same gradients for ever.
         """
         n, variant = self.streams, self.variant
-        self.fn.zero_()
-        self.scale.fill_(0.01)
+        for parameter, value in ((self.fn, 0), (self.scale, 0.01), (self.norm_weight, 1)):
+            if parameter is not None and is_wanted(parameter):
+                parameter.fill_(value)
+        if not is_wanted(self.base):
+            return
         shares = torch.randn(n, device=self.base.device).softmax(0)
         self.base[:n] = (shares - variant.eps).logit(1e-7)
         self.base[n : 2 * n] = -math.log(variant.post_gain / (1 - variant.post_eps) - 1)
         # Near the identity, so that differences between streams last, but not so near as to stall.
         self.base[2 * n :] = 0
         self.base[2 * n :: n + 1] = 4
-        if self.norm_weight is not None:
-            self.norm_weight.fill_(1)
 
     def forward(
         self, x: Tensor | Streams, sublayer: Callable[..., Tensor], /, *args: Any, **kwargs: Any

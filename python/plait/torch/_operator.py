@@ -10,9 +10,19 @@ from torch import _C, Tensor
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from plait.torch._autograd import Backward, Gradient
-from plait.torch._library import FRONTEND, LIBRARY, Parameter, Results, parse, register
+from plait.torch._library import (
+    FRONTEND,
+    LIBRARY,
+    Parameter,
+    Results,
+    parse,
+    register,
+    require_shape,
+)
 
 
 def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
@@ -26,6 +36,15 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
         or forward_ad._current_level >= 0
         or not FRONTEND.are_plain(arguments, _C.is_grad_enabled())
     )
+
+
+def _forbid_recomputing(op: Any) -> None:
+    """Of the call that was just traced. In a checkpoint, older torches try that, and fail."""
+    mode = get_proxy_mode()
+    nodes = [] if mode is None else reversed(mode.tracer.graph.nodes)
+    call = next((node for node in nodes if op in (node.target, *node.args[1:2])), None)
+    for node in [] if call is None else [call, *call.users]:
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 class Operator:
@@ -68,19 +87,48 @@ class Operator:
         self._op = register(name, self._parameters, results + saves, run, describe)
         keeps = [0] * keeps_first + [results] * saves
         formula = gradient or Backward(name, self._parameters, results, keeps)
-        torch.library.register_autograd(
-            self._op, formula.run, setup_context=formula.keep, lib=LIBRARY
-        )
+
+        def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            if is_ordered:
+                _forbid_recomputing(self._op)
+            formula.keep(ctx, inputs, output)
+
+        torch.library.register_autograd(self._op, formula.run, setup_context=keep, lib=LIBRARY)
+        if is_ordered:
+            LIBRARY._register_effectful_op(f"plait::{name}", EffectType.ORDERED)
         if takes_out:
+            self._describe, self._results = describe, results
             self._out_op = register(
                 f"{name}_out",
                 [*self._parameters, Parameter("Tensor(a!)", "out")],
                 results - 1,
-                self._kernel,
-                lambda *arguments: describe(*arguments[:-1])[:results],
+                self._run_and_copy if is_ordered else self._kernel,
+                None if is_ordered else self._describe_with_out,
             )
-        if is_ordered:
-            LIBRARY._register_effectful_op(f"plait::{name}", EffectType.ORDERED)
+
+    def _for_out(self, arguments: Sequence[Any], out: Tensor) -> list[Any]:
+        """A product's type is out's, unless it is given."""
+        return [
+            (value or int(out.dtype == torch.float32)) if name == "out_dtype" else value
+            for (_, name), value in zip(self._parameters, arguments, strict=True)
+        ]
+
+    def _describe_with_out(self, *arguments: Any) -> Results:
+        *inputs, out = arguments
+        results = self._describe(*self._for_out(inputs, out))[: self._results]
+        assert results[0] is not None
+        require_shape("out", out, results[0].shape)
+        if out.dtype != results[0].dtype:
+            raise TypeError(f"out has dtype {out.dtype}; expected {results[0].dtype}")
+        return results
+
+    def _run_and_copy(self, *arguments: Any) -> Results:
+        """torch cannot order an operator that writes to an argument, so it sees these two steps."""
+        *inputs, out = arguments
+        self._describe_with_out(*arguments)
+        results = self._op(*self._for_out(inputs, out))
+        first, *rest = (results,) if isinstance(results, Tensor) else results
+        return out.copy_(first), *rest
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes the kernel's arguments, `out` last if it has one."""
@@ -99,6 +147,10 @@ class Operator:
             if not self._saves:
                 return results
             return results[:-1] if len(results) > 2 else results[0]
+        if not is_dynamo_compiling() and out.is_neg():
+            plain = out.resolve_neg()
+            results = self._dispatch(arguments, plain)
+            return out.copy_(plain) if results is plain else (out.copy_(plain), *results[1:])
         rest = self._out_op(*arguments, out)
         if not torch.compiler.is_compiling():
             _C._increment_version((out,))

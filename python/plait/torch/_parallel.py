@@ -6,20 +6,28 @@ With `sequence_parallel`, each rank holds only its share of the first axis outsi
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from plait._collectives import place_of
 from plait._group import Group
-from plait.torch._collectives import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
-from plait.torch._matmul import matmul
+from plait.torch._collective_ops import MATMUL_OF_SHARED
+from plait.torch._collectives import (
+    all_gather_matmul,
+    counted,
+    matmul_all_reduce,
+    matmul_reduce_scatter,
+)
+from plait.torch._matmul import autocast
+from plait.torch._shard import Shard
 
 
 class _ParallelLinear(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
+    _sharded: ClassVar[tuple[str, ...]]  # the parameters that differ from rank to rank
 
     def __init__(self, linear: nn.Linear, group: Group, sequence_parallel: bool, axis: int) -> None:
         super().__init__()
@@ -39,16 +47,17 @@ class _ParallelLinear(nn.Module):
         self.weight = own(linear.weight, rows, columns)
         self.register_parameter("bias", None if linear.bias is None else own(linear.bias, rows))
 
-    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Autocast applies as it does to nn.Linear."""
-        if not torch.is_autocast_enabled(x.device.type):
-            return x, self.weight.T, self.bias
-        dtype = torch.get_autocast_dtype(x.device.type)
-        return (
-            x.to(dtype),
-            self.weight.to(dtype).T,
-            None if self.bias is None else self.bias.float(),
-        )
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._sharded if self.group.size > 1 and not keep_vars else ():
+            if type(destination.get(prefix + name)) is Tensor:
+                destination[prefix + name] = destination[prefix + name].as_subclass(Shard)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for key in (prefix + "weight", prefix + "bias"):
+            if isinstance(state_dict.get(key), Shard):
+                state_dict[key] = state_dict[key].plain()
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return (
@@ -60,46 +69,38 @@ class _ParallelLinear(nn.Module):
 class RowParallelLinear(_ParallelLinear):
     """This rank's share of a layer's input features. It takes that share of x."""
 
+    _sharded = ("weight",)
+
     def __init__(self, linear: nn.Linear, group: Group, *, sequence_parallel: bool = False) -> None:
         super().__init__(linear, group, sequence_parallel, axis=1)
 
+    @counted
     def forward(self, x: Tensor) -> Tensor:
-        x, weights, bias = self._operands(x)
+        x, weights, bias = autocast(x, self.weight.T, self.bias)
         reduce = matmul_reduce_scatter if self.sequence_parallel else matmul_all_reduce
         return reduce(x, weights, self.group, bias=bias)
 
 
-class _ProductOfShared(torch.autograd.Function):
-    """Every rank holds x, so its gradient is the sum of theirs: one fused call."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, product: Tensor, weights: Tensor, group: Group) -> Tensor:
-        ctx.save_for_backward(weights)
-        ctx.group = group
-        return product.clone()  # a view of an input could not be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (weights,) = ctx.saved_tensors
-        return matmul_all_reduce(gradient, weights.T, ctx.group), gradient, None, None
-
-
 class ColumnParallelLinear(_ParallelLinear):
     """This rank's share of a layer's output features."""
+
+    _sharded = ("weight", "bias")
 
     def __init__(self, linear: nn.Linear, group: Group, *, sequence_parallel: bool = False) -> None:
         super().__init__(linear, group, sequence_parallel, axis=0)
 
     def forward(self, x: Tensor, total_rows: int | None = None) -> Tensor:
         """`total_rows` is for `sequence_parallel`, where the ranks' shares are uneven."""
-        x, weights, bias = self._operands(x)
-        result: Tensor
         if self.sequence_parallel:
-            result = all_gather_matmul(x, weights, self.group, bias=bias, total_rows=total_rows)
-        elif total_rows is not None:
+            return self._gather_and_multiply(x, total_rows)
+        if total_rows is not None:
             raise ValueError(f"total_rows is {total_rows}, but the layer is not sequence_parallel")
-        else:
-            result = matmul(x.detach(), weights, bias)
-            if x.requires_grad and torch.is_grad_enabled():
-                result = _ProductOfShared.apply(x, result, weights.detach(), self.group)
+        x, weights, bias = autocast(x, self.weight.T, self.bias)
+        result: Tensor = MATMUL_OF_SHARED(x, weights, bias, self.group._number)
+        return result
+
+    @counted
+    def _gather_and_multiply(self, x: Tensor, total_rows: int | None) -> Tensor:
+        x, weights, bias = autocast(x, self.weight.T, self.bias)
+        result: Tensor = all_gather_matmul(x, weights, self.group, bias=bias, total_rows=total_rows)
         return result

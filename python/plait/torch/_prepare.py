@@ -17,6 +17,10 @@ def prepare(w: Tensor) -> Prepared:
     return prepared
 
 
+# So that pickles name the public path.
+prepare.__module__ = "plait.torch"
+
+
 def unwrap(weights: Tensor | Prepared | None) -> Tensor | None:
     if not isinstance(weights, Prepared):
         return weights

@@ -21,7 +21,7 @@ from plait.cli.options import add_threads_flag
 from plait.cli.output import add_json_flag, print_json, progress_bar
 from plait.cli.plots import add_plot_flag
 from plait.cli.tune import report, shapes
-from plait.cli.tune.results import FILES, JOURNAL, Results, Task, title_of
+from plait.cli.tune.results import FILES, JOURNAL, Results, Task, in_tuning_file, title_of
 
 _FUSED = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
 
@@ -126,13 +126,15 @@ def _open_results(
 ) -> Results:
     knobs = dict.fromkeys(name for candidates in lists.values() for name in candidates[0].knobs)
     results = Results(options.out, settings, shapes.columns_of(options.shapes.axes), list(knobs))
-    # The journal holds no more than the tuning file did, so if that has gone the work is lost.
-    has_lost_file = not options.no_save and plait.tuning_info().entries == 0
-    results.start([] if options.restart or has_lost_file else lists)
+    # A shape whose entry has gone from the tuning file is not done, whatever the journal says.
+    kept = lists if options.no_save else in_tuning_file(lists, settings)
+    results.start([] if options.restart else kept)
     return results
 
 
 def _search_all(group: Group, options: argparse.Namespace) -> None:
+    for warning in options.shapes.warnings if group.rank == 0 else []:
+        print(f"plait: warning: {options.file}: {warning}", file=sys.stderr)
     ranks.share_threads(group, options.threads)
     search = functools.partial(_search, group, options)
     tasks = [Task(op, shape) for shape in options.shapes.lines for op in options.op]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait import Candidate
+from plait._tune import sizes_of
 from plait.cli.files import append_csv, make_room, write_csv
 from plait.cli.tune.shapes import Shape
 
@@ -28,6 +29,40 @@ class Task(NamedTuple):
 
 def title_of(op: str) -> str:
     return op.title().replace("_", "")
+
+
+def in_tuning_file(tasks: Iterable[Task], settings: Mapping[str, Any]) -> list[Task]:
+    """Those that the tuning file has an entry for, under this machine's name."""
+    path, entries, is_ours = Path(settings["tuning_file"]), set(), False
+    machine = " ".join(settings["machine"].lower().split()) + ","
+    for line in path.read_text(errors="replace").lower().splitlines() if path.is_file() else []:
+        op, *words = line.split() or [""]
+        fields = dict(word.split("=", 1) for word in words if "=" in word)
+        if op in ("cpu", "gpu"):
+            is_ours = machine.startswith(" ".join(words) + ",")
+        elif is_ours and (
+            fields.get("threads") == "0" or machine.endswith(f" {fields.get('threads')},")
+        ):
+            entries.add((op, *map(fields.get, ("dtype", "ranks", "hosts", "sizes", "layout"))))
+
+    def has_entry(task: Task) -> bool:
+        sizes = sizes_of(task.op, task.shape.sizes)
+        # Only a collective's entry names the ranks, and a single row or column has one layout.
+        is_collective = "matmul" in task.op and task.op != "matmul"
+        place = [str(settings[name] if is_collective else 1) for name in ("ranks", "hosts")]
+        layout = "".join(
+            "nt"[flag and 1 not in sizes[axis : axis + 2]]
+            for axis, flag in enumerate(task.shape.transposes)
+        )
+        return (
+            task.op,
+            settings["dtype"],
+            *place,
+            "x".join(map(str, sizes)),
+            layout or "dense",
+        ) in entries
+
+    return [task for task in tasks if has_entry(task)]
 
 
 class Results:
@@ -53,14 +88,17 @@ class Results:
         self._header = ["Op", *columns, *knobs]
 
     def start(self, tasks: Iterable[Task]) -> None:
-        """Takes up whichever of `tasks` an earlier run has finished."""
+        """Takes up whichever of `tasks` an earlier run has finished, under any version of Plait."""
         earlier = {}
         with self._journal.open("a+b") as file:
             file.seek(0)
             for line in file:
                 with suppress(ValueError, KeyError, TypeError):  # cut short by a kill
                     record = json.loads(line)
-                    if record["settings"] == self._settings:
+                    if {**record["settings"], "version": None} == {
+                        **self._settings,
+                        "version": None,
+                    }:
                         shape = Shape(*map(tuple, record["shape"]))
                         candidates = [Candidate(*fields) for fields in record["candidates"]]
                         earlier[Task(record["op"], shape)] = candidates

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,14 +19,20 @@ TRANSPOSES = {"Transpose A": 0, "Transpose B": 1}
 
 _HEADER_LINES = 100
 _SPELLINGS = {
-    "Transpose A": "trans(posed?)?a|atrans(posed?)?",
-    "Transpose B": "trans(posed?)?b|btrans(posed?)?",
+    "Transpose A": "(is)?(t|tr|trans|transp|transposed?)a|a(is)?(t|tr|trans|transp|transposed?)",
+    "Transpose B": "(is)?(t|tr|trans|transp|transposed?)b|b(is)?(t|tr|trans|transp|transposed?)",
     "Tokens": "tokens|t",
     "Streams": "streams|n",
 }
 # With the words of the spreadsheets that write semicolons.
 _TRUE = ("1", "true", "yes", "y", "t", "wahr", "vrai", "verdadero", "vero", "waar")
 _FALSE = ("0", "false", "no", "n", "f", "falsch", "faux", "falso", "onwaar")
+_SUMMARY = re.compile(
+    r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt|average|avg|合计|总计)\W*",
+    re.IGNORECASE,
+)
+# A spreadsheet's errors start with a hash too, as in "#REF!" and "#N/A".
+_COMMENT = re.compile(r"#(?!N/A|NV|[A-Z/0]+[!?]|#+$)|//|```")
 
 
 class Shape(NamedTuple):
@@ -37,6 +43,7 @@ class Shape(NamedTuple):
 class Shapes(NamedTuple):
     axes: tuple[str, ...]
     lines: dict[Shape, int]  # where each first stands
+    warnings: list[str]  # of what was left out
 
 
 def columns_of(axes: Sequence[str]) -> list[str]:
@@ -44,9 +51,14 @@ def columns_of(axes: Sequence[str]) -> list[str]:
 
 
 def _positions(name: str, cells: Sequence[str]) -> list[int]:
-    spelling = _SPELLINGS.get(name, name.lower())
-    plain = (re.sub(r"[\W_]", "", cell).lower() for cell in cells)
-    return [position for position, cell in enumerate(plain) if re.fullmatch(spelling, cell)]
+    """A remark in brackets, as in "M (rows)", is passed over if no column has the name alone."""
+
+    def find(ignored: str) -> list[int]:
+        plain = (re.sub(ignored, "", cell).lower() for cell in cells)
+        spelling = _SPELLINGS.get(name, name.lower())
+        return [position for position, cell in enumerate(plain) if re.fullmatch(spelling, cell)]
+
+    return find(r"[\W_]") or find(r"\([^()]*\)|\[[^][]*]|[\W_]")
 
 
 def _rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -80,11 +92,11 @@ def _size(cell: str, delimiter: str) -> int:
         if not (grouped[2] or grouped[3] or grouped[1] == delimiter):
             raise ValueError(f"could be a fraction or a thousand; write it without '{grouped[1]}'")
         text = text.replace(grouped[1], "")
-    # With fewer digits than that, a spreadsheet may have rounded it.
-    if (power := re.fullmatch(r"(\d)[.,](\d+)[eE]\+?0?(\d)", text)) and len(power[2]) >= int(
-        power[3]
-    ):
-        text = f"{power[1]}{power[2][: int(power[3])]}.{power[2][int(power[3]) :]}"
+    if power := re.fullmatch(r"(\d)[.,]?((?<=[.,])\d*|)[eE][+]?0*(\d)", text):
+        first, fraction, places = power[1], power[2], int(power[3])
+        if len(fraction) < places:
+            raise ValueError("may have been rounded; write it out in full")
+        text = f"{first}{fraction[:places]}.{fraction[places:]}"
     whole = re.fullmatch(r"0*([0-9]{1,10})(?:[.,]0*)?", text)
     if not whole or not 1 <= int(whole[1]) < 2**31:
         raise ValueError(f"is not a whole number from 1 to {2**31 - 1}")
@@ -113,10 +125,22 @@ def _shape(cells: Sequence[str], places: dict[str, int | None], delimiter: str) 
     return Shape(tuple(sizes), tuple(transposes))
 
 
+def _is_remark(cells: Sequence[str], used: Collection[int]) -> bool:
+    """A comment or a row of totals, which may have numbers where a shape has."""
+    is_numbered = 0 not in used and re.fullmatch(r"#\d+", cells[0])
+    is_comment = _COMMENT.match(cells[0]) and not is_numbered
+    return bool(is_comment or any(map(_SUMMARY.fullmatch, cells)))
+
+
+def _listed(items: Collection[object]) -> str:
+    return ", ".join(map(str, list(items)[:10])) + (" and more" if len(items) > 10 else "")
+
+
 def _parse(lines: Sequence[str], choices: Sequence[tuple[str, ...]]) -> Shapes:
     start, delimiter, axes = _find_header(lines, choices)
     rows = _rows(lines[start:], delimiter)
     shapes: dict[Shape, int] = {}
+    skipped, filled = [], set()
     try:
         _, header = next(rows)
         places: dict[str, int | None] = {}
@@ -124,33 +148,41 @@ def _parse(lines: Sequence[str], choices: Sequence[tuple[str, ...]]) -> Shapes:
             if len(found := _positions(name, header)) > 1:
                 raise ValueError(f"line {start + 1}: two columns are called {name}")
             places[name] = next(iter(found), None)
+        used = {place for place in places.values() if place is not None}
         for index, cells in rows:
             line = start + index + 1
-            is_empty = not any(
-                cells[place : place + 1] not in ([], [""])
-                for place in places.values()
-                if place is not None
-            )
-            if is_empty or cells == header:
+            own = {place for place, cell in enumerate(cells) if cell}
+            if not own & used or cells == header:
                 continue
-            if any(cells[len(header) :]):
+            if _is_remark(cells, used):
+                skipped.append(line)
+                continue
+            if max(own) >= len(header):
                 raise ValueError(
                     f"line {line} has {len(cells)} cells, but the header has {len(header)}"
                 )
             try:
                 shapes.setdefault(_shape(cells, places, delimiter), line)
             except ValueError as error:
-                if not cells[0].startswith(("# ", "```")):  # a comment; but not "#REF!"
-                    raise ValueError(f"line {line}, {error}") from None
+                raise ValueError(f"line {line}, {error}") from None
+            filled |= own
             if len(shapes) > MOST_SHAPES:
                 raise ValueError(f"has more than the limit of {MOST_SHAPES} shapes")
     except csv.Error as error:
         raise ValueError(
             f"line {start + error.args[1] + 1} is not valid CSV: {error.args[0]}"
         ) from None
+    warnings = []
+    if unused := [f"{place + 1} ({header[place][:40]!r})" for place in sorted(filled - used)]:
+        warnings.append(
+            f"these columns are ignored: {_listed(unused)}; "
+            f"only {', '.join(places)} are read, and --dtype sets the type"
+        )
+    if skipped:
+        warnings.append(f"these lines are skipped as comments or totals: {_listed(skipped)}")
     if not shapes:
-        raise ValueError("has a header, but no shapes")
-    return Shapes(axes, shapes)
+        raise ValueError("; ".join(["has a header, but no shapes", *warnings]))
+    return Shapes(axes, shapes, warnings)
 
 
 def read(path: Path, axes: tuple[str, ...] | None = None) -> Shapes:
