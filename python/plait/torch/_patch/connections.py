@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 from plait._variant import Variant
 from plait.torch._mhc import mhc_head, mhc_post_pre, mhc_pre
+from plait.torch._patch import probes, watchers
 from plait.torch._patch.classes import Patched
-from plait.torch._patch.families import Family, eps_of
-from plait.torch._prepare import prepare, unwrap
+from plait.torch._patch.families import eps_name_of, eps_of, origin_of
 
 
 class Entry(NamedTuple):
@@ -24,89 +23,123 @@ class Entry(NamedTuple):
 
 
 class _Projection(Patched):
-    """Holds the variant, and for a frozen model a snapshot of fn that it keeps from going stale."""
+    """Weights and settings are read at each call, so no edit of either can go unnoticed."""
 
-    _plait_fn_name: str
-    _plait_variant: Variant
-    _plait_frozen: bool
-    _plait_snapshot: Tensor | None
+    _plait_names: ClassVar[tuple[str, str, str]]  # of fn, scale and base
+    _plait_norm_forward: Any = None  # input_norm's, as it was checked
+    _plait_choices: Any = None  # those that the variant was made from
+    _plait_made: Variant
 
-    def _plait_set_up(self, variant: Variant, frozen: bool) -> None:
-        self._plait_variant = variant
-        self._plait_frozen = frozen
-        self._plait_refresh()
+    def _plait_read_choices(self) -> dict[str, Any]:
+        raise NotImplementedError
 
-    def _plait_refresh(self) -> None:
-        fn = getattr(self, self._plait_fn_name, None)
-        usable = (
-            type(fn) is torch.nn.Parameter
-            and (fn.is_cpu or fn.is_cuda)
-            and fn.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    def _plait_sizes(self) -> tuple[int, int]:
+        """Of base and of scale."""
+        raise NotImplementedError
+
+    def _plait_run(self, x: Tensor) -> Any:
+        """Returns what the original does."""
+        raise NotImplementedError
+
+    def _plait_variant(self) -> Variant:
+        choices = self._plait_read_choices()
+        if choices != self._plait_choices:
+            self._plait_made = Variant.named(self._plait_family.variant, **choices)
+            self._plait_choices = choices
+        return self._plait_made
+
+    def _plait_params(self) -> list[Any]:
+        return [getattr(self, name, None) for name in self._plait_names]
+
+    def _plait_can_run(self, x: Tensor) -> bool:
+        norm = self._modules.get("input_norm")
+        return (
+            self._plait_is_checked()
+            and watchers.has_kernels(x)
+            and (
+                (norm is None and self._plait_norm_forward is None)
+                or watchers.runs_only(norm, self._plait_norm_forward, may_be_offloaded=True)
+            )
         )
-        self._plait_snapshot = (
-            unwrap(prepare(fn)) if fn is not None and usable and self._plait_frozen else None
-        )
 
-    def _plait_fn(self) -> Any:
-        fn = getattr(self, self._plait_fn_name, None)
-        if self._plait_snapshot is None or fn is None:
-            return fn
-        if fn.requires_grad and torch.is_grad_enabled():
-            self._plait_snapshot = None  # an optimizer step may follow
-            return fn
-        return self._plait_snapshot
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._plait_refresh()
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self._plait_refresh()
-        return self
+    def _plait_compare(self) -> None:
+        n, norm = getattr(self, "hc_mult", 4), self._modules.get("input_norm")
+        if norm is not None and origin_of(type(norm)) is None:
+            return  # the user's own, so it never passes `_plait_can_run`
+        rows, parts = self._plait_sizes()
+        with probes.probing():
+            fn = probes.normal(rows, n * probes.WIDTH, seed=2) / (n * probes.WIDTH) ** 0.5
+            params = fn, probes.normal(parts, seed=3), probes.normal(rows, seed=4)
+            # Large and unlike each other, so that a term in the wrong place shows.
+            members: dict[str, Any] = {"hc_eps": 0.03, "eps": 0.05, "hc_post_magnitude": 1.5}
+            members |= {"hc_sinkhorn_iters": 3, "_plait_family": self._plait_family}
+            members |= zip(self._plait_names, params, strict=True)
+            if norm is not None:
+                members["input_norm"] = probes.stand_in(
+                    norm, type(norm), **{eps_name_of(norm): 0.2}
+                )
+            probe = probes.stand_in(self, type(self), **members)
+            x = probes.tokens(n, probes.WIDTH)
+            probes.require_same(
+                lambda x: self._plait_original.forward(probe, x), probe._plait_run, x
+            )
+        self._plait_norm_forward = None if norm is None else type(norm).forward
+        self._plait_variant()
 
 
 class Connection(_Projection):
-    _plait_fn_name = "fn"
+    _plait_names = ("fn", "scale", "base")
 
-    def configure(self: Any, family: Family, frozen: bool) -> None:
-        choices: dict[str, Any] = {"eps": self.hc_eps, "rms_eps": eps_of(self.input_norm)}
-        if family.variant == "hy4":
-            choices |= {"post_gain": self.hc_post_magnitude, "post_eps": self.hc_eps}
-        else:
-            choices["iterations"] = max(self.hc_sinkhorn_iters, 1)  # the first always runs
-        self._plait_set_up(Variant.named(family.variant, **choices), frozen)
+    def _plait_read_choices(self: Any) -> dict[str, Any]:
+        choices = {"eps": self.hc_eps, "rms_eps": eps_of(self.input_norm)}
+        if self._plait_family.variant == "hy4":
+            return {**choices, "post_gain": self.hc_post_magnitude, "post_eps": self.hc_eps}
+        return {**choices, "iterations": max(self.hc_sinkhorn_iters, 1)}  # the first always runs
 
-    def forward(self: Any, hidden_streams: Tensor, *, plait_fused: Any = None) -> Any:
+    def _plait_sizes(self: Any) -> tuple[int, int]:
+        n = self.hc_mult
+        return (2 * n, 2) if self._plait_family.variant == "hy4" else (n * (n + 2), 3)
+
+    def _plait_run(self, x: Tensor) -> Any:
+        u, post, comb = mhc_pre(x, *self._plait_params(), variant=self._plait_variant())
+        return (post, u) if comb is None else (post, comb, u)
+
+    def forward(self, hidden_streams: Tensor, *, plait_fused: Any = None) -> Any:
         """Without `plait_fused`, returns what the original does. With it, an Entry.
 
         The fused call comes through here so that offloaded weights are fetched for it. It brings
         the last sublayer's (y, post, comb), if that post is still to do, and the kernel's options.
         """
-        previous, options = plait_fused or (None, {})
-        params = (self._plait_fn(), self.scale, self.base)
-        if previous is not None:
-            y, post, comb = previous
-            return Entry(
-                *mhc_post_pre(
-                    y, hidden_streams, post, comb, *params, variant=self._plait_variant, **options
-                )
-            )
-        u, post, comb = mhc_pre(hidden_streams, *params, variant=self._plait_variant, **options)
-        if plait_fused is not None:
-            return Entry(hidden_streams, u, post, comb)
-        return (post, u) if comb is None else (post, comb, u)
+        x = hidden_streams
+        if plait_fused is None:
+            if self._plait_can_run(x):
+                return self._plait_run(x)
+            return self._plait_original.forward(self, x)
+        pending, options = plait_fused
+        params, variant = self._plait_params(), self._plait_variant()
+        if pending is None:
+            return Entry(x, *mhc_pre(x, *params, variant=variant, **options))
+        y, post, comb = pending
+        return Entry(*mhc_post_pre(y, x, post, comb, *params, variant=variant, **options))
 
 
 class Head(_Projection):
-    _plait_fn_name = "hc_fn"
+    _plait_names = ("hc_fn", "hc_scale", "hc_base")
 
-    def configure(self: Any, family: Family, frozen: bool) -> None:
-        variant = Variant.named(family.variant)
-        if variant.head == "gated":
-            variant = Variant.named(family.variant, eps=self.eps, rms_eps=eps_of(self.input_norm))
-        self._plait_set_up(variant, frozen)
+    def _plait_read_choices(self: Any) -> dict[str, Any]:
+        if self._plait_family.variant == "glm5":  # a mean
+            return {}
+        return {"eps": self.eps, "rms_eps": eps_of(self.input_norm)}
 
-    def forward(self, x: Tensor) -> Tensor:
-        scale, base = getattr(self, "hc_scale", None), getattr(self, "hc_base", None)
-        return mhc_head(x, self._plait_fn(), scale, base, variant=self._plait_variant)
+    def _plait_sizes(self) -> tuple[int, int]:
+        return getattr(self, "hc_mult", 0), 1
+
+    def _plait_run(self, x: Tensor) -> Tensor:
+        variant = self._plait_variant()
+        fn, scale, base = self._plait_params() if variant.head == "gated" else (None, None, None)
+        return mhc_head(x, fn, scale, base, variant=variant)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and self._plait_can_run(args[0]):
+            return self._plait_run(args[0])
+        return self._plait_original.forward(self, *args, **kwargs)

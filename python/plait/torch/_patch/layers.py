@@ -2,114 +2,195 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plait.torch._mhc import mhc_post
-from plait.torch._patch import watchers
+from plait.torch._patch import norms, probes, sublayers, watchers
 from plait.torch._patch.classes import Patched
 from plait.torch._patch.connections import Connection, Entry
-from plait.torch._patch.families import Family, eps_of, origin_of, unknown_words
-from plait.torch._patch.relay import Relay
+from plait.torch._patch.families import eps_of
+
+# A post that is still to do: the sublayer's output, and its weights.
+Pending = tuple[Tensor, Tensor, Tensor | None]
 
 
-def _accepts_fused_call(connection: Any) -> bool:
-    """A hook on the connection itself expects its usual input, so the post must come first."""
-    return (
-        isinstance(connection, Connection)
-        and not watchers.has_hooks(connection)
-        and (watchers.is_offloaded(connection) or not watchers.is_wrapped(connection))
-    )
+def _takes_fused_call(connection: Any, x: Tensor, may_be_offloaded: bool = True) -> bool:
+    """A hook on the connection expects its usual input, so then the post must come first."""
+    return watchers.runs_only(
+        connection, Connection.forward, may_be_offloaded
+    ) and connection._plait_can_run(x)
 
 
 class Layer(Patched):
-    _plait_family: Family
-    _plait_positional: tuple[str, ...]
-    _plait_norm_class: type | None
+    _plait_convention: sublayers.Convention
+    _plait_block_type: Any = None  # which GLM-5's convention depends on
+    _plait_norm: norms.KnownNorm | None = None
 
-    def configure(self: Any, family: Family, frozen: bool) -> None:
-        self._plait_family = family
-        if words := unknown_words(self._plait_original.forward):
-            warnings.warn(
-                f"this transformers' {type(self).__name__}.forward uses {', '.join(words)}, which "
-                "Plait does not know of: compare the patched model's outputs with the original's",
-                stacklevel=3,
-            )
-        names = inspect.signature(self._plait_original.forward).parameters
-        self._plait_positional = tuple(names)[2:-1]  # between hidden_states and **kwargs
-        origin = origin_of(self.input_layernorm)
-        is_known = origin is not None and origin.kind == "RMSNorm"
-        self._plait_norm_class = type(self.input_layernorm) if is_known else None
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Whoever sees a layer's arguments may use them again, in a loop of their own.
+        if "plait_relay" in kwargs and not self._plait_is_open():
+            kwargs = {name: value for name, value in kwargs.items() if name != "plait_relay"}
+        return super().__call__(*args, **kwargs)
+
+    def _plait_is_open(self) -> bool:
+        """Sharding shows as hooks, and offloading as a wrapped forward."""
+        return (
+            type(self).forward is type(self)._plait_forward
+            and self._plait_is_checked()
+            and not watchers.has_hooks(self, may_be_recorded=True)
+            and not watchers.is_wrapped(self)
+            and not watchers.is_checkpointing(self)
+        )
 
     def forward(
-        self: Any,
-        hidden_states: Tensor,
-        *args: Any,
-        plait_relay: Relay | None = None,
-        **kwargs: Any,
+        self, hidden_states: Tensor, *args: Any, plait_relay: Any = None, **kwargs: Any
     ) -> Any:
-        options = {**dict(zip(self._plait_positional[: len(args)], args, strict=True)), **kwargs}
-        family = self._plait_family
+        if (
+            self._plait_is_checked()
+            and watchers.has_kernels(hidden_states)
+            and getattr(self, "block_type", None) == self._plait_block_type
+            # transformers renames this one, where it is no longer a parameter.
+            and ("past_key_values" not in kwargs or "cache" not in self._plait_convention.defaults)
+        ):
+            return self._plait_run(hidden_states, args, kwargs, plait_relay)
+        return self._plait_original.forward(self, hidden_states, *args, **kwargs)
 
-        entry = plait_relay.take(self, hidden_states) if plait_relay else None
+    def _plait_run(self: Any, x: Tensor, args: Any, kwargs: dict[str, Any], relay: Any) -> Any:
+        convention, dtype = self._plait_convention, x.dtype
+        named = {name: kwargs.get(name, value) for name, value in convention.defaults.items()}
+        named.update(zip(list(named)[: len(args)], args, strict=True))
+        others = {name: value for name, value in kwargs.items() if name not in named}
+
+        entry = None if relay is None else relay.take(self, x)
         if entry is None:
-            entry = self._plait_enter(self.attn_hc, self.input_layernorm, hidden_states)
-        y, extras = family.attend(self, entry.u, options)
+            entry = self._plait_enter(self.attn_hc, self.input_layernorm, x)
+        attended = convention.attention.make(self.self_attn, entry.u, named, others)
+        y = attended[0] if convention.returns_tuple else attended
+        x, pending = self._plait_defer_post(y, entry, dtype)
 
-        x, u, post, comb = self._plait_enter(
-            self.ffn_hc, self.post_attention_layernorm, entry.x, (y, entry.post, entry.comb)
-        )
-        y = (
-            self.mlp(u, input_ids=options.get("input_ids"))
-            if family.routes_by_token_id
-            else self.mlp(u)
-        )
+        entry = self._plait_enter(self.ffn_hc, self.post_attention_layernorm, x, pending)
+        y = convention.mlp.make(self.mlp, entry.u, named, others)
+        x, pending = self._plait_defer_post(y, entry, dtype)
 
         # The streams between the two sublayers are ours alone, unless autograd or a hook has them.
-        is_ours = not torch.is_grad_enabled() and _accepts_fused_call(self.ffn_hc)
+        is_ours = not torch.is_grad_enabled() and _takes_fused_call(self.ffn_hc, x)
         out = x if is_ours and not torch.compiler.is_compiling() else None
-        successor: Any = plait_relay.successors.get(self) if plait_relay else None
-        if plait_relay is None or successor is None:
-            x = mhc_post(y, x, post, comb, out=out)
-        else:
+        successor = None if relay is None else relay.successors.get(self)
+        if pending is None:
+            pass
+        elif (
+            successor is not None
+            and successor._plait_is_open()
+            and successor._plait_can_enter_early(x)
+        ):
             entry = successor._plait_enter(
-                successor.attn_hc, successor.input_layernorm, x, (y, post, comb), out
+                successor.attn_hc, successor.input_layernorm, x, pending, out
             )
-            plait_relay.give(successor, entry)
+            relay.give(successor, entry)
             x = entry.x
+        else:
+            x = mhc_post(pending[0], x, pending[1], pending[2], out=out)
+        extras = [None if index is None else attended[index] for index in convention.extras]
         return (x, *extras) if extras else x
+
+    def _plait_can_enter_early(self: Any, x: Tensor) -> bool:
+        """Nothing but our own code may run before the layer is called."""
+        norm = self._plait_norm
+        return (
+            _takes_fused_call(self.attn_hc, x, may_be_offloaded=False)
+            and norm is not None
+            and watchers.runs_only(self.input_layernorm, norm.forward)
+        )
+
+    def _plait_defer_post(
+        self, y: Tensor, entry: Entry, dtype: torch.dtype
+    ) -> tuple[Tensor, Pending | None]:
+        """The streams and the post to do. One that would change their type is done at once."""
+        x, u, post, comb = entry
+        y = y if y.shape == u.shape else y.expand_as(u)
+        if self._plait_family.promotes:
+            device = x.device.type
+            mixed = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+            dtype = torch.promote_types(torch.promote_types(dtype, y.dtype), mixed)
+        if dtype == x.dtype:
+            return x, (y, post, comb)
+        return mhc_post(y, x.float(), post, comb).to(dtype), None
 
     def _plait_enter(
         self,
         connection: Any,
         norm: Any,
         x: Tensor,
-        previous: tuple[Tensor, Tensor, Tensor | None] | None = None,
+        pending: Pending | None = None,
         out: Tensor | None = None,
     ) -> Entry:
-        """Does the last sublayer's post, if given its (y, post, comb), then a pre and its norm."""
-        if not _accepts_fused_call(connection):
-            if previous is not None:
-                x = mhc_post(previous[0], x, previous[1], previous[2], out=out)
+        """Does any pending post, then a pre and its norm."""
+        if not _takes_fused_call(connection, x):
+            if pending is not None:
+                x = mhc_post(pending[0], x, pending[1], pending[2], out=out)
             post, *comb, u = connection(x)
-            return Entry(x, norm(u), post, comb[0] if comb else None)
+            gates = x.shape[:-1]
+            matrix = comb[0].expand(*gates, gates[-1]) if comb else None
+            return Entry(x, norm(u), post.expand(gates), matrix)
 
         options: dict[str, Any] = {} if out is None else {"out": out}
-        folds_norm = self._plait_can_fold(norm, x)
+        folds_norm = self._plait_norm is not None and self._plait_norm.can_fold(norm, x)
         if folds_norm:
             options |= {"norm_weight": norm.weight, "norm_eps": eps_of(norm)}
-        x, u, post, matrix = connection(x, plait_fused=(previous, options))
+        x, u, post, matrix = connection(x, plait_fused=(pending, options))
         return Entry(x, u if folds_norm else norm(u), post, matrix)
 
-    def _plait_can_fold(self: Any, norm: Any, x: Tensor) -> bool:
-        return (
-            type(norm) is self._plait_norm_class
-            and watchers.is_bare(norm)
-            and (
-                self._plait_family.norm_keeps_dtype or x.dtype in (norm.weight.dtype, torch.float32)
-            )
+    def _plait_compare(self: Any) -> None:
+        with probes.probing():
+            errors = []
+            for extras in (1, 2, 0):  # what the attention may return after its output
+                try:
+                    self._plait_convention = self._plait_learn(extras)
+                    break
+                except (AttributeError, TypeError, ValueError) as error:
+                    errors.append(error)
+            else:
+                raise next((each for each in errors if "unpack" not in str(each)), errors[0])
+            self._plait_norm = norms.recognise(self.input_layernorm)
+        self._plait_block_type = getattr(self, "block_type", None)
+
+    def _plait_learn(self, extras: int) -> sublayers.Convention:
+        """Every part of the layer is replaced by another small function, so their order shows."""
+        forward, n = self._plait_original.forward, 3
+
+        def function(seed: int) -> Any:
+            return lambda u: u @ probes.normal(probes.WIDTH, probes.WIDTH, seed=seed) / 3
+
+        def connection(seed: int) -> Any:
+            post, comb = probes.normal(1, 4, n, seed=seed), probes.normal(1, 4, n, n, seed=seed)
+            weights = (post,) if self._plait_family.variant == "hy4" else (post, comb)
+            return lambda x: (*weights, function(seed)(x.sum(2)))
+
+        probe = probes.stand_in(
+            self,
+            type(self),
+            attn_hc=connection(10),
+            input_layernorm=function(11),
+            self_attn=sublayers.Recorder(function(12), extras),
+            ffn_hc=connection(13),
+            post_attention_layernorm=function(14),
+            mlp=sublayers.Recorder(function(15)),
+            _plait_family=self._plait_family,
         )
+        x = probes.tokens(n, probes.WIDTH)
+        convention = vars(probe)["_plait_convention"] = sublayers.learn(forward, probe, x)
+        first = (lambda results: results[0]) if convention.extras else (lambda result: result)
+        probes.require_same(
+            lambda x: first(forward(probe, x)),
+            lambda x: first(probe._plait_run(x, (), {}, None)),
+            x,
+        )
+        return convention
+
+
+def is_ours(layer: nn.Module) -> bool:
+    """Whether we are the first to see its arguments."""
+    return type(layer).__call__ is Layer.__call__

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import textwrap
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
-from plait.torch._patch import watchers
-from plait.torch._patch.classes import Patched
+from plait.torch._patch import layers, watchers
 from plait.torch._patch.connections import Entry
 
 
 class Relay:
     """Travels with one call of the model, among the layers' keyword arguments.
 
-    So nothing is left on the modules, threads cannot cross, and a layer that is called on its own,
-    by a loop that may edit the streams, gets no relay.
+    So nothing is left on the modules, and threads cannot cross. It is kept from every hook and
+    wrapper, so a layer that is called by another loop, which may edit anything, gets no relay.
     """
 
     def __init__(self, successors: dict[nn.Module, nn.Module]) -> None:
@@ -34,21 +37,55 @@ class Relay:
         return entry if entry.x is x else None
 
 
-def _is_open(layer: Any) -> bool:
-    """Sharding shows as hooks or as another class, and offloading as a wrapped forward."""
-    return (
-        isinstance(layer, Patched)
-        and watchers.is_bare(layer)
-        and not watchers.is_checkpointing(layer)
+def _only_calls_layers(forward: Any) -> bool:
+    """Whether it is transformers' own, and its loop hands each layer's output straight on."""
+    if not getattr(forward, "__globals__", {}).get("__name__", "").startswith("transformers."):
+        return False
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(forward)))
+    except OSError:  # installed without its source
+        return False
+    bodies = [
+        node.body
+        for node in ast.walk(tree)
+        if isinstance(node, ast.For) and "self.layers" in ast.unparse(node.iter)
+    ]
+    return bool(bodies) and all(
+        len(body) == 1 and isinstance(body[0], ast.Assign) and isinstance(body[0].value, ast.Call)
+        for body in bodies
     )
 
 
+_VERDICTS: dict[type, tuple[Any, bool]] = {}  # each model class's forward, and what it does
+
+
+def has_known_loop(model: nn.Module) -> bool:
+    """`patch` asks first, as torch.compile can trace only the lookup."""
+    forward, verdict = _VERDICTS.get(type(model), (None, False))
+    if forward is not type(model).forward:
+        forward = type(model).forward
+        verdict = _only_calls_layers(forward)
+        _VERDICTS[type(model)] = forward, verdict
+    return verdict
+
+
 def start_relay(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    layers = list(model.layers)
-    is_open = [_is_open(layer) for layer in layers]
-    successors = {
-        layers[i]: layers[i + 1]
-        for i in range(len(layers) - 1)
-        if is_open[i] and is_open[i + 1] and watchers.is_bare(layers[i + 1].attn_hc)
-    }
-    return (args, {**kwargs, "plait_relay": Relay(successors)}) if successors else None
+    """A hook before the model's forward. It adds a relay only if no stranger could see that."""
+    hooks = list(model._forward_pre_hooks.items())
+    position = [hook is start_relay for _, hook in hooks].index(True)
+    is_private = (
+        has_known_loop(model)
+        and "forward" not in model.__dict__
+        and not any(key in model._forward_pre_hooks_with_kwargs for key, _ in hooks[position + 1 :])
+        and not model._forward_hooks_with_kwargs
+        and not watchers.has_global_hooks()
+        and type(model.layers) is nn.ModuleList
+        and all(layers.is_ours(layer) for layer in model.layers)
+    )
+    if not is_private:
+        return None
+    successors = dict(pairwise(model.layers))
+    # A layer that stands twice in the list has no one successor.
+    if len(successors) != len(model.layers) - 1:
+        return None
+    return args, {**kwargs, "plait_relay": Relay(successors)}

@@ -1,0 +1,69 @@
+"""Runs transformers' own forwards on small made-up weights, to compare their numbers with ours.
+
+The real weights are never touched, so they may be offloaded, sharded or not yet loaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+WIDTH = 8
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """Sets aside the caller's default device, autocast and gradient mode."""
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.inference_mode(False):  # noqa: SIM117
+        with torch.enable_grad():
+            yield
+
+
+def normal(*shape: int, seed: int = 0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+def tokens(*shape: int) -> Tensor:
+    """Four of them, from small enough to show an epsilon to large enough to show a clamp."""
+    sizes = torch.tensor([0.1, 1, 30, 1e5], dtype=torch.float32)
+    return (normal(1, 4, *shape) * sizes.view(4, *[1] * len(shape))).requires_grad_()
+
+
+def stand_in(module: nn.Module, module_class: type[nn.Module], **members: Any) -> Any:
+    """Has the module's plain settings and `members`. A forward that needs anything else raises."""
+    probe = object.__new__(module_class)
+    nn.Module.__init__(probe)
+    plain = bool | int | float | str | None
+    settings = {
+        name: value
+        for name, value in vars(module).items()
+        if (isinstance(value, plain) or name == "config") and not name.startswith("_")
+    }
+    vars(probe).update(settings | {"training": True} | members)
+    return probe
+
+
+def require_same(theirs: Callable[[Tensor], Any], ours: Callable[[Tensor], Any], x: Tensor) -> None:
+    """The tensors that they return for x, and x's gradient, token by token."""
+
+    def outcome(function: Callable[[Tensor], Any]) -> list[Tensor]:
+        returned = function(x)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+        weights = [normal(*result.shape, seed=1) for result in results]
+        return [*results, *torch.autograd.grad(results, x, weights)]
+
+    for expected, got in zip(outcome(theirs), outcome(ours), strict=True):
+        if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+            raise ValueError(f"it gives {expected.dtype} {list(expected.shape)}")
+        error = float(
+            ((got - expected)[0].flatten(1).norm(dim=1) / expected[0].flatten(1).norm(dim=1))
+            .detach()
+            .max()
+        )
+        if not error < 1e-4:
+            raise ValueError(f"its numbers differ by {error:.1g} of their size")
