@@ -7,7 +7,7 @@ BIN := $(ENV)/bin
 export PATH := $(BIN):$(PATH)
 
 BUILD := build/python
-SOURCES := $(shell find include src python tests examples -path tests/releases -prune -o \
+SOURCES := $(shell find include src python tests examples -path 'tests/releases/[0-9]*' -prune -o \
                         \( -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp' \
                            -o -name '*.cu' \) -print)
 JOBS := $(shell getconf _NPROCESSORS_ONLN)

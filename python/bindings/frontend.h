@@ -56,6 +56,9 @@ nb::tuple to_tuple(const Shape& shape);
 
 // Checks what the C interface has no way to express: other types, other devices, too many axes.
 plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor);
+// A torch view can outlive its memory: FSDP frees a weight by shrinking its storage to nothing.
+void require_storage(const char* name, const plait_tensor& view, nb::handle offset,
+                     nb::handle bytes);
 [[noreturn]] void refuse_dtype(const char* name, nb::handle array);
 [[noreturn]] void refuse_object(const char* name, nb::handle object, const char* expected);
 

@@ -111,7 +111,12 @@ class NumpyFrontend final : public Frontend {
       if (export_array(name, array).tensor->data != exported.tensor->data)
         refuse_to_write(name, kOnlyCopies);
     }
-    return {from_dlpack(name, array, *exported.tensor), exported.owner};
+    const plait_tensor view = from_dlpack(name, array, *exported.tensor);
+    if (nb::hasattr(array, "untyped_storage")) {
+      require_storage(name, view, array.attr("storage_offset")(),
+                      array.attr("untyped_storage")().attr("nbytes")());
+    }
+    return {view, exported.owner};
   }
 
   nb::object ndarray_;

@@ -87,7 +87,8 @@ class TorchFrontend final : public Frontend {
           nb::str(format).format(name, array, "a dense CPU or CUDA tensor").c_str());
     }
     const plait_tensor view = from_dlpack(name, array, tensor);
-    if (access != Access::kNew) require_storage(name, array, view);
+    if (access != Access::kNew)
+      require_storage(name, view, offset_of_(array), bytes_of_(storage_of_(array)));
     return {view, nb::borrow(array)};
   }
 
@@ -150,20 +151,6 @@ class TorchFrontend final : public Frontend {
     // A tensor without memory may still have values, as autograd's lazy zeros do.
     return (device == nb::device::cpu::value || device == nb::device::cuda::value) &&
            tensor.data != nullptr && !is_neg_(value).is(Py_True);
-  }
-
-  // A view can outlive its memory: FSDP frees a weight by shrinking its storage to nothing.
-  void require_storage(const char* name, nb::handle array, const plait_tensor& view) const {
-    auto last = nb::cast<int64_t>(offset_of_(array));
-    for (int axis = 0; axis < view.rank && axis < PLAIT_MAX_RANK; ++axis) {
-      if (view.shape[axis] == 0) return;
-      last += (view.shape[axis] - 1) * view.strides[axis];
-    }
-    const int64_t needed = (last + 1) * core::size_of(view.dtype);
-    const auto bytes = nb::cast<int64_t>(bytes_of_(storage_of_(array)));
-    if (needed <= bytes) return;
-    const char* const format = "{} needs {} bytes of storage, but that has been resized to {}";
-    throw nb::value_error(nb::str(format).format(name, needed, bytes).c_str());
   }
 
   // Two spinning pools on the same cores would ruin both.

@@ -46,6 +46,7 @@ endif()
 
 plait_test_program(c_interface c_interface.c plait::plait)
 plait_test_program(ascend_runtime ascend_runtime.cpp plait::acl)
+plait_test_program(ascend_program ascend_program.cpp plait::acl)
 plait_test_program(core core.cpp plait_core Threads::Threads)
 plait_test_program(collectives collectives.cpp plait::plait Threads::Threads)
 plait_test_program(tuning tuning.cpp plait_without_cuda)

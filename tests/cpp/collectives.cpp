@@ -26,6 +26,27 @@ bool collectives_work(const plait::Group& group) {
   return run_shapes(group, place, 12);
 }
 
+// Each rank fails on other steps, several in a row among them.
+bool failed_calls_are_counted(const plait::Group& group) {
+  const int rank = group.info().rank;
+  const auto fails = [](int each, int step) { return step < 40 && (step * step + each) % 7 < 2; };
+  bool is_right = true;
+  for (int step = 0; step <= 40; ++step) {
+    auto value = static_cast<float>(step);
+    const Tensor x(&value, {1});
+    if (fails(rank, step) && step % 2 == 0) {
+      group.skip_call();
+      continue;
+    }
+    const plait_status status =
+        plait_all_reduce(&x, fails(rank, step) ? nullptr : &x, group.get(), nullptr);
+    const bool any_fails = fails(0, step) || fails(1, step) || fails(2, step);
+    is_right &= any_fails ? status == PLAIT_INVALID_VALUE
+                          : status == PLAIT_OK && value == static_cast<float>(3 * step);
+  }
+  return is_right;
+}
+
 plait_link_probe probe_of(plait_transfer transfer, int64_t shared_bytes, int64_t engine_bytes) {
   return {sizeof(plait_link_probe),
           transfer,
@@ -71,6 +92,8 @@ int main() {
     EXPECT(on_every_rank(size, collectives_work, &network, remote));
   }
   Network network(3);
+  EXPECT(on_every_rank(3, failed_calls_are_counted));
+  EXPECT(on_every_rank(3, failed_calls_are_counted, &network, 1));
   EXPECT(on_every_rank(3, links_work, &network, 1));
   network.damaged_bytes = 777;
   EXPECT(on_every_rank(3, damage_is_found, &network));

@@ -6,7 +6,8 @@ from hypothesis import settings
 
 os.environ["PLAIT_TUNING"] = os.devnull  # not the user's own
 # Inductor's pool of compilers, and its trials of each instruction set, outlast our small graphs.
-os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+# Without those trials it must use no vectors, as conda's torch cannot link them.
+os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

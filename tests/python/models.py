@@ -8,7 +8,6 @@ FAMILIES = ["deepseek_v4", "glm5", "hy4"]
 
 _COMMON = {
     "vocab_size": 96,
-    "hidden_size": 48,
     "num_attention_heads": 2,
     "moe_intermediate_size": 16,
     "n_routed_experts": 4,
@@ -34,8 +33,8 @@ _LATENT = {
 }
 
 
-def _build(family, layers):
-    common = {**_COMMON, "num_hidden_layers": layers}
+def _build(family, layers, width):
+    common = {**_COMMON, "hidden_size": width, "num_hidden_layers": layers}
     if family == "deepseek_v4":
         config = transformers.DeepseekV4Config(
             **common,
@@ -61,15 +60,15 @@ def _build(family, layers):
         "hidden_size": 16,
         "num_heads": 2,
         "intermediate_size": 16,
-        "out_hidden_size": 48,
+        "out_hidden_size": width,
         "projection_intermediate_size": 16,
     }
     config = transformers.Glm5NextConfig(text_config=text, vision_config=vision)
     return transformers.Glm5NextForConditionalGeneration(config)
 
 
-def tiny_model(family, layers=LAYERS):
-    model = _build(family, layers).eval()
+def tiny_model(family, layers=LAYERS, width=48):
+    model = _build(family, layers, width).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith(("scale", "layernorm.weight")):
@@ -81,8 +80,12 @@ def tiny_model(family, layers=LAYERS):
     return model
 
 
+def text_model_of(model):
+    return getattr(model.model, "language_model", model.model)
+
+
 def layers_of(model):
-    return getattr(model.model, "language_model", model.model).layers
+    return text_model_of(model).layers
 
 
 def token_ids():

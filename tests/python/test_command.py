@@ -78,6 +78,12 @@ def test_config_leads_cmake_to_the_package():
     assert (Path(plait("config --cmake-dir").strip()) / "plait-config.cmake").exists()
 
 
+def test_a_program_in_the_ascend_style(tmp_path):
+    flags = shlex.split(plait("config --acl --cflags --libs"))
+    run("g++", ROOT / "tests" / "cpp" / "ascend_program.cpp", *flags, "-o", tmp_path / "program")
+    assert run(tmp_path / "program") == "mode 1: 30.5 41 0"
+
+
 @pytest.mark.parametrize(
     ("name", "words"), [("pre_edge_cases", "ALL PASS"), ("post_sweep", "Sweep Complete")]
 )

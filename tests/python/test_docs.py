@@ -51,6 +51,17 @@ def test_cpp(page, tmp_path):
             run("./a.out")
 
 
+def test_cpp_in_a_cmake_project_that_sets_no_standard(tmp_path):
+    (tmp_path / "page.cpp").write_text(blocks_of(ROOT / "docs" / "interfaces.md", "cpp")[0])
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(user CXX)\nfind_package(plait REQUIRED)\n"
+        "add_executable(page page.cpp)\ntarget_link_libraries(page plait::plait)\n"
+    )
+    run("cmake", ".", f"-Dplait_DIR={plait('config --cmake-dir').strip()}")
+    run("cmake", "--build", ".")
+    run("./page")
+
+
 @pages_with("sh")
 def test_commands(page, tmp_path):
     """Those of `plait` and of the C compiler. Others install things, or need other machines."""

@@ -6,6 +6,7 @@ import io
 import plait.torch as pt
 import pytest
 import torch
+import transformers
 from support import VARIANTS, assert_same_bits, count_calls
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -124,3 +125,35 @@ def test_saving_and_copying():
 def test_errors(call, words):
     with pytest.raises((ValueError, TypeError), match=words):
         call()
+
+
+class Extended(transformers.GPT2Model):
+    def __init__(self, config):
+        super().__init__(config)
+        self.connection = pt.HyperConnection(8, norm=True)
+        self.post_init()
+
+
+class ExtendedAndReset(Extended):
+    def _init_weights(self, module):
+        super()._init_weights(module)
+        if isinstance(module, pt.HyperConnection):
+            module.reset_parameters()
+
+
+@pytest.mark.parametrize("extended", [Extended, ExtendedAndReset])
+def test_from_pretrained_initialises_what_the_checkpoint_lacks_and_no_more(extended, tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=4)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    model, hidden = extended.from_pretrained(tmp_path), torch.randn(3, 8)
+    new = pt.collapse_streams(model.connection(pt.expand_streams(hidden), torch.tanh))
+    expected = hidden + torch.tanh(torch.rms_norm(hidden, [8], eps=1e-6))
+    torch.testing.assert_close(new, expected, rtol=1e-4, atol=1e-4)
+
+    for parameter in model.connection.parameters():
+        parameter.data.normal_()
+    state = {name: value for name, value in model.state_dict().items() if "scale" not in name}
+    model.save_pretrained(tmp_path, state_dict=dict(state))
+    loaded = extended.from_pretrained(tmp_path).state_dict()
+    assert_same_bits(loaded.pop("connection.scale"), torch.full((3,), 0.01))
+    torch.testing.assert_close(loaded, state, rtol=0, atol=0)

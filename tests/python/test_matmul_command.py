@@ -69,7 +69,9 @@ def test_bf16_goes_through_npy():
             RAW.replace("1024", "1000"),
             "a.bin has 32768 bytes of data, but [16, 1000] in fp16 needs 32000",
         ),
-        ("cut.npy b.npy", "cut.npy has 872 bytes of data, but [16, 1024] in fp16 needs 32768"),
+        ("cut.npy b.npy", "cut.npy is not a valid .npy file"),
+        ("long.npy b.npy", "long.npy has 2 bytes after its array of [16, 1024]"),
+        ("later.npy b.npy", "later.npy is not a valid .npy file"),
         (f"{RAW} --bias a.bin", "a.bin has 32768 bytes of data, but [12] in fp32 needs 48"),
         ("a.bin b.bin", "a.bin is a raw file, so it needs --mnk"),
         ("a.npy bt.npy", "b has shape [12, 1024]; expected [1024, N]"),
@@ -77,7 +79,7 @@ def test_bf16_goes_through_npy():
         ("a.npy bias.npy", "bias.npy has shape [12]; expected a matrix"),
         ("a.npy gone.npy", "gone.npy does not exist"),
         ("text.npy b.npy", "text.npy is not a valid .npy file"),
-        ("objects.npy b.npy", "objects.npy holds object"),
+        ("objects.npy b.npy", "Python objects in dtype"),
         ("float64.npy b.npy", "float64.npy holds float64; choose a type"),
         (RAW.replace("12", "-1"), "a size cannot be negative"),
         ("a.npy b.npy --out-dtype bf16", "out_dtype is bf16"),
@@ -86,6 +88,11 @@ def test_bf16_goes_through_npy():
 )
 def test_a_failed_run_says_why_and_leaves_the_output(arguments, words, tmp_path, capsys):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:1000])
+    (tmp_path / "long.npy").write_bytes((tmp_path / "a.npy").read_bytes() + b"00")
+    with open("later.npy", "wb") as file:
+        np.lib.format.write_array(file, A, version=(2, 0))
+        file.seek(6)
+        file.write(b"\x09")
     (tmp_path / "text.npy").write_text("1,2\n3,4\n")
     np.save("objects", np.array([[None]]))
     np.save("float64", A.astype("f8"))

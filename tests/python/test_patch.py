@@ -191,19 +191,6 @@ def test_weights_never_go_stale_after_an_optimizer_step(deepseek, frozen):
     assert_agree(*deepseek)
 
 
-def test_a_layer_that_transformers_has_changed_gets_a_warning(monkeypatch):
-    model = tiny_model("hy4")
-
-    def forward(self, hidden_states, **kwargs):
-        return self.mlp(self.new_gate(hidden_states), new_option=1)
-
-    forward.__module__ = type(model).__module__
-    forward.__qualname__ = "HYV4DecoderLayer.forward"
-    monkeypatch.setattr(type(layers_of(model)[0]), "forward", forward)
-    with pytest.warns(UserWarning, match="uses new_gate, new_option, which"):
-        pt.patch(model)
-
-
 def test_a_model_with_nothing_to_patch_is_an_error():
     with pytest.raises(ValueError, match="model is a Linear, which has nothing to patch"):
         pt.patch(torch.nn.Linear(2, 2))

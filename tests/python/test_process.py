@@ -1,12 +1,14 @@
 """How the library behaves in a process: imports, threads, forks and memory."""
 
 import os
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import plait
 import pytest
 import torch
+from commands import run
 from support import make_inputs, make_params, run_python, to_numpy
 
 
@@ -107,10 +109,62 @@ def test_threads_follow_affinity():
     assert run_python(source, PLAIT_NUM_THREADS="") == "1\n"
 
 
+def test_a_daemon_thread_may_be_inside_a_call_at_exit():
+    source = """
+        import threading, time, numpy as np, plait
+        a, group = np.ones((256, 256), np.float32), plait.Group.from_name("daemon", 0, 1)
+        def repeat(call):
+            while True: call()
+        for call in (
+            lambda: plait.matmul(a, a),
+            lambda: plait.matmul_all_reduce(a, a, group),
+            lambda: plait.tune("matmul", (8, 8, 8), save=False, progress=lambda done: None),
+            lambda: plait.Group.from_name("nobody comes", 0, 2),
+        ):
+            threading.Thread(target=repeat, args=(call,), daemon=True).start()
+        time.sleep(0.2)
+    """
+    run_python(source)
+
+
+@pytest.mark.parametrize("first", ["plait", "torch"])
+def test_any_order_of_imports_and_no_compiler_among_them(first):
+    """Under conda, torch needs a newer C++ runtime than the system's."""
+    source = f"import {first}, plait.torch, sys; print('torch._dynamo' in sys.modules)"
+    assert run_python(source) == "False\n"
+
+
+def test_the_interpreters_own_libraries_come_before_the_systems():
+    """A RUNPATH would hide the folder in which conda keeps its C++ runtime."""
+    entries = run("readelf", "--dynamic", plait._core.__file__)
+    assert ("(RPATH)" in entries, "(RUNPATH)" in entries) == (True, False)
+
+
+def growth_in_kib(source, **environment):
+    """How much higher the memory's peak is in `call(50000)` than in `call(1000)`.
+
+    It reads the peak of this process alone: `ru_maxrss` would start from its parent's.
+    """
+    measuring = """
+        import re
+        def peak(tokens):
+            call(tokens)
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        few = peak(1000)
+        print(peak(50000) - few)
+    """
+    return int(run_python(textwrap.dedent(source) + textwrap.dedent(measuring), **environment))
+
+
+def test_growth_can_be_seen():
+    source = "call = lambda tokens: b'x' * (tokens * 128)"
+    assert 5000 < growth_in_kib(source) < 7000
+
+
 @pytest.mark.parametrize("step", [1, 2])
 def test_scratch_memory_does_not_grow_with_the_tokens(step):
     source = f"""
-        import resource, numpy as np, plait
+        import numpy as np, plait
         def call(tokens):
             x = np.broadcast_to(np.ones((4, 1024 * {step}), "f4")[:, ::{step}], (tokens, 4, 1024))
             if {step} == 2:  # every token its own, so that each must be staged
@@ -118,24 +172,39 @@ def test_scratch_memory_does_not_grow_with_the_tokens(step):
                 x = np.lib.stride_tricks.as_strided(memory, x.shape, (4, 8192, 8))
             plait.mhc_weights(x, np.ones((8, 4096), "f4"), np.ones(2, "f4"), np.ones(8, "f4"),
                               variant="hy4")
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        few = call(1000)
-        print(call(50000) - few)
     """
     results_and_slack_kib = 50000 * 36 // 1024 + 1024  # 128 bytes of scratch a token would show
-    assert int(run_python(source, PLAIT_NUM_THREADS="2")) < results_and_slack_kib
+    assert growth_in_kib(source, PLAIT_NUM_THREADS="2") < results_and_slack_kib
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        "plait.matmul(odd, w)",
+        "plait.matmul(w.T, odd[0].T)",
+        "plait.matmul_all_reduce(odd, w, group)",
+        "plait.all_gather_matmul(odd, w, group)",
+    ],
+)
+def test_a_product_never_copies_a_whole_operand(product):
+    source = f"""
+        import numpy as np, plait
+        group, w = plait.Group.from_name("alone", 0, 1), np.ones((2048, 1), "f4")
+        def call(tokens):
+            memory = np.ones(8192 + 2 * tokens, "f4")
+            odd = np.lib.stride_tricks.as_strided(memory, (2, tokens, 2048), (4, 8, 8))
+            {product}
+    """
+    assert growth_in_kib(source, PLAIT_NUM_THREADS="2") < 16 << 10  # a copy has 400 MB or more
 
 
 def test_scratch_for_weight_gradients_does_not_grow_with_the_tokens():
     source = """
-        import resource, torch, plait.torch as pt
+        import torch, plait.torch as pt
         params = [torch.ones(shape, requires_grad=True) for shape in ((8, 4096), (2,), (8,))]
         def call(tokens):
             x = torch.ones(4, 1024).expand(tokens, 4, 1024)
             pre = pt.mhc_weights(x, *params, variant="hy4")[0]
             pre.backward(torch.ones(4).expand_as(pre))
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        few = call(1000)
-        print(call(50000) - few)
     """
-    assert int(run_python(source)) < 50000 * (32 + 36) // 1024 + 1024  # results, saved, and slack
+    assert growth_in_kib(source) < 50000 * (32 + 36) // 1024 + 1024  # results, saved, and slack

@@ -24,6 +24,9 @@ FORMS = {
     "a title, and empty rows": "Größen; für M, K,,\n\n".encode("cp1252")
     + CLEAN.replace("\n", "\n,,,,\n\n").encode(),
     "exponents": CLEAN.replace("4084", "4.084E+03").replace("768", "7.680e2"),
+    "short names": CLEAN.replace("Transpose ", "T"),
+    "remarks in the header": CLEAN.replace("A,", "A (0/1),").replace("M,", "M [rows],"),
+    "a row commented out, and totals": CLEAN + "#8,8,8\n// 9,9,9\nTotal:,2848,5440\n",
     "repeats": CLEAN + CLEAN + "# the end\n",
     "other columns, in another order": (
         'Layer,transB,"N",K,M,TransposeA,\n"up, ""wide""\nx",FALSE,"4,096",2048.0,4 084,false,a\n'
@@ -37,8 +40,21 @@ def test_every_form_gives_the_clean_result(data, tmp_path):
     assert list(read(tmp_path, data).lines) == EXPECTED
 
 
+def test_what_is_left_out_is_named(tmp_path):
+    rows = "Name,M,K,N,dtype,\n# old,16,512,256\n#2,8,8,8,fp32\nTotal,24,520,264\n"
+    found = read(tmp_path, rows)
+    assert list(found.lines) == [((8, 8, 8), (0, 1))]
+    assert "columns are ignored: 1 ('Name'), 5 ('dtype');" in found.warnings[0]
+    assert found.warnings[1].endswith("skipped as comments or totals: 2, 4")
+    assert read(tmp_path, CLEAN).warnings == []
+
+
 def test_the_header_says_which_operators(tmp_path):
-    assert read(tmp_path, "n,d,s,b\n4,3,2,1\n") == (("B", "S", "D", "N"), {((1, 2, 3, 4), ()): 2})
+    assert read(tmp_path, "n,d,s,b\n4,3,2,1E+00\n") == (
+        ("B", "S", "D", "N"),
+        {((1, 2, 3, 4), ()): 2},
+        [],
+    )
     assert list(read(tmp_path, "tokens,n,D\n16,4,4096\n").lines) == [((16, 4, 4096), ())]
 
 
@@ -48,6 +64,8 @@ def test_the_header_says_which_operators(tmp_path):
         ("title\nM,K,N\n1,2,3\n\n4,x,6\n", "line 5, column 2 (K): 'x' is not a whole number"),
         ("M,K,N\n1,2\n", "line 2, column 3 (N): an empty cell"),
         ("M,K,N\n#REF!,2,3\n4,5,6\n", "line 2, column 1 (M): '#REF!'"),
+        ("M,K,N\n#N/A,2,3\n4,5,6\n", "line 2, column 1 (M): '#N/A'"),
+        ("M,K,N\n2E+03,2,3\n", "'2E+03' may have been rounded"),
         ("M,K,N\n0,2,3\n", "column 1 (M): '0'"),
         ("M,K,N\n1.5,2,3\n", "column 1 (M): '1.5'"),
         ("M,K,N\n1.02E+03,2,3\n", "column 1 (M): '1.02E+03'"),

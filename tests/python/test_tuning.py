@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import plait
 import pytest
@@ -103,6 +105,25 @@ def test_a_pipe_in_place_of_the_file_does_not_block(untuned, tmp_path):
     digest, _, (warning,) = calls_with(tmp_path / "tuning")
     assert digest == untuned
     assert "not a regular file" in warning
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
+@pytest.mark.parametrize("folder_mode", [0o777, 0o1777, 0o755], ids=["open", "sticky", "closed"])
+def test_two_users_share_a_tuning_file(folder_mode):
+    source = """
+import os, sys, plait
+os.setgid(int(sys.argv[1])), os.setuid(int(sys.argv[1])), os.umask(0o077)
+plait.tune("matmul", (8, 8, int(sys.argv[2])))
+print(plait.tuning_info().entries)
+"""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, folder_mode)
+        path = Path(folder, "tuning.txt")
+        path.touch()
+        path.chmod(0o666)
+        for count, user in enumerate((60001, 60002, 60001), 1):
+            printed = run(sys.executable, "-c", source, user, 8 * count, PLAIT_TUNING=path)
+            assert printed == f"{count}\n"
 
 
 def test_live_calls_write_nothing(untuned, tmp_path):

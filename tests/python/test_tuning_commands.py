@@ -1,7 +1,9 @@
 """`plait tune` and `plait sweep`."""
 
 import csv
+import functools
 import json
+import re
 import signal
 import subprocess
 
@@ -49,7 +51,9 @@ def test_tune_resumes(ending, tmp_path):
         "Tokens,Streams,D\n" + "".join(f"{t},4,600\n" for t in range(9, 21))
     )
     command = [*PLAIT, "tune", "s.csv", "--op", "mhc_pre", "--json"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores SIGINT, and so would its children.
+    hear = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear) as process:
         assert process.stderr.readline().startswith("[1/12] mhc_pre 9x4x600")
         process.send_signal(ending)
         rest = process.stderr.read()  # it ends when the rank has gone too
@@ -66,6 +70,30 @@ def test_tune_resumes(ending, tmp_path):
     assert len(json.loads(done.stdout)["results"]) == 12
     _, *after = rows_of("best_result.csv")
     assert (len(after), after[: len(before)]) == (12, before)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second", "options"),
+    [
+        ("M,K,N,TA,TB,Notes", "8,8,8,0,0,x", "8,8,8,0,1", ""),
+        ("M,K,N,TA,TB,Notes", "1,8,8,1,1,x", "2,8,8", "--op matmul,all_gather_matmul --ranks 2"),
+        ("B,S,D,N,Notes", "2,3,4,2,x", "2,3,8,2", "--op static_post"),
+    ],
+)
+def test_a_shape_is_done_only_while_the_tuning_file_has_it(
+    header, first, second, options, tmp_path
+):
+    def tune(row):
+        (tmp_path / "s.csv").write_text(f"{header}\n{row}\n")
+        done = attempt(*PLAIT, "tune", "s.csv", *options.split())
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    assert "s.csv: these columns are ignored: " in tune(first)
+    (tmp_path / "tuning.txt").unlink()
+    tune(second)
+    assert "already done" not in tune(first)
+    assert re.search(r"(\d) of \1 are already done", tune(first))
 
 
 @pytest.mark.parametrize(

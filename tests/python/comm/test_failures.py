@@ -1,11 +1,13 @@
 """Whatever a peer does, a rank gets an error that names it, and never hangs."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import secrets
 import signal
 import socket
+import textwrap
 import threading
 import time
 from pathlib import Path
@@ -13,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import plait
 import pytest
-from launching import HERE, by_hand, forked, local_ranks
+from launching import HERE, by_hand, forked, local_ranks, mpiexec, needs_mpi
 
 X = np.ones((4, 6), np.float32)
 NOBODY = 65534
@@ -121,6 +123,102 @@ def test_all_raise_when_they_disagree_and_can_go_on(odd_call, words):
         return plait.all_reduce(X, group)[0, 0]
 
     assert local_ranks(3, rank) == [3] * 3
+
+
+VAST = np.broadcast_to(np.float32(1), (1 << 22, 1 << 22))
+FAILING_CALLS = [
+    lambda group: plait.all_reduce(VAST, group),  # there is no memory for its result
+    lambda group: plait.all_reduce(X.astype("f8"), group),
+    lambda group: plait.all_reduce(X, group, plan=plait.Plan(lag=9)),
+    lambda group: plait.all_reduce(X, group=group, unknown_option=1),
+    lambda group: plait.all_gather(X, group, total_rows="many"),
+    lambda group: plait.matmul_all_reduce(X, X, group),
+    lambda group: plait.tune("matmul", (0, 0, 0), group=group),
+]
+
+
+def test_a_call_that_fails_on_some_ranks_fails_on_all_and_the_next_ones_pair_up():
+    fails = np.random.default_rng(0).random((200, 3)) < 0.25
+    fails[-1] = False
+
+    def rank(group):
+        results = []
+        for step, failing in enumerate(fails):
+            try:
+                if failing[group.rank]:
+                    FAILING_CALLS[step % len(FAILING_CALLS)](group)
+                results.append(plait.all_reduce(X * step, group)[0, 0])
+            except (MemoryError, TypeError, ValueError):
+                results.append(None)
+        return results
+
+    expected = [None if failing.any() else 3 * step for step, failing in enumerate(fails)]
+    assert local_ranks(3, rank) == [expected] * 3
+
+
+def test_the_others_hear_of_a_failed_call_without_waiting_for_the_next():
+    heard = multiprocessing.get_context("fork").Event()
+
+    def rank(group):
+        with pytest.raises(ValueError, match=["failed on rank 1", "plan.lag is 9"][group.rank]):
+            plait.all_reduce(X, group, plan=plait.Plan(lag=9 * group.rank))
+        return heard.set() if group.rank == 0 else heard.wait(20)
+
+    assert local_ranks(2, rank) == [None, True]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_death_or_ctrl_c_is_seen_in_the_middle_of_a_long_product(ending):
+    a = np.ones((256, 2048), np.float16)
+    b = np.broadcast_to(a[:1].T, (2048, 1 << 20))
+
+    def rank(group):
+        plait.set_num_threads(1)
+        out = np.zeros((512, 1 << 20), np.float16)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if group.rank == (ending == signal.SIGKILL):
+            threading.Timer(0.3, os.kill, (os.getpid(), ending)).start()
+        with pytest.raises(
+            (RuntimeError, KeyboardInterrupt), match=r"^$|rank 1 has died|interrupted"
+        ):
+            plait.all_gather_matmul(a, b, group, out=out)
+        return out[:, -1].any()  # whether any rank's rows were multiplied to the end
+
+    assert local_ranks(2, rank)[0] is np.False_
+
+
+def test_a_rank_that_has_finished_may_go_while_another_computes():
+    a = np.ones((256, 2048), np.float16)
+
+    def rank(group):
+        b = np.broadcast_to(a[:1].T, (2048, [1 << 15, 1][group.rank]))
+        return float(plait.all_gather_matmul(a, b, group).min())
+
+    assert local_ranks(2, rank) == [2048] * 2
+
+
+def test_groups_outlive_torch_distributed_and_serve_exit_handlers(tmp_path):
+    printed = by_hand([HERE / "restarts.py", tmp_path / "store"], [[], [], []])
+    assert all(text.endswith("at exit 3.0\n") and "Error" not in text for text in printed), printed
+
+
+@needs_mpi
+def test_mpi_that_has_not_begun_or_has_ended():
+    source = """
+        import mpi4py, numpy as np, plait, pytest
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        with pytest.raises(ValueError, match="MPI is not initialised"):
+            plait.Group.from_mpi(MPI.COMM_WORLD)
+        MPI.Init()
+        group = plait.Group.from_mpi(MPI.COMM_WORLD, link="engine")
+        MPI.Finalize()
+        with pytest.raises(RuntimeError, match="MPI is finalised"):
+            plait.all_reduce(np.ones(1, "f4"), group)
+        with pytest.raises(ValueError, match="is finalised"):
+            plait.Group.from_mpi(MPI.COMM_WORLD)
+    """
+    mpiexec(2, "-c", textwrap.dedent(source))
 
 
 def test_ctrl_c_ends_a_wait():

@@ -6,6 +6,8 @@ import os
 import shlex
 import subprocess
 import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import plait
@@ -87,6 +89,20 @@ def test_shapes_beyond_the_buffers():
     assert local_ranks(2, rank) == ["done"] * 2
 
 
+def test_a_product_in_several_slices_and_with_uneven_strides():
+    a, b = normal(0, (2, 130, 40), "f4")[:, 1:], normal(1, (40, 40_000), "f4")
+
+    def rank(group):
+        plait.set_num_threads(1)
+        out = np.zeros((4, 130, 40_000), "f4")[:, 1:]
+        plait.all_gather_matmul(a, b, group, bias=b[0], out=out)
+        same_bits(out[2:], plait.matmul(a, b, b[0]))
+        same_bits(plait.matmul_all_reduce(a, b, group), 2 * plait.matmul(a, b))
+        return "done"
+
+    assert local_ranks(2, rank) == ["done"] * 2
+
+
 def test_no_value_of_the_data_is_special():
     values = np.array([-0.0, np.nan, np.inf, 0, 1e-45], np.float32)
 
@@ -128,6 +144,24 @@ def test_a_product_may_have_its_own_k_or_n_on_each_rank():
 
 def test_autograd_compile_and_modules():
     assert "torch side passed" in torchrun(2, HERE / "torch_side.py")
+
+
+def test_compiling_and_saving(tmp_path):
+    assert "compiled side passed" in torchrun(2, HERE / "compiled.py", tmp_path)
+
+
+def test_a_cached_graph_never_serves_another_rank_or_size():
+    """Inductor's cache goes by a graph's text, so that text must differ."""
+    source = """
+        import sys, torch, plait.torch as pt
+        group = pt.Group.from_name(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+        show = lambda graph, _: print(graph.code) or graph
+        torch.compile(lambda x: pt.reduce_scatter(x, group), backend=show)(torch.ones(5))
+    """
+    command = (sys.executable, "-c", textwrap.dedent(source))
+    places = [(f"one-{os.getpid()}", 0, 1), *((f"two-{os.getpid()}", rank, 2) for rank in (0, 1))]
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(lambda place: run(*command, *place), places))) == 3
 
 
 def test_the_route_between_hosts_gpus_gives_one_hosts_bits():

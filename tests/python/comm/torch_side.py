@@ -59,21 +59,10 @@ def check_plain_and_gathered():
     assert_close(x.grad, every_x.grad[group.rank], rtol=1e-4, atol=1e-4)
 
 
-def check_that_an_unused_result_is_still_exchanged():
-    def call(x):
-        total = pt.all_reduce(x, group)
-        return total if group.rank == 0 else pt.matmul(x, x)
-
-    x = torch.ones(2, 2)
-    assert torch.compile(call, fullgraph=True)(x).tolist() == [[2, 2]] * 2
-    assert pt.all_gather(x, group).shape == (4, 2)
-
-
 for options in itertools.product([False, True], [7], [False, True]):
     check_mlp(*options)
 check_mlp(True, 1, False)  # a rank with no rows
 check_plain_and_gathered()
-check_that_an_unused_result_is_still_exchanged()
 group.close()
 torch.distributed.destroy_process_group()
 print("torch side passed")

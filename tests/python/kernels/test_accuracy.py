@@ -138,3 +138,26 @@ def test_the_norm_reads_u_as_rounded(norm_eps):
     u = pt.mhc_pre(x, *params, variant=custom)[0]
     got = pt.mhc_pre(x, *params, variant=custom, norm_weight=weight, norm_eps=norm_eps)[0]
     assert_one_rounding(got, peers.normalise(*double(u, weight), norm_eps or custom.rms_eps), 4e-6)
+
+
+def test_the_widest_logits():
+    logits = torch.tensor([[[2e38, 2e38], [-2e38, -2e38]], [[3e38, -3e38], [2e38, -2e38]]])
+    comb = pt.sinkhorn(logits, variant=pt.Variant(eps=0, iterations=1))
+    torch.testing.assert_close(comb, torch.tensor([[[0.5, 0.5], [0.5, 0.5]], [[0.5, 0], [0.5, 1]]]))
+    assert pt.sinkhorn(logits, variant="paper").isfinite().all()
+
+
+def test_streams_within_the_stated_range_are_right_and_those_beyond_it_are_nan():
+    x, params, weight = torch.randn(4, 4096), make_params(4, 4096), torch.ones(4096)
+    options = {"variant": pt.Variant(rms_eps=0), "norm_weight": weight}
+    expected = pt.mhc_pre(x, *params, **options)
+    for size in (2.0**-50, 2.0**50):
+        torch.testing.assert_close(pt.mhc_pre(x * size, *params, **options), expected)
+    assert all(result.isnan().all() for result in pt.mhc_pre(x * 1e18, *params, **options))
+
+
+def test_an_all_zero_token_needs_no_epsilon():
+    x, params = torch.zeros(4, 64, requires_grad=True), make_params(4, 64)
+    results = pt.mhc_pre(x, *params, variant=pt.Variant(rms_eps=0), norm_weight=torch.ones(64))
+    torch.testing.assert_close(results, pt.mhc_pre(x, *params, norm_weight=torch.ones(64)))
+    assert torch.autograd.grad(sum(map(torch.sum, results)), x)[0].isfinite().all()

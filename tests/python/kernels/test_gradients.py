@@ -137,9 +137,30 @@ def test_one_stream():
     assert_gradients_match(*cases([7], 1, 40, torch.float32, "deepseek_v4")["post_pre"])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_real_width_over_several_slabs(dtype):
-    assert_gradients_match(*cases([250], 4, 4096, dtype, "deepseek_v4")["post_pre"])
+def test_real_width():
+    assert_gradients_match(*cases([50], 4, 4096, torch.bfloat16, "deepseek_v4")["post_pre"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_several_slabs(name):
+    torch.set_num_threads(2)  # a slab then has 288 tokens
+    assert_gradients_match(*cases([700], 4, 530, torch.float32, "deepseek_v4")[name])
+
+
+@pytest.mark.parametrize(("n", "iterations"), [(4, 21), (16, 200), (5, 1000)])
+def test_sinkhorn_with_no_eps_on_entries_that_underflow(n, iterations):
+    variant = pt.Variant(eps=0, iterations=iterations)
+    wide = (torch.rand(200, n, n) * 2 - 1) * 1e4
+    (gradient,) = gradients(
+        lambda x: pt.sinkhorn(x, variant=variant), [wide], [torch.randn_like(wide)]
+    )
+    assert gradient.isfinite().all()
+    # Two rows have only the first column, so the others' entries in it start large and then vanish.
+    logits = torch.randn(3, n, n)
+    logits[:, :2, 1:] = -1e4
+    assert_gradients_match(
+        lambda x: pt.sinkhorn(x, variant=variant), lambda x: peers.sinkhorn(x, variant), [logits]
+    )
 
 
 @pytest.mark.parametrize("used", range(4))

@@ -70,6 +70,24 @@ def test_a_million_terms_of_one_sign(dtype):
     assert_same_bits(pt.matmul(a[1], transposed(b), out_dtype=torch.float32, split_k=1), got[1])
 
 
+@pytest.mark.host_only
+@pytest.mark.parametrize("k", [512, 10**4, 10**6])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_stated_bound_holds_where_every_rounding_errs_the_same_way(k, dtype):
+    a = torch.tensor([0.7, 0.1, 1 / 3]).to(dtype)[:, None].expand(3, k)
+    got = pt.matmul(a, torch.ones(k, 1, dtype=dtype), out_dtype=torch.float32)
+    bound = (512 + k / 256) * 2**-24
+    torch.testing.assert_close(got.double(), a[:, :1].double() * k, rtol=bound, atol=0)
+
+
+@pytest.mark.host_only
+def test_operands_that_pass_through_several_slabs_keep_their_bits():
+    torch.set_num_threads(1)
+    a, b = torch.randn(3, 201, 2048)[:, :-1], torch.randn(2048, 600, 2)[..., 0]
+    bias = torch.randn(600)
+    assert_same_bits(pt.matmul(a, b, bias), pt.matmul(a.contiguous(), b.contiguous(), bias))
+
+
 def test_a_split_whose_sums_do_not_fit_at_once():
     a, b = torch.randn(700, 1700), torch.randn(1700, 1300)
     assert_same_bits(pt.matmul(a, b, split_k=3), pt.matmul(a, b, split_k=1))

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, SupportsIndex, cast
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from plait.torch._patch import probes
 from plait.torch._patch.families import Family, origin_of
 
 
@@ -45,6 +46,10 @@ class Patched(nn.Module):
                 f"what Plait expects: {error}",
                 stacklevel=1,
             )
+
+    def _plait_stand_in(self, **members: Any) -> Any:
+        own_class = _subclass(cast(Any, self._plait_original), cast(Any, self._plait_replacement))
+        return probes.stand_in(self, own_class, _plait_family=self._plait_family, **members)
 
     def _plait_is_checked(self) -> bool:
         return self._plait_original.forward is self._plait_checked

@@ -10,7 +10,7 @@ from plait._variant import Variant
 from plait.torch._mhc import mhc_head, mhc_post_pre, mhc_pre
 from plait.torch._patch import probes, watchers
 from plait.torch._patch.classes import Patched
-from plait.torch._patch.families import eps_name_of, eps_of, origin_of
+from plait.torch._patch.families import eps_of, origin_of
 
 
 class Entry(NamedTuple):
@@ -72,13 +72,13 @@ class _Projection(Patched):
             params = fn, probes.normal(parts, seed=3), probes.normal(rows, seed=4)
             # Large and unlike each other, so that a term in the wrong place shows.
             members: dict[str, Any] = {"hc_eps": 0.03, "eps": 0.05, "hc_post_magnitude": 1.5}
-            members |= {"hc_sinkhorn_iters": 3, "_plait_family": self._plait_family}
+            members["hc_sinkhorn_iters"] = 3
             members |= zip(self._plait_names, params, strict=True)
             if norm is not None:
                 members["input_norm"] = probes.stand_in(
-                    norm, type(norm), **{eps_name_of(norm): 0.2}
+                    norm, type(norm), eps=0.2, variance_epsilon=0.2
                 )
-            probe = probes.stand_in(self, type(self), **members)
+            probe = self._plait_stand_in(**members)
             x = probes.tokens(n, probes.WIDTH)
             probes.require_same(
                 lambda x: self._plait_original.forward(probe, x), probe._plait_run, x

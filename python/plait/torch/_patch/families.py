@@ -45,9 +45,5 @@ def origin_of(module_class: type[nn.Module]) -> Origin | None:
     return None
 
 
-def eps_name_of(norm: Any) -> str:
-    return "variance_epsilon" if hasattr(norm, "variance_epsilon") else "eps"
-
-
 def eps_of(norm: Any) -> float:
-    return float(getattr(norm, eps_name_of(norm)))
+    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)

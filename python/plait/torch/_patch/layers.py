@@ -169,16 +169,13 @@ class Layer(Patched):
             weights = (post,) if self._plait_family.variant == "hy4" else (post, comb)
             return lambda x: (*weights, function(seed)(x.sum(2)))
 
-        probe = probes.stand_in(
-            self,
-            type(self),
+        probe = self._plait_stand_in(
             attn_hc=connection(10),
             input_layernorm=function(11),
             self_attn=sublayers.Recorder(function(12), extras),
             ffn_hc=connection(13),
             post_attention_layernorm=function(14),
             mlp=sublayers.Recorder(function(15)),
-            _plait_family=self._plait_family,
         )
         x = probes.tokens(n, probes.WIDTH)
         convention = vars(probe)["_plait_convention"] = sublayers.learn(forward, probe, x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from plait.torch._patch import probes, watchers
-from plait.torch._patch.families import eps_name_of, origin_of
+from plait.torch._patch.families import origin_of
 
 
 class KnownNorm(NamedTuple):
@@ -31,7 +31,7 @@ def recognise(norm: nn.Module) -> KnownNorm | None:
         return None
     weight, eps, forward = probes.normal(probes.WIDTH, seed=5), 0.2, type(norm).forward
     base = next(each for each in type(norm).__mro__ if "forward" in vars(each))
-    probe = probes.stand_in(norm, base, weight=weight, **{eps_name_of(norm): eps})
+    probe = probes.stand_in(norm, base, weight=weight, eps=eps, variance_epsilon=eps)
     x = probes.tokens(probes.WIDTH)
     try:
         probes.require_same(

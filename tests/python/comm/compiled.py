@@ -1,0 +1,100 @@
+"""Each rank, under torchrun: the collectives under torch.compile, and in torch's checkpoints."""
+
+import io
+import sys
+
+import plait.torch as pt
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.distributed import checkpoint as distributed_checkpoint
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+torch.distributed.init_process_group("gloo")
+group = pt.Group.from_torch(timeout=120)
+torch.manual_seed(0)
+
+
+def check_that_unused_results_are_still_exchanged():
+    def call(x):
+        wide, tall = x.new_empty(1, 2), x.new_empty(4, 2)
+        results = [
+            pt.all_reduce(x, group),
+            pt.all_reduce(x, group, out=x * 2),
+            pt.reduce_scatter(x, group, out=wide),
+            pt.all_gather(x, group, out=tall),
+            pt.matmul_all_reduce(x.half(), x.half(), group, out=x * 3),
+            pt.matmul_reduce_scatter(x, x, group, out=wide.clone()),
+            *pt.all_gather_matmul(x, x, group, out=tall.clone(), return_gathered=True),
+        ]
+        return results if group.rank == 0 else [x + 1]
+
+    x = torch.ones(2, 2)
+    assert_close(torch.compile(call, fullgraph=True)(x), call(x))
+    assert pt.all_reduce(x * 100, group).tolist() == [[200, 200]] * 2
+
+
+def check_a_failure_on_one_rank():
+    call = torch.compile(lambda x: pt.all_reduce(x, group), backend="aot_eager")
+    with pytest.raises((TypeError, ValueError), match=r"float64|failed on rank 1"):
+        call(torch.ones(2, dtype=[torch.float32, torch.float64][group.rank]))
+    with pytest.raises((TypeError, ValueError), match=r"NoneType|is None|failed on rank 0"):
+        pt.RowParallelLinear(nn.Linear(2, 2), group)([None, torch.ones(1)][group.rank])
+    assert call(torch.full((2,), 10.0)).tolist() == [20, 20]
+
+
+def mlp(sequence_parallel=False):
+    options = {"group": group, "sequence_parallel": sequence_parallel}
+    up = pt.ColumnParallelLinear(nn.Linear(8, 15), **options)
+    return nn.Sequential(
+        up, nn.Tanh(), pt.RowParallelLinear(nn.Linear(15, 8), **options), nn.Tanh()
+    )
+
+
+def check_training_in_a_checkpoint(sequence_parallel):
+    model, x = mlp(sequence_parallel), torch.randn(4, 8, requires_grad=True)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: checkpoint(model, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    assert_close(
+        *(torch.autograd.grad(f(x).sum(), [x, *model.parameters()]) for f in (compiled, model))
+    )
+
+
+def check_saving(folder):
+    model, file, x = mlp(), io.BytesIO(), torch.ones(1, 8)
+    torch.save(model.state_dict(), file)
+    for state in (torch.load(io.BytesIO(file.getvalue())), model.state_dict()):
+        for assign in (False, True):
+            twin = mlp()
+            twin.load_state_dict(state, assign=assign)
+            assert type(twin[0].weight) is nn.Parameter
+            assert torch.equal(twin(x), model(x))
+
+    refusal = "would take one rank's share of a parallel layer's weight for the whole"
+    savers = (
+        distributed_checkpoint.save,
+        lambda *a, **k: distributed_checkpoint.async_save(*a, **k).result(),
+    )
+    for saver in savers:
+        with pytest.raises(BaseException, match=refusal):
+            saver(model.state_dict(), checkpoint_id=folder)
+    whole = transformers.GPT2Model(
+        transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=4)
+    )
+    whole.extra = model
+    with pytest.raises(RuntimeError, match=refusal):
+        whole.save_pretrained(folder)
+
+
+check_that_unused_results_are_still_exchanged()
+check_a_failure_on_one_rank()
+check_training_in_a_checkpoint(False)
+check_training_in_a_checkpoint(True)
+check_saving(sys.argv[1])
+group.close()
+torch.distributed.destroy_process_group()
+print("compiled side passed")

@@ -1,0 +1,112 @@
+"""What each release's users stored or compiled, in tests/releases, still works."""
+
+import csv
+import json
+import os
+import re
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+
+import plait.torch as pt
+import pytest
+import torch
+from commands import PLAIT, ROOT, attempt, plait, run
+from models import FAMILIES, layers_of, text_model_of, tiny_model, token_ids
+from support import count_calls
+from torch.testing import assert_close
+
+RELEASES = ROOT / "tests" / "releases"
+
+
+@pytest.fixture(params=sorted(RELEASES.glob("[0-9]*")), ids=lambda folder: folder.name)
+def release(request):
+    with torch.no_grad():
+        yield request.param
+
+
+def test_a_program_compiled_against_its_header(release, tmp_path):
+    flags = [f"-I{release}/include", *shlex.split(plait("config --libs")), "-lm"]
+    run("cc", RELEASES / "program.c", *flags, "-o", tmp_path / "program")
+    run(tmp_path / "program")
+
+
+def test_its_prototypes_layouts_and_constants_still_hold(release, tmp_path):
+    """The compiler compares them: today's header comes first, and then the release's claims."""
+    text = re.sub(
+        r"/\*.*?\*/", "", (release / "include/plait/plait.h").read_text(), flags=re.DOTALL
+    )
+    claims = re.findall(r"^PLAIT_API [^;]*;|^typedef [^{;]*\(\*\w+\)[^;]*;", text, re.MULTILINE)
+    constants = re.findall(r"\b(PLAIT_\w+) = (\d+)", text)
+    claims += [f'_Static_assert({name} == {value}, "{name}");' for name, value in constants]
+    limits = re.findall(r"#define (PLAIT_MAX_\w+) (\w+)", text)
+    claims += [f'_Static_assert({name} >= {value}, "{name}");' for name, value in limits]
+    structs = re.findall(r"typedef struct (\w+) {(.*?)}", text, re.DOTALL)
+    for name, body in structs:
+        claims.append(f"typedef struct {{{body}}} old_{name};")
+        plain = re.sub(r"\(\*(\w+)\)\([^)]*\)", r" \1", re.sub(r"\[\w+]", "", body))
+        for field in re.findall(r"(\w+)\s*[,;]", plain):
+            types = ", ".join(
+                f"__typeof__((({each}*)0)->{field})" for each in (name, f"old_{name}")
+            )
+            places = f"offsetof({name}, {field}) == offsetof(old_{name}, {field})"
+            same = f"{places} && __builtin_types_compatible_p({types})"
+            claims.append(f'_Static_assert({same}, "{name}.{field}");')
+    assert len(structs) >= 18
+    assert sum(claim.startswith("PLAIT_API") for claim in claims) >= 49
+    (tmp_path / "claims.c").write_text("\n".join(['#include "plait/plait.h"', *claims]))
+    run("cc", "-fsyntax-only", tmp_path / "claims.c", *shlex.split(plait("config --cflags")))
+
+
+def test_its_tuning_file_and_its_search_are_taken_up(release, tmp_path):
+    settings = {"PLAIT_TUNING": tmp_path / "tuning.txt", "PLAIT_ISA": "portable"}
+    # As if they had been written here.
+    theirs = re.search(r"^cpu (.*),", (release / "tuning.txt").read_text(), re.MULTILINE)[1]
+    ours = json.loads(plait("info --json"))["cpu"]
+    for name in ("tuning.txt", "search.jsonl"):
+        text = (release / name).read_text().replace(theirs, ours)
+        (tmp_path / name).write_text(text.replace("tuning.txt", str(tmp_path / "tuning.txt")))
+    assert json.loads(plait("info --json", **settings))["tuning"]["entries"] == 2
+
+    done = attempt(*PLAIT, "tune", release / "shapes.csv", "--threads=1", cwd=tmp_path, **settings)
+    assert (done.returncode, "2 of 2 are already done" in done.stderr) == (0, True), done.stderr
+    old, new = (
+        list(csv.DictReader((folder / "best_result.csv").read_text().splitlines()))
+        for folder in (release, tmp_path)
+    )
+    assert [{column: row[column] for column in old[0]} for row in new] == old
+
+
+def test_its_hyper_connection(release):
+    stored = torch.load(release / "connection.pt", weights_only=False)
+    loaded = pt.HyperConnection(6, 3, norm=True)
+    loaded.load_state_dict(stored["state"])
+    for connection in (loaded, stored["module"]):
+        assert_close(connection(stored["x"], torch.tanh).tensor(), stored["y"])
+
+
+def test_its_parallel_layers(release):
+    stored = torch.load(release / "parallel.pt")
+
+    def result_of(rank):
+        with pt.Group.from_name(f"release-{os.getpid()}", rank, 2, timeout=60) as group:
+            model = torch.nn.Sequential(
+                pt.ColumnParallelLinear(torch.nn.Linear(4, 5), group),
+                pt.RowParallelLinear(torch.nn.Linear(5, 4), group),
+            )
+            model.load_state_dict(stored["states"][rank])
+            return model(stored["x"]).detach()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_close(list(pool.map(result_of, range(2))), [stored["y"]] * 2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_its_patched_models(release, family):
+    layer, head, (hook,) = torch.load(release / "patched.pt", weights_only=False)[family]
+    model = pt.patch(tiny_model(family, width=16))
+    layer.self_attn, layer.mlp = layers_of(model)[0].self_attn, layers_of(model)[0].mlp
+    layers_of(model)[0], text_model_of(model).hc_head = layer, head
+    assert hook in text_model_of(model)._forward_pre_hooks.values()
+    calls, logits = count_calls(lambda: model(token_ids())), model(token_ids()).logits
+    assert (calls["mhc_pre"], calls["mhc_head"]) == (1, 1)
+    assert_close(logits, pt.unpatch(model)(token_ids()).logits, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,83 @@
+"""Writes what a release's users may have stored, into the folder named for the installed version.
+
+Run it once for each release, with that release installed, and never change what it wrote.
+tests/python/test_releases.py opens those files with every later one.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import plait
+import plait.torch as pt
+import torch
+
+HERE = Path(__file__).resolve().parent
+FOLDER = HERE / plait.__version__
+sys.path.insert(0, str(HERE.parent / "python"))
+
+
+def write_search():
+    """The temporary folder's name is taken out of the journal."""
+    (FOLDER / "shapes.csv").write_text("M,K,N\n12,40,36\n1,64,32\n")
+    with tempfile.TemporaryDirectory() as work:
+        tuning = Path(work, "tuning.txt")
+        command = [sys.executable, "-m", "plait", "tune", FOLDER / "shapes.csv", "--threads=1"]
+        settings = {"PLAIT_TUNING": str(tuning), "PLAIT_ISA": "portable"}
+        subprocess.run(command, cwd=work, env=os.environ | settings, check=True)
+        for name in ("tuning.txt", "search.jsonl", "best_result.csv"):
+            text = Path(work, name).read_text()
+            (FOLDER / name).write_text(text.replace(str(tuning), "tuning.txt"))
+
+
+def write_connection():
+    connection, x = pt.HyperConnection(6, 3, norm=True), torch.randn(2, 3, 6)
+    for parameter in connection.parameters():
+        parameter.normal_()
+    stored = {"state": connection.state_dict(), "module": connection, "x": x}
+    torch.save({**stored, "y": connection(x, torch.tanh).tensor()}, FOLDER / "connection.pt")
+
+
+def write_parallel_layers():
+    up, down, x = torch.nn.Linear(4, 5), torch.nn.Linear(5, 4), torch.randn(3, 4)
+
+    def state_of(rank):
+        with pt.Group.from_name(f"release-{os.getpid()}", rank, 2) as group:
+            layers = pt.ColumnParallelLinear(up, group), pt.RowParallelLinear(down, group)
+            return torch.nn.Sequential(*layers).state_dict()
+
+    with ThreadPoolExecutor(2) as pool:
+        states = list(pool.map(state_of, range(2)))
+    torch.save({"states": states, "x": x, "y": down(up(x))}, FOLDER / "parallel.pt")
+
+
+def write_patched_models():
+    """Only the parts that `patch` changes, as the rest is for transformers to keep loading."""
+    from models import FAMILIES, layers_of, text_model_of, tiny_model
+
+    parts = {}
+    for family in FAMILIES:
+        model = pt.patch(tiny_model(family, width=16), frozen=True)
+        layer, text = layers_of(model)[0], text_model_of(model)
+        del layer.self_attn, layer.mlp
+        for module in (*layer.modules(), *text.hc_head.modules()):
+            if hasattr(module, "variance_epsilon"):  # older transformers' name for it
+                module.eps = module.variance_epsilon
+        parts[family] = layer, text.hc_head, list(text._forward_pre_hooks.values())
+    torch.save(parts, FOLDER / "patched.pt")
+
+
+if __name__ == "__main__":
+    header = Path("include", "plait", "plait.h")
+    (FOLDER / header).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(plait._core.__file__).parent / header, FOLDER / header)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        write_search()
+        write_connection()
+        write_parallel_layers()
+        write_patched_models()
