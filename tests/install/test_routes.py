@@ -26,6 +26,7 @@ u, post, comb = plait.mhc_pre(x, fn, np.ones(3, np.float32), np.zeros(24, np.flo
 print(plait._core.cpu_info()["isa"], round(float(plait.mhc_post(u, x, post, comb).mean()), 3))
 """
 
+pytestmark = pytest.mark.slow
 from_scratch = pytest.mark.from_scratch
 needs_build = pytest.mark.skipif(not BUILD.exists(), reason="it takes what `make develop` builds")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from commands import ROOT, plait, run
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = ROOT.parent / "shared" / "clients"
 
 

@@ -10,6 +10,8 @@ import pytest
 from commands import ROOT, plait, run
 from models import tiny_model
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

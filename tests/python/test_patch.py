@@ -61,6 +61,7 @@ def test_outputs_and_hidden_states(pair):
     assert calls_in(pair[1]) == with_breaks(0)
 
 
+@pytest.mark.slow
 def test_generate(pair):
     mask = torch.ones_like(IDS)
     mask[0, :2] = 0
@@ -160,6 +161,7 @@ def test_offloading_still_fuses_within_each_layer(deepseek, patch_first):
     assert torch.equal(pt.unpatch(patched)(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_stays_fused(deepseek):
     model, patched = deepseek
     graphs = []

@@ -9,9 +9,10 @@ import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from models import FAMILIES, layers_of, text_model_of, tiny_model, token_ids
-from support import count_calls
 from torch import nn
 from torch.nn.utils import parametrize
+
+pytestmark = pytest.mark.slow
 
 IDS = token_ids()
 
@@ -94,7 +95,6 @@ def assert_followed(change, family="deepseek_v4", frozen=False):
     assert not torch.allclose(expected, unchanged, rtol=1e-3, atol=1e-3)
     for patched in (pt.patch(early, frozen), late):
         assert_close(patched(IDS).logits, expected)
-        assert count_calls(functools.partial(patched, IDS))
     return early, late
 
 

@@ -9,6 +9,8 @@ from models import FAMILIES, layers_of, tiny_model, token_ids
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 
+pytestmark = pytest.mark.slow
+
 IDS = token_ids()
 
 

@@ -11,6 +11,8 @@ import torch
 from commands import run
 from support import make_inputs, make_params, run_python, to_numpy
 
+pytestmark = pytest.mark.slow
+
 
 def test_plait_imports_nothing_slow():
     slow = "{'torch', 'ml_dtypes', 'matplotlib'}"

@@ -45,6 +45,7 @@ def test_opcheck(name, variant):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_every_operator_compiles_whole_with_the_same_bits(dynamic):
     params, hy4, head = make_params(4, 24), make_params(4, 24, "hy4"), make_params(4, 24, head=True)
     prepared, weight, h = pt.prepare(params[0]), torch.randn(24), torch.randn(2, 2)

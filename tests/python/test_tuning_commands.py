@@ -11,6 +11,8 @@ import pytest
 from commands import PLAIT, attempt, plait
 from matplotlib.image import imread
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):

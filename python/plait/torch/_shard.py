@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -11,22 +11,19 @@ from torch import Tensor
 _COPIES = {"clone", "contiguous", "cpu", "cuda", "detach", "empty_like", "pin_memory", "to"}
 
 
-def _refuse(saver: str) -> NoReturn:
-    raise RuntimeError(
-        f"{saver} would take one rank's share of a parallel layer's weight for the whole; "
-        "save each rank's state dict to a file of its own, with torch.save"
-    )
-
-
-def _is_in_save_pretrained() -> bool:
-    """It asks a module nothing by which the module could refuse."""
-    frame = inspect.currentframe()
+def _saver_of_one_copy() -> str | None:
+    """The caller that is one, if any. Neither asks a module anything by which it could refuse."""
+    frame, found = inspect.currentframe(), None
     while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if frame.f_code.co_name == "save_pretrained" and package == "transformers":
-            return True
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("transformers.") and frame.f_code.co_name == "save_pretrained":
+            return "save_pretrained"
+        if module.startswith("torch.distributed.checkpoint.state_dict_"):  # its saver and loader
+            if frame.f_locals.get("no_dist"):  # each rank has a checkpoint of its own
+                return None
+            found = "torch.distributed.checkpoint"
         frame = frame.f_back
-    return False
+    return found
 
 
 class Shard(Tensor):
@@ -40,8 +37,11 @@ class Shard(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if _is_in_save_pretrained():
-            _refuse("save_pretrained")
+        if saver := _saver_of_one_copy():
+            raise RuntimeError(
+                f"{saver} would take one rank's share of a parallel layer's weight for the whole; "
+                "save each rank's state dict to a file of its own, with torch.save"
+            )
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **(kwargs or {}))
         is_copy = getattr(function, "__name__", "") in _COPIES and args and isinstance(args[0], cls)
@@ -52,9 +52,3 @@ class Shard(Tensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.plain().__reduce_ex__(protocol)
-
-    # How torch.distributed.checkpoint lets a tensor say what to write, and what to read.
-    def _refuse_checkpoint(self, *args: Any) -> NoReturn:
-        _refuse("torch.distributed.checkpoint")
-
-    __create_write_items__ = __create_chunk_list__ = __get_tensor_shard__ = _refuse_checkpoint

@@ -74,6 +74,12 @@ def check_saving(folder):
             assert type(twin[0].weight) is nn.Parameter
             assert torch.equal(twin(x), model(x))
 
+    own = {"checkpoint_id": f"{folder}/{group.rank}", "no_dist": True}
+    distributed_checkpoint.save(model.state_dict(), **own)
+    twin = mlp()
+    distributed_checkpoint.load(twin.state_dict(), **own)
+    assert torch.equal(twin(x), model(x))
+
     refusal = "would take one rank's share of a parallel layer's weight for the whole"
     savers = (
         distributed_checkpoint.save,

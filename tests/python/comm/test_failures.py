@@ -197,6 +197,7 @@ def test_a_rank_that_has_finished_may_go_while_another_computes():
     assert local_ranks(2, rank) == [2048] * 2
 
 
+@pytest.mark.slow
 def test_groups_outlive_torch_distributed_and_serve_exit_handlers(tmp_path):
     printed = by_hand([HERE / "restarts.py", tmp_path / "store"], [[], [], []])
     assert all(text.endswith("at exit 3.0\n") and "Error" not in text for text in printed), printed
@@ -300,6 +301,7 @@ def test_two_jobs_with_one_name():
     assert any("another group is using" in str(result) for result in results)
 
 
+@pytest.mark.slow
 def test_a_peer_on_another_host_dies_or_never_calls():
     survivor, _ = by_hand([HERE / "remote_failures.py"], [[], []])
     assert "timed out after 1 s of waiting for rank 1" in survivor

@@ -16,6 +16,8 @@ from commands import run
 from launching import HERE, MPI_SETTINGS, by_hand, local_ranks, mpiexec, needs_mpi, torchrun
 from operators import check_operators, check_shape, normal, same_bits
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = HERE / "operators.py"
 EXAMPLES = HERE.parents[2] / "examples"
 

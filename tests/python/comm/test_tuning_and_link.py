@@ -8,6 +8,8 @@ from commands import PLAIT, plait
 from launching import mpiexec, needs_mpi, torchrun
 from plait.cli.link.probes import Frame, slow_blocks
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = "B/PerBlock,DataSize/B,Blocks,UBsize/KB,Bandwidth/GB/s,CoreMaxTime/us,CoreAvgTime/us"
 
 # Only one rank has the entry, and its tiles are not the heuristics'.

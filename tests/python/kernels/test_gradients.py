@@ -138,7 +138,7 @@ def test_one_stream():
 
 
 def test_real_width():
-    assert_gradients_match(*cases([50], 4, 4096, torch.bfloat16, "deepseek_v4")["post_pre"])
+    assert_gradients_match(*cases([250], 4, 4096, torch.bfloat16, "deepseek_v4")["post_pre"])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -147,7 +147,14 @@ def test_several_slabs(name):
     assert_gradients_match(*cases([700], 4, 530, torch.float32, "deepseek_v4")[name])
 
 
-@pytest.mark.parametrize(("n", "iterations"), [(4, 21), (16, 200), (5, 1000)])
+def starved(n):
+    """All but three rows have only the first column, so those three's entries in it vanish."""
+    logits = torch.randn(3, n, n)
+    logits[:, 3:, 1:] = -1e4
+    return logits
+
+
+@pytest.mark.parametrize(("n", "iterations"), [(4, 21), (16, 200), (6, 1000)])
 def test_sinkhorn_with_no_eps_on_entries_that_underflow(n, iterations):
     variant = pt.Variant(eps=0, iterations=iterations)
     wide = (torch.rand(200, n, n) * 2 - 1) * 1e4
@@ -155,12 +162,13 @@ def test_sinkhorn_with_no_eps_on_entries_that_underflow(n, iterations):
         lambda x: pt.sinkhorn(x, variant=variant), [wide], [torch.randn_like(wide)]
     )
     assert gradient.isfinite().all()
-    # Two rows have only the first column, so the others' entries in it start large and then vanish.
-    logits = torch.randn(3, n, n)
-    logits[:, :2, 1:] = -1e4
-    assert_gradients_match(
-        lambda x: pt.sinkhorn(x, variant=variant), lambda x: peers.sinkhorn(x, variant), [logits]
-    )
+
+    def by_logarithms(logits):
+        for _ in range(iterations):
+            logits = logits.log_softmax(-1).log_softmax(-2)
+        return logits.exp()
+
+    assert_gradients_match(lambda x: pt.sinkhorn(x, variant=variant), by_logarithms, [starved(n)])
 
 
 @pytest.mark.parametrize("used", range(4))
