@@ -51,7 +51,8 @@ include(cmake/cuda.cmake)
 # Gives a target of ours the project's include paths and flags.
 function(plait_configure target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
-                                               ${PROJECT_SOURCE_DIR}/src)
+                                               ${PROJECT_SOURCE_DIR}/src/library
+                                               ${PROJECT_SOURCE_DIR}/src/tools)
   # A compiler that fused multiplies and adds on its own would round differently from loop to loop.
   set(flags -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra
             $<$<NOT:$<OR:$<BOOL:${CMAKE_BUILD_TYPE}>,$<BOOL:${CMAKE_CONFIGURATION_TYPES}>>>:-O2>

@@ -3,22 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(
-  _core NOMINSIZE NB_SUPPRESS_WARNINGS
-  call.cpp
-  collectives.cpp
-  dlpack.cpp
-  frontend.cpp
-  gil.cpp
-  groups.cpp
-  machine.cpp
-  matmul.cpp
-  mhc.cpp
-  mhc_backward.cpp
-  module.cpp
-  numpy_frontend.cpp
-  torch_frontend.cpp
-  tuning.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 plait_configure(_core)
 target_link_libraries(_core PRIVATE plait_check plait_devices plait::plait)
 target_link_options(_core PRIVATE ${plait_package_link_options})

@@ -2,8 +2,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "check/check.h"
+#include "check/reference_mhc.h"
 #include "mhc_arguments.h"
-#include "reference/mhc.h"
 
 namespace plait::python {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "call.h"
 #include "groups.h"
-#include "tune/key.h"
+#include "tuning/key.h"
 
 namespace plait::python {
 namespace {
@@ -105,7 +105,7 @@ nb::tuple run_probe(int64_t group, bool is_put, int32_t gpu, int32_t active, int
 
 void bind_tuning(nb::module_& module) {
   module.attr("MAX_LINK_BLOCKS") = PLAIT_MAX_LINK_BLOCKS;
-  module.attr("TUNED_OPERATORS") = Texts(tuner::kOpNames.begin(), tuner::kOpNames.end());
+  module.attr("TUNED_OPERATORS") = Texts(tuning::kOpNames.begin(), tuning::kOpNames.end());
   def(module, "tune", &run_search);
   module.def("tuning_info", &describe_file);
   module.def("measure_link", &run_probe);

@@ -10,7 +10,8 @@ endfunction()
 # All of the library but one part's objects, for tests that build that part in another way.
 function(plait_add_all_but target left_out)
   get_target_property(levels plait PLAIT_LEVELS)
-  set(parts core objects comm cuda ${levels})
+  get_target_property(parts plait PLAIT_PARTS)
+  list(APPEND parts cuda ${levels})
   list(REMOVE_ITEM parts ${left_out})
   foreach(part ${parts})
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:plait_${part}>)
@@ -18,8 +19,8 @@ function(plait_add_all_but target left_out)
 endfunction()
 
 # With every symbol in reach.
-add_library(plait_without_cuda STATIC ${PROJECT_SOURCE_DIR}/src/cuda/absent.cpp
-                                      ${PROJECT_SOURCE_DIR}/src/devices/device.cpp)
+add_library(plait_without_cuda STATIC ${PROJECT_SOURCE_DIR}/src/library/cuda/absent.cpp
+                                      ${PROJECT_SOURCE_DIR}/src/tools/common/device.cpp)
 plait_configure(plait_without_cuda)
 plait_add_all_but(plait_without_cuda cuda)
 target_link_libraries(plait_without_cuda PUBLIC Threads::Threads)
@@ -90,15 +91,16 @@ add_test(NAME rendezvous COMMAND rendezvous)
 
 # The whole library under ThreadSanitizer, on the portable kernels. A part left as it is could lend
 # the others its copy of an inline function, whose atomics the sanitizer would not see.
-set(sources cpu/kernels/table.cpp cuda/absent.cpp devices/device.cpp)
-foreach(part core comm objects)
+set(sources library/cpu/kernels/table.cpp library/cuda/absent.cpp tools/common/device.cpp)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+get_target_property(parts plait PLAIT_PARTS)
+foreach(part ${parts})
   get_target_property(more plait_${part} SOURCES)
   list(APPEND sources ${more})
 endforeach()
-list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_library(plait_tsan STATIC ${sources})
 plait_configure(plait_tsan)
-plait_add_all_but(plait_tsan "core;comm;objects;cuda;portable")
+plait_add_all_but(plait_tsan "${parts};cuda;portable")
 target_compile_definitions(plait_tsan PRIVATE PLAIT_SANITIZE PLAIT_ISA=portable
                                               PLAIT_ISA_HEADER="cpu/simd/portable.h")
 target_compile_options(plait_tsan PUBLIC -fsanitize=thread -g1 -O0 -fno-strict-aliasing)

@@ -7,13 +7,13 @@
 
 #include "expect.h"
 #include "ranks.h"
-#include "tune/file.h"
-#include "tune/race.h"
-#include "tune/table.h"
+#include "search/race.h"
+#include "tuning/file.h"
+#include "tuning/table.h"
 
 namespace {
 
-using namespace plait::tuner;
+using namespace plait::tuning;
 using plait::core::Plan;
 
 // As the first release wrote it. Every later one must read this.

@@ -2,8 +2,8 @@
 get_target_property(sources plait PLAIT_CUDA_SOURCES)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 add_library(plait_emulated STATIC ${sources} shim/grid.cpp shim/runtime.cpp shim/streams.cpp
-                                  ${PROJECT_SOURCE_DIR}/src/devices/cuda_device.cpp
-                                  ${PROJECT_SOURCE_DIR}/src/devices/device.cpp)
+                                  ${PROJECT_SOURCE_DIR}/src/tools/common/cuda_device.cpp
+                                  ${PROJECT_SOURCE_DIR}/src/tools/common/device.cpp)
 plait_add_all_but(plait_emulated cuda)
 target_include_directories(plait_emulated PUBLIC shim)
 plait_configure(plait_emulated)

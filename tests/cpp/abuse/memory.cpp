@@ -45,7 +45,7 @@ int main() {
       abuse::Case call(op, ++seed);
       plait_status status = PLAIT_OUT_OF_MEMORY;
       for (int allowed = 0; status == PLAIT_OUT_OF_MEMORY; ++allowed) {
-        std::jthread([&] {  // which has no scratch memory yet
+        std::jthread([&] {  // which has no workspace yet
           allowance = allowed;
           status = call.run();
           allowance = -1;

@@ -1,0 +1,69 @@
+// The memory that the ranks of one host share: each one's outboxes, counters and signs of life.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/waiter.h"
+
+namespace plait::comm {
+
+inline constexpr int kChannels = 2;
+inline constexpr int kSlots = 4;
+// Pages that a job never touches cost nothing.
+inline constexpr int64_t kSlotBytes = 4 << 20;
+
+// Counts rounds. Ranks are never more than a few apart, so it is short enough to wrap in a test.
+using Count = uint16_t;
+
+inline bool has_reached(Count count, Count goal) { return static_cast<int16_t>(count - goal) >= 0; }
+
+// One rank's part of that memory. Only that rank writes it.
+struct RankBuffer {
+  enum class State : uint32_t { kAbsent, kPresent, kFailed, kClosed };
+  struct alignas(128) Counter {
+    std::atomic<Count> value;
+  };
+  using Slot = std::array<std::byte, kSlotBytes>;
+
+  std::array<Counter, kChannels> published, released;
+  alignas(128) std::atomic<State> state;
+  std::atomic<bool> is_in_call;  // or has failed in one
+  std::array<char, 512> failure;
+  alignas(4096) std::array<std::array<Slot, kSlots>, kChannels> outboxes;
+};
+
+class Host {
+ public:
+  // `ranks` are those of this host, in order, with `rank` among them.
+  Host(const std::string& name, const std::vector<int>& ranks, int rank, int size,
+       const Timeout& timeout);
+  ~Host();
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
+
+  // Null for a rank of another host.
+  [[nodiscard]] RankBuffer* buffer(int rank) const { return buffers_[rank]; }
+  [[nodiscard]] bool is_forked() const;
+
+  // Why a rank of this host will do no more, if so.
+  [[nodiscard]] std::optional<std::string> failure_of(int rank) const;
+  void announce_failure(const char* message) const;
+
+  // Keeps the memory until the process ends, for an engine that may still read it.
+  void abandon() const;
+
+ private:
+  class Mapping;
+
+  std::shared_ptr<Mapping> mapping_;
+  std::vector<RankBuffer*> buffers_;
+  int rank_;
+};
+
+}  // namespace plait::comm

@@ -1,0 +1,92 @@
+// The kernels of one instruction-set level. Kernels never allocate, throw or start threads.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/jobs.h"
+#include "cpu/matmul_job.h"
+
+namespace plait::cpu {
+
+// The projection leaves, for each token and chunk, the products with fn's rows and then the sum of
+// squares, padded to whole vectors.
+PLAIT_INLINE constexpr int64_t sums_per_chunk(const PreJob& job) {
+  return core::round_up(job.logits + 1, 16);
+}
+PLAIT_INLINE constexpr int64_t chunks_of(const PreJob& job) {
+  return core::divide_up(job.mix.width, kChunk);
+}
+
+struct Kernels {
+  // The projection is fastest on multiples of this many tokens.
+  int64_t group_tokens;
+  // What a worker must bring as `workspace` to the kernels below.
+  int64_t (*workspace_floats)(int64_t streams, int64_t logits);
+
+  // With a norm, `columns` must be the whole width.
+  void (*mix)(const MixJob& job, Range tokens, Range columns);
+  void (*post)(const PostJob& job, Range tokens, Range columns, float* workspace);
+  void (*sinkhorn)(const SinkhornJob& job, Range tokens, float* workspace);
+
+  // A pre has two halves: the fused post and the projection, by chunks; then the weights and the
+  // mix, which need every chunk. `sums` starts at the first of `tokens`.
+  void (*project)(const PreJob& job, Range tokens, Range chunks, float* sums, float* workspace);
+  void (*finish)(const PreJob& job, Range tokens, const float* sums, float* workspace);
+
+  // The backward passes, each with the workspace that it needs.
+  void (*blend_backward)(const BlendGradJob& job, Range tokens, Range columns, float* workspace);
+  int64_t (*blend_backward_floats)(const BlendGradJob& job);
+  void (*sinkhorn_backward)(const SinkhornGradJob& job, Range tokens, float* workspace);
+  int64_t (*sinkhorn_backward_floats)(int64_t streams, int64_t iterations);
+  // Takes at most `backward_tokens` at a time.
+  void (*pre_backward)(const PreGradJob& job, Range tokens, float* workspace);
+  int64_t (*pre_backward_floats)(const PreGradJob& job);
+  int64_t backward_tokens;
+
+  // Lays `rows` rows of one stream out for the backward kernels, as fp32. `panels` is where the
+  // first of `columns` goes, and takes `panel_floats(rows, columns)`.
+  void (*pack_panels)(const Rows& from, Range rows, int64_t stream, Range columns, float* panels);
+  int64_t (*panel_floats)(int64_t rows, int64_t columns);
+  // `workspace` takes a panel of kTokenChunk rows. Factors must be readable 16 floats past their
+  // end.
+  void (*outer_sum)(const OuterSumJob& job, int64_t tokens, int64_t stream, Range columns,
+                    float* workspace);
+
+  MatmulKernels matmul[3];  // for fp32, fp16 and bf16
+
+  // `bias`, unless null, starts at the first of `values`.
+  void (*sum_ranks)(const SumJob& job, Range values, const float* bias);
+
+  void (*copy_bytes)(const std::byte* from, std::byte* to, int64_t count);
+  void (*copy_row)(Strided from, Strided to, int64_t count);
+
+  // Probes of the machine's limits. Counts are multiples of 1024, and buffers are aligned.
+  float (*probe_read)(const float* data, int64_t count, int64_t ways);
+  // Without `from`, it only writes.
+  void (*probe_copy)(const float* from, float* to, int64_t count, int64_t ways, bool bypass_cache);
+  float (*probe_arithmetic)(int64_t multiply_adds);
+};
+
+// kernels/table.cpp, compiled once for each level that the target has.
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace neon {
+extern const Kernels kKernels;
+}
+
+// kernels/bf16_matmul.cpp, likewise.
+namespace avx512_bf16 {
+extern const MatmulKernels kBFloat16Matmul;
+}
+namespace amx {
+extern const MatmulKernels kBFloat16Matmul;
+}
+
+}  // namespace plait::cpu

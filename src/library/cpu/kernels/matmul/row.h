@@ -1,0 +1,115 @@
+// GEMV: a product with one row. It uses each value of b once, so it does not pack b.
+#pragma once
+
+#include "cpu/kernels/matmul/microkernels.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+template <class T>
+class GemvBlock {
+ public:
+  using Microkernel = MicrokernelOf<T>;
+  static constexpr int64_t kDepth = kChunkWords * Microkernel::kPerWord;
+
+  GemvBlock(const MatmulJob& job, const Block& block, const Sums& sums, float* workspace)
+      : job_(job), block_(block), sums_(sums), factors_(workspace) {}
+
+  void run() const {
+    for (int64_t first = block_.chunks.begin; first < block_.chunks.end; first += kMostPackedRows) {
+      const Range chunks = core::up_to(first, kMostPackedRows, block_.chunks.end);
+      for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+        float* const row = factors_ + (chunk - first) * kRowWords;
+        // b's padding meets the words beyond a's end, which must not be NaN.
+        if (length(k_of(chunk)) < kDepth) std::memset(row, 0, kRowWords * sizeof(float));
+        pack_rows<Microkernel>(Submatrix<T>(job_.a, block_.rows, k_of(chunk)), row);
+      }
+      if (job_.b.is_along_k) {
+        for (int64_t line = 0; line < length(block_.columns); line += kLanes)
+          run_across(line, chunks);
+      } else {
+        for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) run_along(chunk, first);
+      }
+    }
+  }
+
+ private:
+  // One sum waits for each multiply-add before it, so several chunks' sums take turns.
+  static constexpr int kAtOnce = 2;
+  static constexpr int64_t kLine = 64 / sizeof(T);
+
+  [[nodiscard]] Range k_of(int64_t chunk) const {
+    return core::up_to(chunk * kDepth, kDepth, job_.depth);
+  }
+
+  PLAIT_INLINE void keep(int64_t chunk, int64_t line, Vec sum) const {
+    float* const to = sums_.data + (chunk - block_.chunks.begin) * sums_.chunk_stride + line;
+    store_one(to, sums_.chunk_stride == 0 && chunk > block_.chunks.begin ? load(to) + sum : sum);
+  }
+
+  // One vector of b's columns, each of which is a long run of memory.
+  [[gnu::noinline]] void run_across(int64_t line, Range chunks) const {
+    const Submatrix<T> b(job_.b, {block_.columns.begin + line, block_.columns.end},
+                         {chunks.begin * kDepth, core::min(chunks.end * kDepth, job_.depth)});
+    int64_t done = 0;
+    for (; (done + kAtOnce) * kDepth <= b.depth; done += kAtOnce) {
+      const TransposedLoader<T> lines(b.data + done * kDepth, b.stride, b.lines);
+      const float* const factors = factors_ + done * kRowWords;
+      // What comes next: more of these lines, or else the start of the next vector's.
+      const int64_t ahead = (done + kAtOnce) * kDepth < b.depth ? kAtOnce * kDepth
+                                                                : kLanes * b.stride - done * kDepth;
+      Vec sums[kAtOnce] = {};
+      for (int64_t k = 0; k < kDepth; k += lines.kPiece) {
+        for (int64_t next = core::round_up(kAtOnce * k, kLine); next < kAtOnce * (k + lines.kPiece);
+             next += kLine) {
+          lines.prefetch_line(ahead + next);
+        }
+        PLAIT_UNROLL
+        for (int c = 0; c < kAtOnce; ++c) {
+          const float* const own = factors + c * kRowWords + k / Microkernel::kPerWord;
+          lines.template read<Microkernel::kPerWord>(
+              c * kDepth + k, [&](int j, Vec words) PLAIT_INLINE_LAMBDA {
+                Microkernel::add_products(sums[c], splat(own[j]), words);
+              });
+        }
+      }
+      PLAIT_UNROLL
+      for (int c = 0; c < kAtOnce; ++c) keep(chunks.begin + done + c, line, sums[c]);
+    }
+    for (; done < length(chunks); ++done) {
+      const float* const factors = factors_ + done * kRowWords;
+      Vec sum = {};
+      TransposedLoader<T>(b.data + done * kDepth, b.stride, b.lines)
+          .template read_all<Microkernel::kPerWord>(
+              length(k_of(chunks.begin + done)), [&](int64_t j, Vec words) PLAIT_INLINE_LAMBDA {
+                Microkernel::add_products(sum, splat(factors[j]), words);
+              });
+      keep(chunks.begin + done, line, sum);
+    }
+  }
+
+  // One chunk of all the block's columns, a few rows of b at a time.
+  [[gnu::noinline]] void run_along(int64_t chunk, int64_t first_packed) const {
+    constexpr int kRun = 8 / Microkernel::kPerWord;
+    const float* const factors = factors_ + (chunk - first_packed) * kRowWords;
+    Vec* const sums = reinterpret_cast<Vec*>(factors_ + kMostPackedRows * kRowWords);
+    const int64_t vectors = core::divide_up(length(block_.columns), kLanes);
+    for (int64_t v = 0; v < vectors; ++v) sums[v] = Vec{};
+    for_each_run<Microkernel::kPerWord, kRun>(
+        Submatrix<T>(job_.b, block_.columns, k_of(chunk)),
+        [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
+          Vec sum = sums[v];
+          PLAIT_UNROLL
+          for (int j = 0; j < kRun; ++j)
+            Microkernel::add_products(sum, splat(factors[first + j]), words[j]);
+          sums[v] = sum;
+        });
+    for (int64_t v = 0; v < vectors; ++v) keep(chunk, v * kLanes, sums[v]);
+  }
+
+  const MatmulJob& job_;
+  const Block& block_;
+  const Sums& sums_;
+  float* factors_;  // a's chunks, packed as if each were a row
+};
+
+}  // namespace plait::cpu::PLAIT_ISA

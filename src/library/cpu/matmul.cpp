@@ -1,0 +1,147 @@
+// Launches the matmul: stages odd operands, borrows workspace, and shares out the blocks.
+#include "cpu/backend.h"
+#include "cpu/dispatch.h"
+#include "cpu/launch.h"
+#include "cpu/matmul_plan.h"
+#include "cpu/staging.h"
+
+namespace plait::cpu {
+namespace {
+
+using core::View;
+
+// `view` is [..., K]. The kernels read it where it lies if one of its two axes is adjacent.
+std::optional<Operand> operand_of(const View& view) {
+  const int axes = view.rank() - 1;
+  const std::optional<int64_t> line_stride = view.flat_stride(0, axes);
+  if (view.count() == 0) return Operand{view.data, 0, true};
+  if (!line_stride || !view.is_aligned()) return std::nullopt;
+  if (view.flat_stride(axes, axes + 1) == 1) return Operand{view.data, *line_stride, true};
+  if (*line_stride == 1) return Operand{view.data, view.strides[-1], false};
+  return std::nullopt;
+}
+
+class Launch {
+ public:
+  Launch(const MatmulJob& job, int64_t rows, int64_t columns, const core::Context& context)
+      : job_(job),
+        rows_(rows),
+        columns_(columns),
+        executor_(context.executor),
+        kernel_(kernels().matmul[job.dtype - PLAIT_FP32]),
+        chunks_(core::divide_up(job.depth, kernel_.chunk)),
+        plan_(plan_matmul(job, rows, columns, kernel_, context)),
+        blocks_(plan_.row_blocks * plan_.column_blocks) {}
+
+  void run() const {
+    if (chunks_ == 0) return run_empty();
+    plan_.shares > 1 ? run_split() : run_whole();
+  }
+
+ private:
+  // Neighbours in this order share their rows of a.
+  [[nodiscard]] Block block_of(int64_t index, Range chunks) const {
+    return {core::share_of(rows_, plan_.row_blocks, index / plan_.column_blocks, kernel_.tile_rows),
+            core::share_of(columns_, plan_.column_blocks, index % plan_.column_blocks, kPanelUnit),
+            chunks};
+  }
+
+  void run_empty() const {
+    core::Workspace workspace;
+    const int64_t floats = core::round_up(columns_, kPanelUnit);
+    float* const zeros = workspace.floats(floats);
+    std::fill_n(zeros, floats, 0.0F);
+    kernel_.add_chunks(job_, {0, rows_}, {0, columns_}, {zeros, 0, 0}, 1, true);
+  }
+
+  void run_whole() const {
+    const int64_t stride = plan_.block_columns + 16;
+    const WorkerWorkspace workspace(plan_.workers,
+                                    kernel_.workspace_floats + block_of(0, {}).rows.end * stride);
+    executor_.for_each(blocks_, plan_.workers, [&](int64_t task, int64_t worker) {
+      kernel_.multiply(job_, block_of(task, {0, chunks_}),
+                       {workspace[worker] + kernel_.workspace_floats, stride, 0},
+                       workspace[worker]);
+    });
+  }
+
+  // After the first round, the first slot holds the total so far.
+  void run_split() const {
+    const int64_t stride = core::round_up(columns_, kPanelUnit);
+    const int64_t slot = rows_ * stride;
+    const int64_t slots = core::min(chunks_, kMostSplitFloats / slot);
+    core::Workspace shared;
+    float* const partial = shared.floats(slots * slot);
+    const WorkerWorkspace workspace(plan_.workers, kernel_.workspace_floats);
+    const auto sums_at = [&](const Block& block, int64_t first_slot) {
+      return Sums{partial + first_slot * slot + block.rows.begin * stride + block.columns.begin,
+                  stride, slot};
+    };
+    for (int64_t done = 0; done < chunks_;) {
+      const int64_t kept = done > 0 ? 1 : 0;
+      const int64_t count = core::min(chunks_ - done, slots - kept);
+      const int64_t shares = core::min(plan_.shares, count);
+      executor_.for_each(blocks_ * shares, plan_.workers, [&](int64_t task, int64_t worker) {
+        const Range share = core::share_of(count, shares, task / blocks_);
+        const Block block = block_of(task % blocks_, {done + share.begin, done + share.end});
+        kernel_.multiply(job_, block, sums_at(block, kept + share.begin), workspace[worker]);
+      });
+      done += count;
+      const int64_t adders = core::min(workers_for(count * slot * 4, executor_), rows_);
+      executor_.for_each(adders, adders, [&](int64_t task, int64_t /*worker*/) {
+        const Block part = {core::share_of(rows_, adders, task), {0, columns_}, {}};
+        kernel_.add_chunks(job_, part.rows, part.columns, sums_at(part, 0), kept + count,
+                           done == chunks_);
+      });
+    }
+  }
+
+  const MatmulJob& job_;
+  int64_t rows_, columns_;
+  const core::Executor& executor_;
+  const MatmulKernels& kernel_;
+  int64_t chunks_;
+  MatmulPlan plan_;
+  int64_t blocks_;
+};
+
+// With `b` in place of the call's own.
+void multiply_rows(const core::MatmulCall& call, const Operand& b, const core::Context& context) {
+  Staging staging(call.out, call.out.rank() - 1, context.executor);
+  MatmulJob job = {call.a.dtype, {}, b, call.b.shape[0], staging.shared_vector(call.bias), {}};
+  const std::optional<Operand> a = operand_of(call.a);
+  Rows staged{};
+  if (!a) staging.read(staged, call.a);
+  staging.write(job.out, call.out);
+  int64_t done = 0;
+  staging.for_each_slab([&](int64_t rows) {
+    job.a = a.value_or(Operand{staged.data, staged.token_stride, true});
+    if (a && job.depth > 0)
+      job.a.data += done * (a->is_along_k ? a->stride : 1) * core::size_of(job.dtype);
+    Launch(job, rows, call.b.shape[1], context).run();
+    done += rows;
+  });
+}
+
+}  // namespace
+
+void matmul(const core::MatmulCall& call, const core::Context& context) {
+  if (call.out.count() == 0) return;
+  if (const std::optional<Operand> b = operand_of(call.b.transposed()))
+    return multiply_rows(call, *b, context);
+  // Any other b is copied, a few blocks' columns at a time.
+  const int64_t depth = call.b.shape[0];
+  const int64_t width = core::min(kMostBlockColumns * context.executor.threads(), call.b.shape[1]);
+  core::Workspace workspace;
+  std::byte* const copy = workspace.bytes(width * depth * core::size_of(call.b.dtype));
+  for (int64_t first = 0; first < call.b.shape[1]; first += width) {
+    const Range columns = core::up_to(first, width, call.b.shape[1]);
+    const View b = call.b.part(columns);
+    copy_array(b.transposed(), core::dense_view(copy, b.dtype, {length(columns), depth}),
+               context.executor);
+    multiply_rows({call.a, b, call.bias.part(columns), call.out.part(columns)}, {copy, depth, true},
+                  context);
+  }
+}
+
+}  // namespace plait::cpu

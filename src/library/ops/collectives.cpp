@@ -1,0 +1,132 @@
+// The collectives: check what one rank can check alone, then run.
+#include "comm/collectives.h"
+
+#include "ops/arguments.h"
+#include "ops/guard.h"
+#include "ops/matmul.h"
+#include "tuning/table.h"
+
+using namespace plait;
+using namespace plait::ops;
+using comm::Pattern;
+using core::require;
+using core::Shape;
+using core::View;
+
+namespace {
+
+// x's shape, with the first axis that the pattern gives it. That axis must be one of x's first
+// `axes`.
+Shape shape_after(const comm::Call& call, int axes, const plait_group* group) {
+  require(group != nullptr, "group is missing");
+  const View& x = call.x;
+  if (x.device.kind == PLAIT_CUDA) group->require_reach(x.device);
+  Shape shape = x.shape;
+  if (call.pattern == Pattern::kAllReduce) return shape;
+  require(axes >= 1, x.name, " has shape ", shape, ", so it has no rows to share out");
+  require(call.total_rows >= PLAIT_EQUAL_SHARES, "total_rows is ", call.total_rows,
+          "; expected 0 or more, or PLAIT_EQUAL_SHARES");
+  if (call.pattern == Pattern::kReduceScatter) {
+    shape[0] = length(core::share_of(shape[0], group->size(), group->rank()));
+  } else {
+    shape[0] = call.total_rows >= 0 ? call.total_rows : shape[0] * group->size();
+  }
+  return shape;
+}
+
+core::Plan plan_of(const plait_plan* plan) {
+  if (plan == nullptr) return {};
+  require_struct("plan", plan);
+  for (const auto& [name, value] :
+       {std::pair{"tile_rows", plan->tile_rows}, {"tile_columns", plan->tile_columns}}) {
+    require(value >= 0 && value <= INT32_MAX, "plan.", name, " is ", value, "; expected 0 to ",
+            INT32_MAX);
+  }
+  require(plan->lag >= 0 && plan->lag < comm::kSlots, "plan.lag is ", plan->lag, "; expected 0 to ",
+          comm::kSlots - 1);
+  return {.tile_rows = plan->tile_rows, .tile_columns = plan->tile_columns, .lag = plan->lag};
+}
+
+tuning::Op tuned_op(const comm::Call& call) {
+  if (call.pattern == Pattern::kAllReduce) return tuning::Op::kMatmulAllReduce;
+  if (call.pattern == Pattern::kReduceScatter) return tuning::Op::kMatmulReduceScatter;
+  return call.gathered ? tuning::Op::kAllGatherMatmulWithGatherResult
+                       : tuning::Op::kAllGatherMatmul;
+}
+
+void launch(const comm::Call& call, plait_group* group, const plait_context* given) {
+  const bool may_be_in_place = call.pattern == Pattern::kAllReduce && !call.b;
+  backend_for({&call.out, &call.gathered}, {&call.x, &call.b, &call.bias},
+              may_be_in_place ? &call.x : nullptr);
+  core::Context context = context_of(given);
+  context.plan = plan_of(fields_of(given).plan);
+  if (call.b) {
+    tuning::consult(context, call.x.device, [&] {
+      return tuning::product_key(tuned_op(call), call.x, call.b, group->size(), group->hosts());
+    });
+  }
+  comm::run(call, *group, context);
+}
+
+plait_status plain(const char* name, Pattern pattern, const plait_tensor* x, int64_t total_rows,
+                   const plait_tensor* out, plait_group* group, const plait_context* context) {
+  return guard(name, group, [&] {
+    comm::Call call = {name, pattern, view_of("x", x), {}, {}, {}, {}, total_rows};
+    call.out = output_of("out", out, shape_after(call, call.x.rank(), group), call.x.dtype, call.x);
+    launch(call, group, context);
+  });
+}
+
+plait_status fused(const char* name, Pattern pattern, const plait_tensor* a, const plait_tensor* b,
+                   const plait_tensor* bias, int64_t total_rows, const plait_tensor* out,
+                   const plait_tensor* gathered, plait_group* group, const plait_context* context) {
+  return guard(name, group, [&] {
+    const core::MatmulCall inputs = matmul_inputs(a, b, bias);
+    comm::Call call = {name, pattern, inputs.a, inputs.b, inputs.bias, {}, {}, total_rows};
+    const Shape shape = shape_after(call, call.x.rank() - 1, group);
+    call.out = matmul_output(inputs, out, shape.first(shape.size() - 1));
+    if (gathered != nullptr)
+      call.gathered = output_of("gathered", gathered, shape, call.x.dtype, call.x);
+    launch(call, group, context);
+  });
+}
+
+}  // namespace
+
+plait_status plait_all_reduce(const plait_tensor* x, const plait_tensor* out, plait_group* group,
+                              const plait_context* context) {
+  return plain("all_reduce", Pattern::kAllReduce, x, PLAIT_EQUAL_SHARES, out, group, context);
+}
+
+plait_status plait_reduce_scatter(const plait_tensor* x, const plait_tensor* out,
+                                  plait_group* group, const plait_context* context) {
+  return plain("reduce_scatter", Pattern::kReduceScatter, x, PLAIT_EQUAL_SHARES, out, group,
+               context);
+}
+
+plait_status plait_all_gather(const plait_tensor* x, int64_t total_rows, const plait_tensor* out,
+                              plait_group* group, const plait_context* context) {
+  return plain("all_gather", Pattern::kAllGather, x, total_rows, out, group, context);
+}
+
+plait_status plait_matmul_all_reduce(const plait_tensor* a, const plait_tensor* b,
+                                     const plait_tensor* bias, const plait_tensor* out,
+                                     plait_group* group, const plait_context* context) {
+  return fused("matmul_all_reduce", Pattern::kAllReduce, a, b, bias, PLAIT_EQUAL_SHARES, out,
+               nullptr, group, context);
+}
+
+plait_status plait_matmul_reduce_scatter(const plait_tensor* a, const plait_tensor* b,
+                                         const plait_tensor* bias, const plait_tensor* out,
+                                         plait_group* group, const plait_context* context) {
+  return fused("matmul_reduce_scatter", Pattern::kReduceScatter, a, b, bias, PLAIT_EQUAL_SHARES,
+               out, nullptr, group, context);
+}
+
+plait_status plait_all_gather_matmul(const plait_tensor* a, const plait_tensor* b,
+                                     const plait_tensor* bias, int64_t total_rows,
+                                     const plait_tensor* out, const plait_tensor* gathered,
+                                     plait_group* group, const plait_context* context) {
+  return fused("all_gather_matmul", Pattern::kAllGather, a, b, bias, total_rows, out, gathered,
+               group, context);
+}
