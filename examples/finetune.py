@@ -20,8 +20,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import torch
 import transformers
-from plait.cli.bench import peers
-from plait.torch import HyperConnection, collapse_streams, expand_streams
+from plait.torch import HyperConnection, _plain, collapse_streams, expand_streams
 from rich.progress import track
 from torch import Tensor, nn
 
@@ -62,7 +61,7 @@ class PlainStreamedGpt2(StreamedGpt2):
     def through(self, hidden: Tensor, sublayers: list[Sublayer]) -> Tensor:
         x = expand_streams(hidden, STREAMS)
         for connection, sublayer in zip(self.connections, sublayers, strict=True):
-            u, post, comb = peers.mhc_pre(x, connection.fn, connection.scale, connection.base)
+            u, post, comb = _plain.mhc_pre(x, connection.fn, connection.scale, connection.base)
             assert comb is not None
             # Uncompiled, a matmul is the quicker way to write the post.
             x = post.unsqueeze(-1) * sublayer(u).unsqueeze(-2) + comb.mT @ x

@@ -17,6 +17,7 @@
 #define PLAIT_MAX_THREADS 1024
 #define PLAIT_MAX_MATMUL_SIZE 0x7fff0000 /* of M, N and K */
 #define PLAIT_MAX_RANKS 1024
+#define PLAIT_PANEL_COLUMNS 32
 
 #define PLAIT_API __attribute__((visibility("default")))
 
@@ -66,12 +67,15 @@ typedef struct plait_tensor {
   int32_t rank;
   int64_t shape[PLAIT_MAX_RANK];
   int64_t strides[PLAIT_MAX_RANK]; /* in elements */
+  /* 0, except in prepared weights. Otherwise the matrix's axis of stride 1 is cut into panels of
+   * PLAIT_PANEL_COLUMNS, which start this many elements apart. */
+  int64_t panel_stride;
 } plait_tensor;
 
 /* Describes a row-major array in host memory. The call that receives it reports a bad shape. */
 static inline plait_tensor plait_dense(const void* data, plait_dtype dtype, int32_t rank,
                                        const int64_t* shape) {
-  plait_tensor tensor = {sizeof(plait_tensor), (void*)data, dtype, PLAIT_CPU, 0, rank, {0}, {0}};
+  plait_tensor tensor = {sizeof(plait_tensor), (void*)data, dtype, PLAIT_CPU, 0, rank, {0}, {0}, 0};
   uint64_t stride = 1;
   for (int32_t axis = rank > 0 && rank <= PLAIT_MAX_RANK ? rank - 1 : -1; axis >= 0; --axis) {
     tensor.shape[axis] = shape[axis];
@@ -117,6 +121,20 @@ typedef struct plait_plan {
   int64_t lag;          /* how many later tiles a rank starts before it waits for one: 1 to 3 */
 } plait_plan;
 
+/* As an output's rank, with all else zero but its size: a request to `context.results`. A product's
+ * request may also give a dtype. One for a result that the operator does not have is ignored. */
+#define PLAIT_TO_BE_MADE (-1)
+
+/* For bindings, which then need not know any result's shape. Either function may be NULL. */
+typedef struct plait_results {
+  size_t struct_size;
+  /* Returns fresh memory for the row-major array `wanted`, or NULL if there is none. */
+  void* (*make)(void* state, const plait_tensor* request, const plait_tensor* wanted);
+  /* Comes when all arguments have passed. Anything but 0 ends the call there, with PLAIT_OK. */
+  int32_t (*checked)(void* state);
+  void* state;
+} plait_results;
+
 /* The last argument of every operator. NULL means the defaults. Nothing here changes a result.
  * A call runs where its tensors are. On a GPU it queues its kernels and returns without waiting. */
 typedef struct plait_context {
@@ -126,6 +144,7 @@ typedef struct plait_context {
   void* stream;   /* a cudaStream_t of the tensors' device; NULL: its default stream */
   const plait_allocator* allocator; /* NULL: a stream-ordered pool of Plait's own */
   const plait_plan* plan;           /* for the collectives; NULL: automatic */
+  const plait_results* results;     /* NULL: the caller brings every output */
 } plait_context;
 
 /* Sizes Plait's own pool. The default is PLAIT_NUM_THREADS, or else the cores that affinity and
@@ -140,7 +159,8 @@ typedef struct plait_prepared plait_prepared;
 
 PLAIT_API plait_status plait_prepare(const plait_tensor* w, plait_prepared** prepared,
                                      const plait_context* context);
-/* The tensor to pass in place of the matrix. It lives as long as `prepared`. */
+/* The tensor to pass in place of the matrix. It lives as long as `prepared`, and may be in panels.
+ */
 PLAIT_API const plait_tensor* plait_prepared_tensor(const plait_prepared* prepared);
 PLAIT_API void plait_prepared_free(plait_prepared* prepared);
 

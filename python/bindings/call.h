@@ -1,88 +1,112 @@
-// One call from Python into the C interface: borrows its arguments and makes its results.
+// One call from Python into the C interface. It borrows the arguments, and makes the results that
+// the library asks for, so no shape is worked out here.
 #pragma once
 
 #include <array>
+#include <exception>
 #include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
 
-#include "frontend.h"
+#include "groups.h"
 
 namespace plait::python {
 
-// Nothing where the shape cannot be worked out. The C interface then finds the faulty input first,
-// and says what is wrong with it.
-using MaybeShape = std::optional<Shape>;
+// Where a named operand is in a Python call: among its arguments, its results, both or neither.
+struct Slot {
+  std::string name;
+  int argument = -1;
+  bool is_optional = false;
+  int result = -1;
+  int flag = -1;  // the argument `return_<name>`, which says whether that result is wanted
+};
 
-inline MaybeShape shape_of(const plait_tensor* tensor) {
-  if (tensor->rank > PLAIT_MAX_RANK) return std::nullopt;
-  return Shape(tensor->shape, tensor->rank);
-}
+// A Python function's parameters and results, matched once to a C function's by their names.
+struct Signature {
+  using Parameters = std::vector<std::pair<std::string, bool>>;  // each name, and if it may be None
 
-struct Result {
-  nb::object array = nb::none();
-  const plait_tensor* tensor = nullptr;
+  Signature(const char* operand_names, const Parameters& parameters,
+            const std::vector<std::string>& result_names);
+
+  std::vector<Slot> operands;  // the C function's tensors and numbers, in its order
+  Slot fn, scale, base, norm_weight, norm_eps, saved, variant;
+  Slot grad_fn, grad_scale, grad_base, grad_norm_weight;
+  Slot group, plan, out_dtype;
+  Slot wanted;  // a bool for each result
+  size_t results;
 };
 
 class Call {
  public:
-  explicit Call(const Frontend& frontend) : frontend_(frontend) {}
+  Call(const Frontend& frontend, const Signature& signature, const nb::args& arguments)
+      : frontend_(frontend), signature_(signature), arguments_(arguments) {}
 
-  const plait_tensor* input(const char* name, nb::handle array) {
-    return keep(frontend_.borrow(name, array, Access::kRead));
-  }
-  const plait_tensor* optional(const char* name, nb::handle array) {
-    return array.is_none() ? nullptr : input(name, array);
-  }
-  // An optional array, or prepared weights.
-  const plait_tensor* weights(const char* name, nb::handle array) {
-    if (!nb::isinstance<Prepared>(array)) return optional(name, array);
-    return keep({nb::cast<const Prepared&>(array).tensor(), nb::borrow(array)});
-  }
-
-  // A new array, unless `out` is one.
-  Result result(const MaybeShape& shape, plait_dtype dtype, nb::handle out = nb::handle());
-
-  // Calls function(arguments..., context) without the GIL.
-  template <class Function, class... Arguments>
-  void run(Function function, Arguments... arguments) const {
-    with_context([&](const Context& context) { throw_on_error(function(arguments..., &context)); });
-  }
-
-  template <class Body>
-  auto with_context(const Body& body) const {
-    Placement placement;
-    placement.device = device();
-    frontend_.place(placement);
-    const WithoutGil released;
-    return body(placement.context);
+  // Returns a tuple of the results, or the only one.
+  template <class... Parameters>
+  nb::object run(plait_status (*function)(Parameters...)) {
+    // Braces fix the order, in which the operands' slots are used up.
+    const std::tuple<Parameters...> values{take(std::type_identity<Parameters>{})...};
+    // The others release the GIL once their results are made. These may wait even if refused.
+    if (group_) {
+      count_group_call();
+      released_.emplace();
+    }
+    return finish(std::apply(function, values));
   }
 
  private:
-  // The first argument's. The C interface refuses any other that differs.
-  [[nodiscard]] Device device() const {
-    const plait_tensor& first = borrowed_[0].tensor;
-    return count_ > 0 ? Device{first.device, first.device_index} : Device{};
-  }
+  static constexpr size_t kMostArrays = 24;
+  template <class T>
+  using As = std::type_identity<T>;
 
-  const plait_tensor* keep(Borrowed borrowed) {
-    return &(borrowed_.at(count_++) = std::move(borrowed)).tensor;
+  // A result for the library to ask for.
+  struct Request : plait_tensor {
+    int result;
+  };
+
+  const plait_tensor* take(As<const plait_tensor*> /*type*/) { return tensor(next_operand()); }
+  // One that is left out is 0.
+  template <class Number>
+  Number take(As<Number> /*type*/) {
+    const nb::handle value = value_of(next_operand());
+    return value.is_none() ? 0 : nb::cast<Number>(value);
   }
+  const plait_variant* take(As<const plait_variant*> type);
+  const plait_mhc_params* take(As<const plait_mhc_params*> type);
+  const plait_mhc_param_grads* take(As<const plait_mhc_param_grads*> type);
+  plait_group* take(As<plait_group*> type);
+  const plait_context* take(As<const plait_context*> type);
+
+  const Slot& next_operand() { return signature_.operands.at(operands_taken_++); }
+  [[nodiscard]] nb::handle value_of(const Slot& slot) const;
+  const plait_tensor* tensor(const Slot& slot);
+  const plait_tensor* borrow(const Slot& slot, Access access);
+  const plait_tensor* output(const Slot& slot);
+  nb::object finish(plait_status status);
+
+  static void* make(void* state, const plait_tensor* request, const plait_tensor* wanted);
+  static int32_t checked(void* state);
 
   const Frontend& frontend_;
-  std::array<Borrowed, 28> borrowed_;
-  size_t count_ = 0;
+  const Signature& signature_;
+  const nb::args& arguments_;
+  size_t operands_taken_ = 0;
+  std::array<Borrowed, kMostArrays> borrowed_;
+  size_t borrowed_count_ = 0;
+  std::array<Request, kMostArrays> requests_;
+  std::array<nb::object, kMostArrays> results_;
+  std::exception_ptr failure_to_make_;
+
+  plait_variant variant_;
+  double norm_eps_;
+  plait_mhc_params params_;
+  plait_mhc_param_grads param_grads_;
+  std::shared_ptr<Group> group_;
+  plait_plan plan_;
+  plait_results maker_;
+  Placement placement_;
+  std::optional<WithoutGil> released_;
 };
-
-// Binds a function whose arguments may all be None, so that a None in the wrong place reaches code
-// that can name it.
-template <class Return, class... Arguments>
-void def(nb::module_& module, const char* name, Return (*function)(Arguments...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
-}
-
-template <class Return, class... Arguments>
-void def(nb::class_<Frontend>& frontend, const char* name,
-         Return (*method)(const Frontend&, Arguments...)) {
-  frontend.def(name, method, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
-}
 
 }  // namespace plait::python

@@ -10,13 +10,11 @@ std::string describe(nb::handle array, const char* attribute) {
 }
 
 plait_dtype dtype_of(const char* name, nb::handle array, nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  const auto is = [&](Code code, int bits) {
-    return dtype.code == static_cast<uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
-  };
-  if (is(Code::Float, 32)) return PLAIT_FP32;
-  if (is(Code::Float, 16)) return PLAIT_FP16;
-  if (is(Code::Bfloat, 16)) return PLAIT_BF16;
+  for (const core::TypeInfo& type : core::kTypes) {
+    if (dtype.code == type.dlpack_code && dtype.bits == 8 * core::size_of(type.dtype) &&
+        dtype.lanes == 1)
+      return type.dtype;
+  }
   refuse_dtype(name, array);
 }
 
@@ -31,9 +29,13 @@ nb::tuple to_tuple(const Shape& shape) {
 }
 
 void refuse_dtype(const char* name, nb::handle array) {
-  throw nb::type_error((std::string(name) + " has dtype " + describe(array, "dtype") +
-                        "; expected float32, float16 or bfloat16")
-                           .c_str());
+  std::string message =
+      std::string(name) + " has dtype " + describe(array, "dtype") + "; expected ";
+  for (const core::TypeInfo& type : core::kTypes) {
+    message += &type == &core::kTypes.front() ? "" : &type == &core::kTypes.back() ? " or " : ", ";
+    message += type.full_name;
+  }
+  throw nb::type_error(message.c_str());
 }
 
 void refuse_object(const char* name, nb::handle object, const char* expected) {

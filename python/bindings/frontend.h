@@ -19,7 +19,12 @@ namespace nb = nanobind;
 using core::Device;
 using core::Shape;
 
-enum class Access : uint8_t { kRead, kWrite, kNew };  // the last for a result of our own making
+enum class Access : uint8_t {
+  kRead,
+  kWeights,  // read, and perhaps in panels
+  kWrite,
+  kNew,  // a result of our own making
+};
 
 // An array as the C interface sees it, and whatever keeps that view valid.
 struct Borrowed {
@@ -49,7 +54,9 @@ class Frontend {
   [[nodiscard]] virtual nb::object empty(const Shape& shape, plait_dtype dtype,
                                          Device device) const = 0;
   // Fills in the threads, stream and allocator for `placement.device`.
-  virtual void place(Placement& placement) const = 0;
+  virtual void place(Placement& /*placement*/) const {}
+  // Whether a call ends once its arguments have passed.
+  [[nodiscard]] virtual bool only_checks() const { return false; }
 };
 
 nb::tuple to_tuple(const Shape& shape);
@@ -64,12 +71,11 @@ void require_storage(const char* name, const plait_tensor& view, nb::handle offs
 
 void bind_numpy_frontend(nb::module_& module);
 void bind_torch_frontend(nb::module_& module);
-void bind_mhc(nb::class_<Frontend>& frontend);
-void bind_mhc_backward(nb::class_<Frontend>& frontend);
-void bind_matmul(nb::class_<Frontend>& frontend);
+void bind_shape_frontend(nb::module_& module);
+void bind_operators(nb::module_& module, nb::class_<Frontend>& frontend);
+void bind_prepared(nb::module_& module, nb::class_<Frontend>& frontend);
 void bind_groups(nb::module_& module);
 void bind_tuning(nb::module_& module);
-void bind_collectives(nb::class_<Frontend>& frontend);
 void bind_machine(nb::module_& module, nb::class_<Frontend>& frontend);
 
 }  // namespace plait::python

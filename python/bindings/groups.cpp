@@ -104,10 +104,7 @@ std::shared_ptr<Group> group_of(int64_t number) {
   return found->second;
 }
 
-plait_group* for_a_call(const Group& group) {
-  ++calls_counted;
-  return group.get();
-}
+void count_group_call() { ++calls_counted; }
 
 void raise_interruption() {
   if (!interruption) return;
@@ -135,7 +132,8 @@ void bind_groups(nb::module_& module) {
     if (!groups.contains(number)) return;
     const std::shared_ptr<Group> group = group_of(number);
     const WithoutGil released;
-    plait_group_skip_call(for_a_call(*group));
+    count_group_call();
+    plait_group_skip_call(group->get());
   });
 }
 

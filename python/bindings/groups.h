@@ -10,8 +10,8 @@ namespace plait::python {
 // Throws if the group is closed. A call holds on to it, should another thread close it meanwhile.
 std::shared_ptr<Group> group_of(int64_t number);
 
-// The handle, for a call that the library will count. Python counts those that never get so far.
-plait_group* for_a_call(const Group& group);
+// Notes a call that the library will count. Python counts those that never get so far.
+void count_group_call();
 
 // After a wait has failed: raises what a signal handler raised during it, if one did.
 void raise_interruption();

@@ -3,7 +3,7 @@
 
 #include "check/check.h"
 #include "check/reference_mhc.h"
-#include "mhc_arguments.h"
+#include "frontend.h"
 
 namespace plait::python {
 namespace {
@@ -38,13 +38,18 @@ nb::dict cuda_info_dict() {
 }
 
 nb::dict measure_limits(const Frontend& frontend) {
+  Placement placement;
+  frontend.place(placement);
   nb::dict result;
   for (const auto& [name, limit] : {std::pair{"read", PLAIT_LIMIT_READ},
                                     {"write", PLAIT_LIMIT_WRITE},
                                     {"copy", PLAIT_LIMIT_COPY},
                                     {"fp32", PLAIT_LIMIT_FP32}}) {
     double rate = 0;
-    Call(frontend).run(plait_measure_limit, limit, &rate);
+    {
+      const WithoutGil released;
+      throw_on_error(plait_measure_limit(limit, &rate, &placement.context));
+    }
     result[name] = rate;
   }
   return result;

@@ -30,8 +30,6 @@ class NumpyFrontend final : public Frontend {
     const nb::module_ numpy = nb::module_::import_("numpy");
     ndarray_ = numpy.attr("ndarray");
     empty_ = numpy.attr("empty");
-    dtypes_[PLAIT_FP32] = numpy.attr("dtype")("float32");
-    dtypes_[PLAIT_FP16] = numpy.attr("dtype")("float16");
   }
 
   [[nodiscard]] Borrowed borrow(const char* name, nb::handle array, Access access) const override {
@@ -52,32 +50,41 @@ class NumpyFrontend final : public Frontend {
     return empty_(to_tuple(shape), numpy_dtype(dtype));
   }
 
-  void place(Placement& /*placement*/) const override {}
-
  private:
-  // ml_dtypes can take seconds to load, so it waits until bfloat16 is wanted.
+  static bool is_numpys_own(const core::TypeInfo& type) {
+    return type.dlpack_code == static_cast<uint8_t>(nb::dlpack::dtype_code::Float);
+  }
+
+  // The others come from ml_dtypes, which can take seconds to load, so it waits until one is
+  // wanted.
   const nb::object& numpy_dtype(plait_dtype dtype) const {
-    if (dtype == PLAIT_BF16 && !dtypes_[dtype]) {
-      dtypes_[dtype] = nb::module_::import_("numpy").attr("dtype")(
-          nb::module_::import_("ml_dtypes").attr("bfloat16"));
+    nb::object& known = dtypes_.at(core::index_of(dtype));
+    if (known) return known;
+    const core::TypeInfo& type = *core::find_type(dtype);
+    if (!is_numpys_own(type)) nb::module_::import_("ml_dtypes");
+    return known = nb::module_::import_("numpy").attr("dtype")(type.full_name);
+  }
+
+  plait_dtype dtype_of(const char* name, nb::handle array, const ArrayInterface& view) const {
+    for (const core::TypeInfo& type : core::kTypes) {
+      if ((view.flags & kNativeByteOrder) == 0 || view.item_size != core::size_of(type.dtype))
+        continue;
+      if (is_numpys_own(type) ? view.kind == 'f'
+                              : numpy_dtype(type.dtype).equal(array.attr("dtype")))
+        return type.dtype;
     }
-    return dtypes_[dtype];
+    refuse_dtype(name, array);
   }
 
   // Returns whether the strides are whole elements.
   bool describe(const char* name, nb::handle array, Access access, plait_tensor& tensor) const {
     const auto capsule = nb::cast<nb::capsule>(array.attr("__array_struct__"));
     const auto& view = *static_cast<const ArrayInterface*>(capsule.data());
-    plait_dtype dtype = view.item_size == 4 ? PLAIT_FP32 : PLAIT_FP16;
-    if (view.kind != 'f' || view.item_size > 4 || view.item_size < 2) {
-      if (!numpy_dtype(PLAIT_BF16).equal(array.attr("dtype"))) refuse_dtype(name, array);
-      dtype = PLAIT_BF16;
-    }
-    if ((view.flags & kNativeByteOrder) == 0) refuse_dtype(name, array);
+    const plait_dtype dtype = dtype_of(name, array, view);
     if (access == Access::kWrite && (view.flags & kWritable) == 0) {
       refuse_to_write(name, "it is read-only");
     }
-    tensor = {sizeof tensor, view.data, dtype, PLAIT_CPU, 0, view.rank, {}, {}};
+    tensor = {sizeof tensor, view.data, dtype, PLAIT_CPU, 0, view.rank, {}, {}, 0};
     for (int axis = 0; axis < view.rank && axis < PLAIT_MAX_RANK; ++axis) {
       if (view.shape[axis] > 1 && view.strides[axis] % view.item_size != 0) return false;
       tensor.shape[axis] = view.shape[axis];
@@ -121,7 +128,7 @@ class NumpyFrontend final : public Frontend {
 
   nb::object ndarray_;
   nb::object empty_;
-  mutable std::array<nb::object, 4> dtypes_;
+  mutable std::array<nb::object, core::kTypes.size()> dtypes_;
 };
 
 }  // namespace

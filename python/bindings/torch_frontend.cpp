@@ -2,7 +2,6 @@
 // torch is found at run time, so building needs no torch and one build serves every version
 // from 2.10 on.
 #include <dlfcn.h>
-#include <nanobind/stl/string.h>
 
 #include <algorithm>
 #include <array>
@@ -27,8 +26,8 @@ struct ExchangeApi {
 // The part of torch's stable C interface that we use. Each function returns 0 on success. Its
 // numbers for the CPU and for CUDA are plait_device's.
 struct StableApi {
-  explicit StableApi(const std::string& path) {
-    void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  StableApi() {
+    void* const library = dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD);
     const auto find = [&]<class Function>(const char* name, Function*& function) {
       if (library != nullptr) function = reinterpret_cast<Function*>(dlsym(library, name));
       return function != nullptr;
@@ -54,10 +53,8 @@ struct StableApi {
 
 class TorchFrontend final : public Frontend {
  public:
-  TorchFrontend() : TorchFrontend(nb::module_::import_("torch")) {}
-
-  explicit TorchFrontend(const nb::module_& torch)
-      : stable_(nb::cast<std::string>(torch.attr("_C").attr("__file__"))) {
+  TorchFrontend() {
+    const nb::module_ torch = nb::module_::import_("torch");
     tensor_type_ = torch.attr("Tensor");
     parameter_type_ = torch.attr("nn").attr("Parameter");
     is_neg_ = tensor_type_.attr("is_neg");
@@ -71,7 +68,8 @@ class TorchFrontend final : public Frontend {
       throw nb::import_error("this torch does not offer version 1 of DLPack's C exchange API");
     }
     empty_ = torch.attr("empty");
-    dtypes_ = {nb::none(), torch.attr("float32"), torch.attr("float16"), torch.attr("bfloat16")};
+    for (const core::TypeInfo& type : core::kTypes)
+      dtypes_.at(core::index_of(type.dtype)) = torch.attr(type.full_name);
     devices_ = {torch.attr("device")("cpu"), torch.attr("device")};
   }
 
@@ -86,16 +84,27 @@ class TorchFrontend final : public Frontend {
       throw nb::value_error(
           nb::str(format).format(name, array, "a dense CPU or CUDA tensor").c_str());
     }
-    const plait_tensor view = from_dlpack(name, array, tensor);
+    plait_tensor view = from_dlpack(name, array, tensor);
     if (access != Access::kNew)
       require_storage(name, view, offset_of_(array), bytes_of_(storage_of_(array)));
+    // torch has no word for panels, so it holds them as [panel, K, column].
+    if (access == Access::kWeights && view.rank == 3 && view.shape[2] == PLAIT_PANEL_COLUMNS) {
+      view = {sizeof view,
+              view.data,
+              view.dtype,
+              view.device,
+              view.device_index,
+              2,
+              {view.shape[1], view.shape[0] * view.shape[2]},
+              {view.strides[1], view.strides[2]},
+              view.strides[0]};
+    }
     return {view, nb::borrow(array)};
   }
 
   // Through Python, one token's four results would take a fifth of the whole call.
   [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype,
                                  Device device) const override {
-    constexpr std::array kScalarTypes = {0, 6, 5, 15};  // torch's numbers for ours
     Shape strides = shape;
     for (int64_t axis = shape.size() - 1, stride = 1; axis >= 0; --axis) {
       strides[static_cast<int>(axis)] = stride;
@@ -104,14 +113,15 @@ class TorchFrontend final : public Frontend {
     void* tensor = nullptr;
     void* object = nullptr;
     if (stable_.to_python != nullptr &&
-        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(), kScalarTypes[dtype],
-                              device.kind, device.index, &tensor) == 0) {
+        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(),
+                              core::find_type(dtype)->torch_code, device.kind, device.index,
+                              &tensor) == 0) {
       stable_.to_python(tensor, nullptr, &object);
       stable_.release(tensor);
     }
     // Python's route also turns a failure into the exception that torch's users expect.
     if (object != nullptr) return nb::steal(static_cast<PyObject*>(object));
-    return empty_(to_tuple(shape), nb::arg("dtype") = dtypes_[dtype],
+    return empty_(to_tuple(shape), nb::arg("dtype") = dtypes_.at(core::index_of(dtype)),
                   nb::arg("device") =
                       device.kind == PLAIT_CPU ? devices_[0] : devices_[1]("cuda", device.index));
   }
@@ -131,15 +141,17 @@ class TorchFrontend final : public Frontend {
     placement.context.allocator = &placement.allocator;
   }
 
-  // Whether every tensor among `arguments` is known to be plain memory that needs no gradient.
-  [[nodiscard]] bool are_plain(const nb::tuple& arguments, bool recording) const {
+  // Whether every tensor among `arguments` is ordinary memory that needs no gradient, of a type
+  // and on a device that has a kernel.
+  [[nodiscard]] bool are_ordinary(const nb::tuple& arguments, bool recording,
+                                  bool has_cuda_kernel) const {
     return std::all_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
-      return !is_tensor(value) || is_plain(value, recording);
+      return !is_tensor(value) || is_ordinary(value, recording, has_cuda_kernel);
     });
   }
 
  private:
-  [[nodiscard]] bool is_plain(nb::handle value, bool recording) const {
+  [[nodiscard]] bool is_ordinary(nb::handle value, bool recording, bool has_cuda_kernel) const {
     if (!value.type().is(tensor_type_) && !value.type().is(parameter_type_)) return false;
     if (recording && value.attr(requires_grad_).is(Py_True)) return false;
     nb::dlpack::dltensor tensor;
@@ -149,8 +161,9 @@ class TorchFrontend final : public Frontend {
     }
     const int32_t device = tensor.device.device_type;
     // A tensor without memory may still have values, as autograd's lazy zeros do.
-    return (device == nb::device::cpu::value || device == nb::device::cuda::value) &&
-           tensor.data != nullptr && !is_neg_(value).is(Py_True);
+    return (device == nb::device::cpu::value ||
+            (device == nb::device::cuda::value && has_cuda_kernel)) &&
+           tensor.dtype.bits <= 32 && tensor.data != nullptr && !is_neg_(value).is(Py_True);
   }
 
   // Two spinning pools on the same cores would ruin both.
@@ -200,7 +213,7 @@ class TorchFrontend final : public Frontend {
   nb::object is_neg_, storage_of_, offset_of_, bytes_of_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   nb::object empty_;
-  std::array<nb::object, 4> dtypes_;
+  std::array<nb::object, core::kTypes.size()> dtypes_;
   std::array<nb::object, 2> devices_;  // the CPU, and the class that makes others
 };
 
@@ -209,7 +222,7 @@ class TorchFrontend final : public Frontend {
 void bind_torch_frontend(nb::module_& module) {
   nb::class_<TorchFrontend, Frontend>(module, "TorchFrontend")
       .def(nb::init<>())
-      .def("are_plain", &TorchFrontend::are_plain);
+      .def("are_ordinary", &TorchFrontend::are_ordinary);
 }
 
 }  // namespace plait::python

@@ -4,7 +4,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "call.h"
 #include "groups.h"
 #include "tuning/key.h"
 
@@ -43,7 +42,7 @@ struct Listener {
 nb::list run_search(const std::string& op, int32_t dtype, int32_t gpu, bool transpose_a,
                     bool transpose_b, const std::array<int64_t, 3>& sizes, int32_t search,
                     bool saves, const std::optional<Texts>& plans, int64_t group,
-                    nb::handle on_progress) {
+                    const std::optional<nb::object>& on_progress) {
   const plait_problem problem = {sizeof problem,
                                  op.c_str(),
                                  static_cast<plait_dtype>(dtype),
@@ -54,7 +53,7 @@ nb::list run_search(const std::string& op, int32_t dtype, int32_t gpu, bool tran
                                  {sizes[0], sizes[1], sizes[2]}};
   std::vector<const char*> texts(plans ? plans->size() + 1 : 0);
   for (size_t k = 0; plans && k < plans->size(); ++k) texts[k] = (*plans)[k].c_str();
-  Listener listener = {on_progress};
+  Listener listener = {on_progress ? nb::handle(*on_progress) : Py_None};
   const plait_tune_options options = {sizeof options,     static_cast<plait_search>(search),
                                       saves ? 0 : 1,      plans ? texts.data() : nullptr,
                                       Listener::progress, Listener::report,
@@ -62,7 +61,8 @@ nb::list run_search(const std::string& op, int32_t dtype, int32_t gpu, bool tran
   const std::shared_ptr<Group> ranks = group != 0 ? group_of(group) : nullptr;
   try {
     interruptibly([&] {
-      throw_on_error(plait_tune(&problem, &options, ranks ? for_a_call(*ranks) : nullptr, nullptr));
+      if (ranks) count_group_call();
+      throw_on_error(plait_tune(&problem, &options, ranks ? ranks->get() : nullptr, nullptr));
     });
   } catch (const Error&) {
     if (listener.failure) throw std::move(*listener.failure);
@@ -95,7 +95,7 @@ nb::tuple run_probe(int64_t group, bool is_put, int32_t gpu, int32_t active, int
   const std::shared_ptr<Group> ranks = group_of(group);
   LinkTiming timing;
   interruptibly([&] {
-    for_a_call(*ranks);
+    count_group_call();
     timing = measure_link(probe, *ranks);
   });
   return nb::make_tuple(timing.cycles, timing.clock_rate);
@@ -106,7 +106,7 @@ nb::tuple run_probe(int64_t group, bool is_put, int32_t gpu, int32_t active, int
 void bind_tuning(nb::module_& module) {
   module.attr("MAX_LINK_BLOCKS") = PLAIT_MAX_LINK_BLOCKS;
   module.attr("TUNED_OPERATORS") = Texts(tuning::kOpNames.begin(), tuning::kOpNames.end());
-  def(module, "tune", &run_search);
+  module.def("tune", &run_search);
   module.def("tuning_info", &describe_file);
   module.def("measure_link", &run_probe);
 }

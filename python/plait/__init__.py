@@ -4,30 +4,10 @@ These functions take NumPy arrays (bfloat16 through ml_dtypes) or any DLPack arr
 NumPy arrays. `plait.torch` has the same functions for tensors.
 """
 
-from plait import _core, _exit
-from plait._collectives import (
-    all_gather,
-    all_gather_matmul,
-    all_reduce,
-    matmul_all_reduce,
-    matmul_reduce_scatter,
-    reduce_scatter,
-)
+from plait import _core, _exit, _operators
+from plait._arrays import get_num_threads, prepare, set_num_threads
 from plait._group import Group, Plan
-from plait._matmul import matmul
-from plait._mhc import (
-    mhc_head,
-    mhc_mix,
-    mhc_post,
-    mhc_post_pre,
-    mhc_pre,
-    mhc_weights,
-    sinkhorn,
-    static_post,
-    static_pre,
-    static_res,
-)
-from plait._numpy import get_num_threads, prepare, set_num_threads
+from plait._operators import *  # noqa: F403
 from plait._prepared import Prepared
 from plait._tune import Candidate, TuningInfo, tune, tuning_info
 from plait._variant import Variant
@@ -42,26 +22,10 @@ __all__ = [
     "Prepared",
     "TuningInfo",
     "Variant",
-    "all_gather",
-    "all_gather_matmul",
-    "all_reduce",
     "get_num_threads",
-    "matmul",
-    "matmul_all_reduce",
-    "matmul_reduce_scatter",
-    "mhc_head",
-    "mhc_mix",
-    "mhc_post",
-    "mhc_post_pre",
-    "mhc_pre",
-    "mhc_weights",
     "prepare",
-    "reduce_scatter",
     "set_num_threads",
-    "sinkhorn",
-    "static_post",
-    "static_pre",
-    "static_res",
     "tune",
     "tuning_info",
 ]
+__all__ += _operators.__all__

@@ -12,3 +12,19 @@ def whole_number(name: str, value: Any, most: int = 2**31 - 1, least: int = 0) -
     if not least <= operator.index(value) <= most:
         raise ValueError(f"{name} is {value}; expected {least} to {most}")
     return operator.index(value)
+
+
+def split_of(split_k: int | None) -> int:
+    """As the C interface has it: 0 for automatic."""
+    if split_k is None:
+        return 0
+    if isinstance(split_k, bool) or not hasattr(split_k, "__index__"):
+        raise TypeError(f"matmul: split_k is {split_k!r}; expected a whole number or None")
+    if split_k < 1:
+        raise ValueError(f"matmul: split_k is {split_k}; expected at least 1, or None")
+    return min(operator.index(split_k), 2**31)
+
+
+def total_of(total_rows: int | None) -> int:
+    """As the C interface has it: -1 for equal shares."""
+    return -1 if total_rows is None else whole_number("total_rows", total_rows, 2**48)

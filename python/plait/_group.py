@@ -33,6 +33,9 @@ class Plan(NamedTuple):
     lag: int = 0
 
 
+AUTOMATIC_PLAN = (0, 0, 0)
+
+
 def _seconds(timeout: float) -> float:
     if not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout is {timeout!r}; expected a number of seconds")
@@ -139,6 +142,18 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, hosts={self.hosts})"
+
+
+def place_of(group: Group, plan: Plan | None) -> tuple[int, tuple[int, ...]]:
+    """As the extension takes them."""
+    if not isinstance(group, Group):
+        raise TypeError(f"group is {group!r}; expected a plait.Group")
+    if plan is None:
+        return group._number, AUTOMATIC_PLAN
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan is {plan!r}; expected a plait.Plan")
+    knobs = zip(Plan._fields, plan, strict=True)
+    return group._number, tuple(whole_number(f"plan.{name}", value) for name, value in knobs)
 
 
 def counted(function: Function, is_traced: Callable[[], bool] = bool) -> Function:

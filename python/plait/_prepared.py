@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 from plait import _core
+from plait._types import TYPES
 
 
 class Prepared:
@@ -14,8 +15,8 @@ class Prepared:
     It does not follow later changes to the matrix, and no gradient flows through it.
     """
 
-    def __init__(self, snapshot: _core.Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: _core.Snapshot | None) -> None:
+        self._snapshot = snapshot  # None for a tensor that no kernel reads
         self._tensor: Any = None  # the same memory, once plait.torch has needed it
 
     def __deepcopy__(self, memo: object) -> Prepared:
@@ -23,13 +24,17 @@ class Prepared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As the matrix, to be prepared again for whichever machine loads it."""
-        if self._tensor is not None:
-            return importlib.import_module("plait.torch").prepare, (self._tensor.contiguous(),)
-        bits, dtype = self._snapshot.to_bits()
-        return importlib.import_module("plait").prepare, (bits.view(_numpy_dtype(dtype)).copy(),)
+        if self._snapshot is None or self._tensor is not None:
+            matrix = unpack(self._tensor).contiguous()
+            return importlib.import_module("plait.torch").prepare, (matrix,)
+        bits, name = self._snapshot.to_bits()
+        matrix = unpack(bits).view(TYPES[name].numpy()).copy()
+        return importlib.import_module("plait").prepare, (matrix,)
 
 
-def _numpy_dtype(name: str) -> Any:
-    if name == "bf16":
-        return importlib.import_module("ml_dtypes").bfloat16
-    return {"fp32": "float32", "fp16": "float16"}[name]
+def unpack(weights: Any) -> Any:
+    """The matrix, of an array that may hold it in panels: [panel, K, column]."""
+    if weights.ndim != 3:
+        return weights
+    panels, depth, width = weights.shape
+    return weights.swapaxes(0, 1).reshape(depth, panels * width)

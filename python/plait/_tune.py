@@ -10,11 +10,11 @@ import numpy as np
 
 from plait import _core
 from plait._arguments import whole_number
-from plait._collectives import place_of
-from plait._group import Group, counted
+from plait._group import Group, counted, place_of
+from plait._types import TYPES
 
-# In the order of plait_dtype and plait_search.
-_DTYPES = {"fp32": 1, "fp16": 2, "bf16": 3, "float32": 1, "float16": 2, "bfloat16": 3}
+_CODES = {name: each.code for each in TYPES.values() for name in (each.name, each.full_name)}
+# In the order of plait_search.
 _SEARCHES = ("quick", "exhaustive", "list")
 
 PRODUCT_AXES = ("M", "K", "N")
@@ -86,9 +86,9 @@ def sizes_of(op: str, shape: Sequence[int]) -> list[int]:
 
 def _dtype_of(dtype: Any) -> int:
     name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
-    if name not in _DTYPES:
+    if name not in _CODES:
         raise TypeError(f"dtype is {dtype!r}; expected 'fp32', 'fp16' or 'bf16'")
-    return _DTYPES[name]
+    return _CODES[name]
 
 
 def _text_of(knobs: Mapping[str, int]) -> str:

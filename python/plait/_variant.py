@@ -59,17 +59,7 @@ class Variant:
     @staticmethod
     def named(name: str, **changes: Any) -> Variant:
         """Returns "deepseek_v4", "glm5", "hy4" or "paper", with any fields changed."""
-        comb, head, iterations, eps, rms_eps, post_gain, post_eps = fields_of(name)
-        variant = Variant(
-            iterations=int(iterations),
-            eps=eps,
-            rms_eps=rms_eps,
-            post_gain=post_gain,
-            post_eps=post_eps,
-            comb=_COMBS[int(comb)],
-            head=_HEADS[int(head)],
-        )
-        return replace(variant, **changes)
+        return replace(variant_of(fields_of(name)), **changes)
 
 
 # So that pickles name the public path, and outlive any move of this file.
@@ -94,8 +84,17 @@ def fields_of(variant: str | Variant) -> Fields:
     )
 
 
-def has_comb(fields: Fields) -> bool:
-    return fields[0] != _COMBS.index("identity")
+def variant_of(fields: Fields) -> Variant:
+    comb, head, iterations, eps, rms_eps, post_gain, post_eps = fields
+    return Variant(
+        iterations=int(iterations),
+        eps=eps,
+        rms_eps=rms_eps,
+        post_gain=post_gain,
+        post_eps=post_eps,
+        comb=_COMBS[int(comb)],
+        head=_HEADS[int(head)],
+    )
 
 
 def epsilon_of(norm_eps: float | None) -> float | None:

@@ -89,11 +89,64 @@ static void first_context_layout(void) {
   EXPECT(refused(plait_static_pre(&x, &h, &out, &context), "context.struct_size is 16"));
 }
 
+static void* make_out(void* state, const plait_tensor* request, const plait_tensor* wanted) {
+  (void)request;
+  *(plait_tensor*)state = *wanted;
+  return out_data;
+}
+
+static int32_t stop(void* state) { return state != NULL; }
+
+static void results_on_request(void) {
+  plait_tensor wanted = {0};
+  plait_results results = {sizeof results, make_out, stop, &wanted};
+  const plait_context context = {.struct_size = sizeof context, .results = &results};
+  const plait_tensor request = {.struct_size = sizeof request, .rank = PLAIT_TO_BE_MADE};
+  EXPECT(plait_static_pre(&x, &h, &request, &context) == PLAIT_OK && out_data[0] == -1);
+  EXPECT(wanted.dtype == PLAIT_FP32 && wanted.rank == 2 && wanted.shape[0] == 1 &&
+         wanted.shape[1] == 4);
+  results.checked = NULL;
+  EXPECT(plait_static_pre(&x, &h, &request, &context) == PLAIT_OK && out_data[3] == 84);
+  reset();
+  EXPECT(refused(plait_static_pre(&x, &h, &request, NULL), "out has dtype 0"));
+}
+
+/* Any operator takes a matrix in panels, either way round, and none writes one. */
+static void panels(void) {
+  enum { kRows = 300, kColumns = 64 };
+  static float matrix[kRows][kColumns], copy[kRows * kColumns];
+  for (int i = 0; i < kRows * kColumns; ++i) matrix[i / kColumns][i % kColumns] = (float)i;
+  plait_tensor w = plait_dense(matrix, PLAIT_FP32, 2, (int64_t[]){kRows, kColumns});
+  const plait_tensor one = plait_dense(h_data, PLAIT_FP32, 1, (int64_t[]){1});
+  plait_prepared* prepared = NULL;
+  EXPECT(plait_prepare(&w, &prepared, NULL) == PLAIT_OK);
+  plait_tensor packed = *plait_prepared_tensor(prepared);
+  EXPECT(packed.panel_stride == (int64_t)kRows * PLAIT_PANEL_COLUMNS);
+  plait_tensor to = plait_dense(copy, PLAIT_FP32, 2, w.shape);
+  EXPECT(plait_static_post(&packed, &one, &to, NULL) == PLAIT_OK &&
+         copy[kColumns + 40] == matrix[1][40]);
+  EXPECT(refused(plait_static_post(&w, &one, &packed, NULL), "a result cannot be in panels"));
+  to = plait_dense(copy, PLAIT_FP32, 2, (int64_t[]){kColumns, kRows});
+  memcpy(packed.shape, to.shape, sizeof to.shape);
+  packed.strides[1] = packed.strides[0];
+  packed.strides[0] = 1;
+  EXPECT(plait_static_post(&packed, &one, &to, NULL) == PLAIT_OK &&
+         copy[40 * kRows + 1] == matrix[1][40]);
+  plait_prepared_free(prepared);
+
+  w.struct_size = offsetof(plait_tensor, panel_stride); /* as before there were panels */
+  EXPECT(plait_prepare(&w, &prepared, NULL) == PLAIT_OK);
+  EXPECT(plait_prepared_tensor(prepared)->panel_stride == 0);
+  plait_prepared_free(prepared);
+}
+
 int main(void) {
   reset();
   bad_tensors();
   bad_options();
   first_context_layout();
+  results_on_request();
+  panels();
   EXPECT(pre() == PLAIT_OK && out_data[0] == 51 && out_data[3] == 84);
   EXPECT(strcmp(plait_version(), PLAIT_VERSION) == 0);
   return failures != 0;

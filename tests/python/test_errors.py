@@ -166,3 +166,20 @@ def test_numpy_arrays_that_cannot_be_used():
     x.flags.writeable = False
     with pytest.raises(ValueError, match="out cannot be written: it is read-only"):
         plait.static_res(x, h, out=x)
+
+
+@pytest.mark.parametrize("place", [{"dtype": torch.float64}, {"device": "meta"}], ids=str)
+@pytest.mark.parametrize(
+    ("changes", "error", "words"), BAD[:-3], ids=[case[2] for case in BAD[:-3]]
+)
+def test_a_call_without_a_kernel_is_refused_in_the_same_words(place, changes, error, words):
+    if words == "float64":
+        changes, words = {"post": Z(3, 4).long()}, "post has dtype torch.int64"
+    arguments = {
+        name: value.to(**place if value.is_floating_point() else {"device": place.get("device")})
+        if torch.is_tensor(value)
+        else value
+        for name, value in (good() | changes).items()
+    }
+    with pytest.raises(error, match=re.escape(words)):
+        pt.mhc_post_pre(**arguments)

@@ -33,7 +33,7 @@ def signature_of(function):
 
 def signatures():
     for module in (plait, plait.torch):
-        for name in module.__all__:
+        for name in sorted(module.__all__):
             public = getattr(module, name)
             yield f"{module.__name__}.{name}{signature_of(public)}"
             for member in sorted(vars(public)) if inspect.isclass(public) else []:

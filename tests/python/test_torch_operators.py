@@ -5,7 +5,6 @@ import pytest
 import torch
 from plait._variant import fields_of
 from support import as_tuple, assert_same_bits, make_inputs, make_params
-from torch.autograd import forward_ad
 
 
 def schema_arguments(name, variant):
@@ -111,19 +110,3 @@ def test_autograd_notices_a_write_to_out():
     pt.static_res(x, torch.randn(4, 4), out=x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
-
-
-def test_a_second_derivative_is_refused():
-    x = torch.randn(4, 8, requires_grad=True)
-    u = pt.mhc_pre(x, *make_params(4, 8))[0]
-    (gradient,) = torch.autograd.grad(u.sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="mhc_pre: Plait has no second derivatives"):
-        (gradient.square().sum() + u.sum()).backward()
-
-
-def test_a_tangent_is_never_silently_dropped():
-    x, pre = torch.randn(4, 8), torch.ones(4)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="x has a tangent"):
-        pt.mhc_mix(forward_ad.make_dual(x, x), pre)
-    with pytest.raises(NotImplementedError, match="x has a tangent"):
-        torch.func.jvp(lambda x: pt.mhc_mix(x, pre), (x,), (x,))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,16 +12,15 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from plait._types import TYPES
 from plait.cli.files import replacing
 
-DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+DTYPES = {name: each.full_name for name, each in TYPES.items()}
+ITEM_BYTES = {name: each.size for name, each in TYPES.items()}
 
 
 def dtype_of(name: str) -> np.dtype[Any]:
-    if name == "bf16":
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and can take seconds
-    return np.dtype(DTYPES[name])
+    return TYPES[name].numpy()
 
 
 def name_of(dtype: np.dtype[Any]) -> str:

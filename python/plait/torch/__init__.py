@@ -1,36 +1,19 @@
 """Plait's operators on tensors, `HyperConnection` for any model, and `patch` for transformers'.
 
 They run on torch's own threads, so `torch.set_num_threads` rules, or on its current CUDA stream.
+Where there is no kernel, they run their plain PyTorch definitions.
 """
 
 from plait._group import Group, Plan
 from plait._prepared import Prepared
 from plait._variant import Variant
-from plait.torch._collectives import (
-    all_gather,
-    all_gather_matmul,
-    all_reduce,
-    matmul_all_reduce,
-    matmul_reduce_scatter,
-    reduce_scatter,
-)
-from plait.torch._matmul import matmul
-from plait.torch._mhc import (
-    mhc_head,
-    mhc_mix,
-    mhc_post,
-    mhc_post_pre,
-    mhc_pre,
-    mhc_weights,
-    sinkhorn,
-    static_post,
-    static_pre,
-    static_res,
-)
+from plait.torch import _gradients, _operators  # noqa: F401
 from plait.torch._modules import HyperConnection, Streams, collapse_streams, expand_streams
+from plait.torch._operators import *  # noqa: F403
 from plait.torch._parallel import ColumnParallelLinear, RowParallelLinear
 from plait.torch._patch import patch, unpatch
 from plait.torch._prepare import prepare
+from plait.torch._routes import count_routes
 
 __all__ = [
     "ColumnParallelLinear",
@@ -41,26 +24,11 @@ __all__ = [
     "RowParallelLinear",
     "Streams",
     "Variant",
-    "all_gather",
-    "all_gather_matmul",
-    "all_reduce",
     "collapse_streams",
+    "count_routes",
     "expand_streams",
-    "matmul",
-    "matmul_all_reduce",
-    "matmul_reduce_scatter",
-    "mhc_head",
-    "mhc_mix",
-    "mhc_post",
-    "mhc_post_pre",
-    "mhc_pre",
-    "mhc_weights",
     "patch",
     "prepare",
-    "reduce_scatter",
-    "sinkhorn",
-    "static_post",
-    "static_pre",
-    "static_res",
     "unpatch",
 ]
+__all__ += _operators.__all__

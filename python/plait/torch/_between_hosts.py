@@ -18,9 +18,12 @@ from torch import Tensor, distributed
 import plait
 from plait import _core
 from plait._group import OPEN_GROUPS, Group
+from plait._schema import Schema
 from plait.torch._library import FRONTEND
-from plait.torch._matmul import DTYPES
+from plait.torch._plain_collectives import tree_sum
+from plait.torch._routes import DTYPES
 
+_matmul = Schema("matmul(Tensor a, Tensor b, Tensor? bias, int out_dtype) -> out").bind(FRONTEND)
 _FP32 = DTYPES.index(torch.float32)
 _PART_ROWS = 2048
 _Rows = Callable[[Sequence[range]], Tensor]
@@ -30,9 +33,9 @@ def _agree(group: Group, name: str, *facts: object) -> None:
     """Ranks that disagree would wait in NCCL until its own timeout."""
     if group._process_group is None:
         raise ValueError(f"{name}: GPUs of several hosts need a group from Group.from_torch")
-    card = f"{name} on {', '.join(map(str, facts))}".encode()[:512].ljust(512)
-    cards = plait.all_gather(np.frombuffer(card, np.float32)[None], group)
-    texts = [row.tobytes().decode().strip() for row in cards]
+    header = f"{name} on {', '.join(map(str, facts))}".encode()[:512].ljust(512)
+    headers = plait.all_gather(np.frombuffer(header, np.float32)[None], group)
+    texts = [row.tobytes().decode().strip() for row in headers]
     for rank, text in enumerate(texts):
         if text != texts[0]:
             raise ValueError(
@@ -71,14 +74,6 @@ def _swap(group: Group, sent: Tensor, sizes: list[int], taken: int) -> Callable[
     return finish
 
 
-def _tree_sum(pieces: Tensor) -> Tensor:
-    sums: list[Tensor] = list(pieces.float())
-    while len(sums) > 1:
-        pairs = [left + right for left, right in zip(sums[::2], sums[1::2], strict=False)]
-        sums = pairs + sums[2 * len(pairs) :]
-    return sums[0]
-
-
 def _scatter(
     group: Group,
     shares: Sequence[range],
@@ -94,7 +89,7 @@ def _scatter(
     ]
     top = 0
     for wait in waits:
-        total = _tree_sum(wait())
+        total = tree_sum(wait())
         out[top : top + len(total)] = total if bias is None else total + bias
         top += len(total)
     return out
@@ -150,18 +145,18 @@ def _reduce(
     number: int,
     plan: Sequence[int],
     out_dtype: int,
-    out: Tensor | None,
+    out: Tensor | None = None,
 ) -> Tensor:
     group, is_scattered = OPEN_GROUPS[number], name.endswith("scatter")
     matrix, first_axis, unit = _matrix(x, b, is_scattered)
-    like = matrix if b is None else FRONTEND.matmul(matrix[:0], b, bias, out_dtype, 0, None)
+    like = matrix if b is None else _matmul(matrix[:0], b, bias, out_dtype)
     dtype = like.dtype if out is None or out_dtype or b is None else out.dtype
     shape = list(x.shape) if b is None else [*x.shape[:-1], like.shape[1]]
     _agree(group, name, x.dtype, dtype, shape, f"bias {bias is not None}", f"plan {plan[0]}")
 
     def values(part: Sequence[range]) -> Tensor:
         rows = torch.cat([_rows(matrix, some) for some in part])
-        return rows if b is None else FRONTEND.matmul(rows, b, None, _FP32, 0, None)
+        return rows if b is None else _matmul(rows, b, None, _FP32)
 
     shares = _shares(group, first_axis, unit)
     own = x.new_empty((len(shares[group.rank]), like.shape[1]), dtype=dtype)
@@ -184,12 +179,12 @@ def _all_gather(
     out_dtype: int,
     total_rows: int,
     keeps_rows: bool,
-    out: Tensor | None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     group = OPEN_GROUPS[number]
     matrix, own_rows, unit = _matrix(x, b, True)
     out_dtype = out_dtype or (0 if out is None or out.dtype != torch.float32 else _FP32)
-    like = matrix if b is None else FRONTEND.matmul(matrix[:0], b, bias, out_dtype, 0, None)
+    like = matrix if b is None else _matmul(matrix[:0], b, bias, out_dtype)
     total = own_rows * group.size if total_rows < 0 else total_rows
     extra = own_rows - len(_shares(group, total, 1)[group.rank])
     _agree(group, name, x.dtype, [total, *x.shape[1:]], f"{extra} extra rows", f"plan {plan[0]}")
@@ -201,7 +196,7 @@ def _all_gather(
         _place(
             result,
             part,
-            received if b is None else FRONTEND.matmul(received, b, bias, out_dtype, 0, None),
+            received if b is None else _matmul(received, b, bias, out_dtype),
         )
         if rows is not None:
             _place(rows, part, received)
@@ -211,13 +206,13 @@ def _all_gather(
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "all_reduce": lambda x, group, plan, out: _reduce(
+    "all_reduce": lambda x, group, plan, out=None: _reduce(
         "all_reduce", x, None, None, group, plan, 0, out
     ),
-    "reduce_scatter": lambda x, group, plan, out: _reduce(
+    "reduce_scatter": lambda x, group, plan, out=None: _reduce(
         "reduce_scatter", x, None, None, group, plan, 0, out
     ),
-    "all_gather": lambda x, group, plan, total_rows, out: _all_gather(
+    "all_gather": lambda x, group, plan, total_rows, out=None: _all_gather(
         "all_gather", x, None, None, group, plan, 0, total_rows, False, out
     )[0],
     "matmul_all_reduce": functools.partial(_reduce, "matmul_all_reduce"),
@@ -226,9 +221,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
-def routed(name: str) -> Callable[..., Any]:
+def routed(schema: Schema, native: Callable[..., Any]) -> Callable[..., Any]:
     """The extension's kernel, unless the tensors are on a GPU and the group on several hosts."""
-    native, position = getattr(FRONTEND, name), 3 if "matmul" in name else 1
+    name, position = schema.name, schema.names.index("group")
 
     def kernel(*arguments: Any) -> Any:
         group = (

@@ -1,14 +1,16 @@
-"""Registers the extension's methods as `torch.ops.plait`."""
+"""Registers functions as `torch.ops.plait`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait import _core
+from plait._schema import Parameter
+from plait.torch import _routes
 
 FRONTEND = _core.TorchFrontend()
 LIBRARY = torch.library.Library("plait", "DEF")
@@ -16,35 +18,21 @@ LIBRARY = torch.library.Library("plait", "DEF")
 Results = tuple[Tensor | None, ...]
 
 
-class Parameter(NamedTuple):
-    kind: str  # in torch's schema language
-    name: str
-
-    @property
-    def is_tensor(self) -> bool:
-        return self.kind.startswith("Tensor")
+def as_tuple(results: Tensor | Results) -> Results:
+    return results if isinstance(results, tuple) else (results,)
 
 
-def parse(schema: str) -> list[Parameter]:
-    return [Parameter(*parameter.split()) for parameter in schema.split(", ")]
+def or_none(result: Tensor | None) -> Tensor | None:
+    """torch's schemas have no optional results, so an empty vector stands in for None."""
+    return None if result is None or (result.dim() == 1 and result.shape[0] == 0) else result
 
 
-def require_axes(name: str, tensor: Tensor, least: int) -> None:
-    if tensor.dim() < least:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected at least {least} axes")
+def counting(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        _routes.count(name, "kernel")
+        return kernel(*arguments)
 
-
-def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
-    """For tensors without data, which the kernels never see. Their sizes may be symbols."""
-    if tensor is None:
-        return
-
-    def message() -> str:
-        return f"{name} has shape {list(tensor.shape)}; expected {list(shape)}"
-
-    torch._check_value(tensor.dim() == len(shape), message)
-    for found, expected in zip(tensor.shape, shape, strict=True):
-        torch._check_value(found == expected, message)
+    return call
 
 
 def register(
@@ -56,14 +44,12 @@ def register(
 ) -> Any:
     """Defines an operator that returns the last `count` results of `run`.
 
-    `describe` makes empty ones of the same shapes. A result that is None becomes an empty tensor,
-    since torch's schemas have no optional results. Without `describe`, torch looks inside `run`.
+    `describe` makes empty ones of the same shapes. Without it, torch looks inside `run`.
     """
 
     def for_torch(function: Callable[..., Tensor | Results]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            results = function(*arguments)
-            every = results if isinstance(results, tuple) else (results,)
+            every = as_tuple(function(*arguments))
             like = next(value for value in arguments if isinstance(value, Tensor))
             tensors = tuple(
                 like.new_empty(0, dtype=torch.float32) if result is None else result

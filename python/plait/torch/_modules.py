@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from plait import _core
 from plait._variant import Variant, epsilon_of, fields_of
-from plait.torch._mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from plait.torch import _private
+from plait.torch._operators import mhc_head, mhc_post, mhc_post_pre, mhc_pre
 
 
 class Streams(NamedTuple):
@@ -56,11 +57,6 @@ def collapse_streams(x: Tensor | Streams) -> Tensor:
 
 def _is_loaded(parameter: Tensor) -> bool:
     return getattr(parameter, "_is_hf_initialized", False)
-
-
-def _is_fresh(parameter: Tensor) -> bool:
-    """Nothing has written to it, such as the model's own `_init_weights`."""
-    return parameter.is_inference() or parameter._version == 0
 
 
 class HyperConnection(nn.Module):
@@ -123,7 +119,8 @@ class HyperConnection(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         # transformers says so of every module after loading, though it knows only torch's own.
         if name == "_is_hf_initialized" and self._awaits_values and not self.fn.is_meta:
-            self._initialise(lambda parameter: not _is_loaded(parameter) and _is_fresh(parameter))
+            # The model's own `_init_weights` may have written to a parameter.
+            self._initialise(lambda each: not _is_loaded(each) and not _private.was_written(each))
             self._awaits_values = False
         super().__setattr__(name, value)
 

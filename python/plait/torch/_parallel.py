@@ -11,16 +11,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from plait._collectives import place_of
-from plait._group import Group
-from plait.torch._collective_ops import MATMUL_OF_SHARED
-from plait.torch._collectives import (
-    all_gather_matmul,
-    counted,
-    matmul_all_reduce,
-    matmul_reduce_scatter,
-)
-from plait.torch._matmul import autocast
+from plait._group import Group, place_of
+from plait.torch._arrays import autocast, counted
+from plait.torch._gradients import MATMUL_OF_SHARED
+from plait.torch._operators import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from plait.torch._shard import Shard
 
 

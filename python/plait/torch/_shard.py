@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
-import torch
 from torch import Tensor
+
+from plait.torch._private import call_unwrapped
 
 _COPIES = {"clone", "contiguous", "cpu", "cuda", "detach", "empty_like", "pin_memory", "to"}
 
@@ -30,8 +31,7 @@ class Shard(Tensor):
     """An ordinary tensor, also in a file, that refuses savers which keep one copy."""
 
     def plain(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
-            return self.detach()
+        return cast(Tensor, call_unwrapped(Tensor.detach, (self,), {}))
 
     @classmethod
     def __torch_function__(
@@ -42,8 +42,7 @@ class Shard(Tensor):
                 f"{saver} would take one rank's share of a parallel layer's weight for the whole; "
                 "save each rank's state dict to a file of its own, with torch.save"
             )
-        with torch._C.DisableTorchFunctionSubclass():
-            result = function(*args, **(kwargs or {}))
+        result = call_unwrapped(function, args, kwargs or {})
         is_copy = getattr(function, "__name__", "") in _COPIES and args and isinstance(args[0], cls)
         return result.as_subclass(cls) if is_copy and type(result) is Tensor else result
 

@@ -33,16 +33,16 @@ struct Greeting {
 };
 
 // One byte, with room for one descriptor beside it.
-struct Parcel {
-  Parcel() {
+struct DescriptorMessage {
+  DescriptorMessage() {
     message.msg_iov = &part;
     message.msg_iovlen = 1;
     message.msg_control = control;
     message.msg_controllen = sizeof control;
   }
-  Parcel(const Parcel&) = delete;
-  Parcel& operator=(const Parcel&) = delete;
-  ~Parcel() = default;
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
+  ~DescriptorMessage() = default;
 
   char byte = 0;
   iovec part = {&byte, 1};
@@ -64,13 +64,13 @@ bool is_same_user(int connection) {
 }
 
 bool send_descriptor(int connection, int descriptor) {
-  Parcel parcel;
-  cmsghdr* const header = CMSG_FIRSTHDR(&parcel.message);
+  DescriptorMessage passed;
+  cmsghdr* const header = CMSG_FIRSTHDR(&passed.message);
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   header->cmsg_len = CMSG_LEN(sizeof descriptor);
   std::memcpy(CMSG_DATA(header), &descriptor, sizeof descriptor);
-  return sendmsg(connection, &parcel.message, MSG_NOSIGNAL) == 1;
+  return sendmsg(connection, &passed.message, MSG_NOSIGNAL) == 1;
 }
 
 Descriptor hand_out(const std::string& name, const std::vector<int>& ranks, int64_t bytes,
@@ -129,10 +129,10 @@ Descriptor collect(const std::string& name, const std::vector<int>& ranks, int r
   const Greeting greeting = {rank, static_cast<int32_t>(ranks.size())};
   send(connection, &greeting, sizeof greeting, MSG_NOSIGNAL);  // a failure shows below
   for (;; pause()) {
-    Parcel parcel;
-    const ssize_t size = recvmsg(connection, &parcel.message, MSG_CMSG_CLOEXEC);
+    DescriptorMessage passed;
+    const ssize_t size = recvmsg(connection, &passed.message, MSG_CMSG_CLOEXEC);
     if (size < 0 && errno == EAGAIN) continue;
-    const cmsghdr* const header = size == 1 ? CMSG_FIRSTHDR(&parcel.message) : nullptr;
+    const cmsghdr* const header = size == 1 ? CMSG_FIRSTHDR(&passed.message) : nullptr;
     if (header == nullptr) {
       core::fail(PLAIT_RUNTIME_ERROR, "rank ", ranks[0], " failed or left before it let rank ",
                  rank, " join");

@@ -1,8 +1,9 @@
-// Checked operator calls, as the ops layer hands them to a back end. The leading axes of every
-// per-token view are the tokens. A view that does not apply to a call is left out.
+// Checked operator calls, and the table through which the ops layer hands them to a back end. The
+// leading axes of every per-token view are the tokens. A view that does not apply is left out.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "core/view.h"
 
@@ -88,6 +89,32 @@ struct CollectiveCall {
   View x, b, bias, out;
   View gathered;            // all ranks' x, if that is wanted beside the product
   int64_t total_rows = -1;  // for a gather of uneven shares
+};
+
+// A copy of a weight matrix in the layout that a back end's kernels read fastest.
+struct Prepared {
+  std::shared_ptr<void> memory;
+  View view;
+};
+
+struct Context;
+
+// An entry is null where the back end lacks the operator.
+struct Backend {
+  template <class... Calls>
+  using Entry = void (*)(Calls... calls, const Context& context);
+
+  Entry<const MixCall&> mix = nullptr;
+  Entry<const PostCall&> post = nullptr;
+  // The post, unless it is null, is fused in front. Its out is the pre's x.
+  Entry<const PostCall*, const PreCall&> pre = nullptr;
+  Entry<const SinkhornCall&> sinkhorn = nullptr;
+  Entry<const BlendGradCall&> blend_backward = nullptr;
+  // The gradients of the fused post, unless that is null, take the place of the pre's grad_x.
+  Entry<const BlendGradCall*, const PreGradCall&> pre_backward = nullptr;
+  Entry<const SinkhornGradCall&> sinkhorn_backward = nullptr;
+  Entry<const MatmulCall&> matmul = nullptr;
+  Prepared (*prepare)(const View& weights, bool may_use_panels, const Context& context) = nullptr;
 };
 
 }  // namespace plait::core

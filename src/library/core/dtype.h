@@ -1,6 +1,8 @@
-// The three storage types, and their conversions one value at a time.
+// The storage types: their table, the dispatch from a plait_dtype to a C++ type, and conversions of
+// one value at a time.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <type_traits>
@@ -26,26 +28,56 @@ struct BFloat16 {
 #define PLAIT_INLINE [[gnu::always_inline]] inline
 #endif
 
-PLAIT_INLINE constexpr int64_t size_of(plait_dtype dtype) { return dtype == PLAIT_FP32 ? 4 : 2; }
+struct TypeInfo {
+  plait_dtype dtype;
+  const char* name;       // in messages, flags and the tuning file
+  const char* full_name;  // NumPy's and torch's
+  int significand_bits;
+  int least_exponent;  // of a normal value
+  uint8_t dlpack_code;
+  int32_t torch_code;  // in torch's stable C interface
+};
 
-constexpr const char* name_of(plait_dtype dtype) {
-  if (dtype == PLAIT_FP32) return "fp32";
-  return dtype == PLAIT_FP16 ? "fp16" : "bf16";
+// In the order of plait_dtype. The bindings, the Python package and the tools all read this.
+inline constexpr std::array<TypeInfo, 3> kTypes = {{
+    {PLAIT_FP32, "fp32", "float32", 24, -126, 2, 6},
+    {PLAIT_FP16, "fp16", "float16", 11, -14, 2, 5},
+    {PLAIT_BF16, "bf16", "bfloat16", 8, -126, 4, 15},
+}};
+
+PLAIT_INLINE constexpr size_t index_of(plait_dtype dtype) { return dtype - PLAIT_FP32; }
+
+// Null for any other number.
+constexpr const TypeInfo* find_type(plait_dtype dtype) {
+  return dtype >= PLAIT_FP32 && index_of(dtype) < kTypes.size() ? &kTypes[index_of(dtype)]
+                                                                : nullptr;
 }
 
-// Calls `body.operator()<T>()` with the C++ type T that `dtype` names.
+constexpr const char* name_of(plait_dtype dtype) { return kTypes.at(index_of(dtype)).name; }
+
+// Calls `body.operator()<T>()` with the C++ type T that `dtype` names. It has no default, so the
+// compiler reports a type that is missing.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable  // `body` may be the host's or the device's
 #endif
 template <class Body>
-PLAIT_INLINE void with_type(plait_dtype dtype, const Body& body) {
-  if (dtype == PLAIT_FP32) {
-    body.template operator()<float>();
-  } else if (dtype == PLAIT_FP16) {
-    body.template operator()<Half>();
-  } else {
-    body.template operator()<BFloat16>();
+PLAIT_INLINE constexpr void with_type(plait_dtype dtype, const Body& body) {
+  switch (dtype) {
+    case PLAIT_FP32:
+      return body.template operator()<float>();
+    case PLAIT_FP16:
+      return body.template operator()<Half>();
+    case PLAIT_NO_DTYPE:  // that of an absent operand, which has no elements
+    case PLAIT_BF16:
+      return body.template operator()<BFloat16>();
   }
+  __builtin_unreachable();
+}
+
+PLAIT_INLINE constexpr int64_t size_of(plait_dtype dtype) {
+  int64_t size = 0;
+  with_type(dtype, [&]<class T>() __attribute__((always_inline)) { size = sizeof(T); });
+  return size;
 }
 
 PLAIT_INLINE float to_float(float value) { return value; }

@@ -28,6 +28,9 @@ struct View {
   Shape shape;
   Shape strides;  // in elements
   Device device = {};
+  // Of prepared weights: see plait_tensor. Only `part` and the matmul know of panels.
+  int64_t panel_stride = 0;
+  int64_t panel_offset = 0;  // the first column's place in its panel
 
   explicit operator bool() const { return dtype != PLAIT_NO_DTYPE; }
   [[nodiscard]] int rank() const { return shape.size(); }
@@ -45,7 +48,8 @@ struct View {
 
   // The same matrix, with its axes swapped.
   [[nodiscard]] View transposed() const {
-    return {name, data, dtype, {shape[1], shape[0]}, {strides[1], strides[0]}, device};
+    return {name,   data,        dtype, {shape[1], shape[0]}, {strides[1], strides[0]},
+            device, panel_stride};
   }
 
   // Some rows and columns of a matrix.
@@ -62,7 +66,13 @@ struct View {
     View some = *this;
     if (!*this) return some;
     some.shape[-1] = length(columns);
-    if (some.count() > 0) some.data += columns.begin * strides[-1] * size_of(dtype);
+    if (some.count() == 0) return some;
+    some.data += columns.begin * strides[-1] * size_of(dtype);
+    if (panel_stride == 0) return some;
+    const int64_t column = panel_offset + columns.begin;
+    some.data +=
+        column / PLAIT_PANEL_COLUMNS * (panel_stride - PLAIT_PANEL_COLUMNS) * size_of(dtype);
+    some.panel_offset = column % PLAIT_PANEL_COLUMNS;
     return some;
   }
 

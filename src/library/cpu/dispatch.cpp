@@ -100,7 +100,7 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
   levels.push_back({"avx512", avx512::kKernels});
   const auto add_bf16_level = [&](const char* name, const MatmulKernels& matmul) {
     levels.push_back({name, avx512::kKernels});
-    levels.back().kernels.matmul[PLAIT_BF16 - PLAIT_FP32] = matmul;
+    levels.back().kernels.matmul[core::index_of(PLAIT_BF16)] = matmul;
   };
   if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
   add_bf16_level("avx512_bf16", avx512_bf16::kBFloat16Matmul);

@@ -52,7 +52,7 @@ struct Kernels {
   void (*outer_sum)(const OuterSumJob& job, int64_t tokens, int64_t stream, Range columns,
                     float* workspace);
 
-  MatmulKernels matmul[3];  // for fp32, fp16 and bf16
+  std::array<MatmulKernels, core::kTypes.size()> matmul;
 
   // `bias`, unless null, starts at the first of `values`.
   void (*sum_ranks)(const SumJob& job, Range values, const float* bias);

@@ -28,7 +28,7 @@ class Launch {
         rows_(rows),
         columns_(columns),
         executor_(context.executor),
-        kernel_(kernels().matmul[job.dtype - PLAIT_FP32]),
+        kernel_(kernels().matmul[core::index_of(job.dtype)]),
         chunks_(core::divide_up(job.depth, kernel_.chunk)),
         plan_(plan_matmul(job, rows, columns, kernel_, context)),
         blocks_(plan_.row_blocks * plan_.column_blocks) {}
@@ -123,10 +123,23 @@ void multiply_rows(const core::MatmulCall& call, const Operand& b, const core::C
   });
 }
 
+// A collective's tile may start inside a panel. The rest of that panel then goes first, by itself.
+void multiply_panels(const core::MatmulCall& call, const core::Context& context) {
+  const int64_t columns = call.b.shape[1];
+  const int64_t head = core::min((kPanelUnit - call.b.panel_offset) % kPanelUnit, columns);
+  for (const Range some : {Range{0, head}, Range{head, columns}}) {
+    if (length(some) == 0) continue;
+    const View b = call.b.part(some);
+    multiply_rows({call.a, b, call.bias.part(some), call.out.part(some)},
+                  {b.data, b.strides[0], false, b.panel_stride}, context);
+  }
+}
+
 }  // namespace
 
 void matmul(const core::MatmulCall& call, const core::Context& context) {
   if (call.out.count() == 0) return;
+  if (call.b.panel_stride != 0) return multiply_panels(call, context);
   if (const std::optional<Operand> b = operand_of(call.b.transposed()))
     return multiply_rows(call, *b, context);
   // Any other b is copied, a few blocks' columns at a time.

@@ -12,8 +12,9 @@ namespace plait::cpu {
 // a, or the transpose of b: [lines, K], aligned, with one axis adjacent.
 struct Operand {
   const std::byte* data;
-  int64_t stride;   // of the other axis, in elements
-  bool is_along_k;  // which axis is adjacent
+  int64_t stride;            // of the other axis, in elements
+  bool is_along_k;           // which axis is adjacent
+  int64_t panel_stride = 0;  // of a prepared b: from each kPanelUnit lines to the next
 };
 
 struct MatmulJob {
@@ -37,7 +38,7 @@ struct Sums {
 };
 
 // Blocks start at multiples of this many columns, and are at most kMostBlockColumns wide.
-inline constexpr int64_t kPanelUnit = 32;
+inline constexpr int64_t kPanelUnit = PLAIT_PANEL_COLUMNS;
 inline constexpr int64_t kMostBlockColumns = 256;
 // A single row needs no panels, so its blocks can be wider.
 inline constexpr int64_t kMostRowColumns = 4096;

@@ -1,6 +1,7 @@
 #include "cpu/weights.h"
 
 #include "cpu/backend.h"
+#include "cpu/matmul_job.h"
 #include "cpu/staging.h"
 
 namespace plait::cpu {
@@ -43,11 +44,25 @@ View weights_for(const View& weights, int64_t tokens, core::Workspace& workspace
                      executor);
 }
 
-// The type stays, because decoding is bound by the bytes of the weights.
-core::Prepared prepare(const View& weights, const core::Context& context) {
-  core::Buffer memory = core::allocate(padded_bytes(weights, weights.dtype));
-  const View copy = copy_padded(weights, weights.dtype, memory.get(), context.executor);
-  return {std::move(memory), copy};
+// The type stays, because decoding is bound by the bytes of the weights. A matrix that could be an
+// fn keeps its rows, which the projection reads. A taller one is a GEMM's b, and is packed.
+core::Prepared prepare(const View& weights, bool may_use_panels, const core::Context& context) {
+  constexpr int64_t kMostRowsOfFn = PLAIT_MAX_STREAMS * (PLAIT_MAX_STREAMS + 2);
+  const auto [rows, columns] = std::pair(weights.shape[0], weights.shape[1]);
+  if (!may_use_panels || rows <= kMostRowsOfFn || columns == 0 || columns % kPanelUnit != 0) {
+    core::Buffer memory = core::allocate(padded_bytes(weights, weights.dtype));
+    const View copy = copy_padded(weights, weights.dtype, memory.get(), context.executor);
+    return {std::move(memory), copy};
+  }
+  core::Buffer memory = core::allocate(weights.count() * core::size_of(weights.dtype));
+  View by_panel = weights;
+  by_panel.shape = {columns / kPanelUnit, rows, kPanelUnit};
+  by_panel.strides = {kPanelUnit * weights.strides[1], weights.strides[0], weights.strides[1]};
+  copy_array(by_panel, core::dense_view(memory.get(), weights.dtype, by_panel.shape),
+             context.executor);
+  View packed = core::dense_view(memory.get(), weights.dtype, weights.shape, kPanelUnit);
+  packed.panel_stride = rows * kPanelUnit;
+  return {std::move(memory), packed};
 }
 
 }  // namespace plait::cpu

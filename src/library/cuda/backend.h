@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "core/backend.h"
+#include "core/calls.h"
 #include "core/error.h"
+#include "core/executor.h"
 
 namespace plait::cuda {
 

@@ -79,7 +79,8 @@ int64_t cheapest_columns(const MatmulJob& job, const Gpu& gpu) {
 bool launch_on_hopper(MatmulJob& job, plait_dtype dtype, Queue& queue) {
   constexpr bool kIsBuilt = PLAIT_CUDA_HOPPER;
   const Gpu& gpu = queue.gpu();
-  if (!kIsBuilt || gpu.architecture != 90 || dtype == PLAIT_FP32) return false;
+  if (!kIsBuilt || gpu.architecture != 90 || (dtype != PLAIT_FP16 && dtype != PLAIT_BF16))
+    return false;
   const int64_t columns =
       core::knob_or(queue.context().plan.block_columns, cheapest_columns(job, gpu));
   if (columns <= SmallHopperShape::kColumns) {

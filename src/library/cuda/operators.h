@@ -1,7 +1,8 @@
 // The CUDA back end's operators: each queues the kernels of a checked call.
 #pragma once
 
-#include "core/backend.h"
+#include "core/calls.h"
+#include "core/executor.h"
 
 namespace plait::cuda {
 
@@ -14,7 +15,8 @@ void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& cal
                   const core::Context& context);
 void sinkhorn_backward(const core::SinkhornGradCall& call, const core::Context& context);
 void matmul(const core::MatmulCall& call, const core::Context& context);
-core::Prepared prepare(const core::View& weights, const core::Context& context);
+core::Prepared prepare(const core::View& weights, bool may_use_panels,
+                       const core::Context& context);
 
 inline constexpr core::Backend kBackend = {
     mix, post, pre, sinkhorn, blend_backward, pre_backward, sinkhorn_backward, matmul, prepare};

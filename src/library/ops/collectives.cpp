@@ -1,17 +1,12 @@
 // The collectives: check what one rank can check alone, then run.
 #include "comm/collectives.h"
 
-#include "ops/arguments.h"
-#include "ops/guard.h"
 #include "ops/matmul.h"
 #include "tuning/table.h"
 
 using namespace plait;
 using namespace plait::ops;
 using comm::Pattern;
-using core::require;
-using core::Shape;
-using core::View;
 
 namespace {
 
@@ -54,26 +49,26 @@ tuning::Op tuned_op(const comm::Call& call) {
                        : tuning::Op::kAllGatherMatmul;
 }
 
-void launch(const comm::Call& call, plait_group* group, const plait_context* given) {
-  const bool may_be_in_place = call.pattern == Pattern::kAllReduce && !call.b;
-  backend_for({&call.out, &call.gathered}, {&call.x, &call.b, &call.bias},
-              may_be_in_place ? &call.x : nullptr);
-  core::Context context = context_of(given);
-  context.plan = plan_of(fields_of(given).plan);
+void launch(Operands& operands, const comm::Call& call, plait_group* group) {
+  core::Context& context = operands.context;
+  context.plan = plan_of(operands.given.plan);
   if (call.b) {
     tuning::consult(context, call.x.device, [&] {
       return tuning::product_key(tuned_op(call), call.x, call.b, group->size(), group->hosts());
     });
   }
-  comm::run(call, *group, context);
+  if (operands.proceed()) comm::run(call, *group, context);
 }
 
 plait_status plain(const char* name, Pattern pattern, const plait_tensor* x, int64_t total_rows,
                    const plait_tensor* out, plait_group* group, const plait_context* context) {
   return guard(name, group, [&] {
-    comm::Call call = {name, pattern, view_of("x", x), {}, {}, {}, {}, total_rows};
-    call.out = output_of("out", out, shape_after(call, call.x.rank(), group), call.x.dtype, call.x);
-    launch(call, group, context);
+    Operands operands(context);
+    comm::Call call = {name, pattern, operands.input("x", x), {}, {}, {}, {}, total_rows};
+    call.out =
+        operands.output("out", out, {shape_after(call, call.x.rank(), group), call.x, call.x.dtype},
+                        pattern == Pattern::kAllReduce ? call.x : View{});
+    launch(operands, call, group);
   });
 }
 
@@ -81,13 +76,14 @@ plait_status fused(const char* name, Pattern pattern, const plait_tensor* a, con
                    const plait_tensor* bias, int64_t total_rows, const plait_tensor* out,
                    const plait_tensor* gathered, plait_group* group, const plait_context* context) {
   return guard(name, group, [&] {
-    const core::MatmulCall inputs = matmul_inputs(a, b, bias);
+    Operands operands(context);
+    const core::MatmulCall inputs = matmul_inputs(operands, a, b, bias);
     comm::Call call = {name, pattern, inputs.a, inputs.b, inputs.bias, {}, {}, total_rows};
     const Shape shape = shape_after(call, call.x.rank() - 1, group);
-    call.out = matmul_output(inputs, out, shape.first(shape.size() - 1));
+    call.out = matmul_output(operands, inputs, out, shape.first(shape.size() - 1));
     if (gathered != nullptr)
-      call.gathered = output_of("gathered", gathered, shape, call.x.dtype, call.x);
-    launch(call, group, context);
+      call.gathered = operands.output("gathered", gathered, {shape, call.x, call.x.dtype});
+    launch(operands, call, group);
   });
 }
 

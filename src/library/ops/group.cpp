@@ -3,12 +3,10 @@
 
 #include "comm/collectives.h"
 #include "comm/rendezvous.h"
-#include "ops/arguments.h"
-#include "ops/guard.h"
+#include "ops/operands.h"
 
 using namespace plait;
 using namespace plait::ops;
-using core::require;
 
 namespace {
 

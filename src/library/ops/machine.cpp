@@ -4,14 +4,12 @@
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cuda/backend.h"
-#include "ops/arguments.h"
-#include "ops/guard.h"
+#include "ops/operands.h"
 #include "tuning/file.h"
 #include "tuning/table.h"
 
 using namespace plait;
 using namespace plait::ops;
-using core::require;
 
 const char* plait_version() { return PLAIT_VERSION; }
 
@@ -67,7 +65,7 @@ plait_status plait_measure_limit(plait_limit limit, double* rate, const plait_co
     require(limit >= PLAIT_LIMIT_READ && limit <= PLAIT_LIMIT_FP32, "limit is ", limit,
             "; expected a plait_limit");
     require(rate != nullptr, "rate is missing");
-    *rate = cpu::measure_limit(limit, context_of(context).executor);
+    *rate = cpu::measure_limit(limit, Operands(context).context.executor);
   });
 }
 

@@ -1,15 +1,15 @@
-// The checks that matmul shares with its fused forms.
+// The checks that matmul and its fused forms share.
 #pragma once
 
-#include "core/calls.h"
+#include "ops/operands.h"
 
 namespace plait::ops {
 
-core::MatmulCall matmul_inputs(const plait_tensor* a, const plait_tensor* b,
+core::MatmulCall matmul_inputs(Operands& operands, const plait_tensor* a, const plait_tensor* b,
                                const plait_tensor* bias);
 
-// Of a's type or fp32, with these leading axes.
-core::View matmul_output(const core::MatmulCall& call, const plait_tensor* out,
-                         const core::Shape& rows);
+// `rows` is the result's shape, less its last axis.
+View matmul_output(Operands& operands, const core::MatmulCall& call, const plait_tensor* out,
+                   const Shape& rows);
 
 }  // namespace plait::ops

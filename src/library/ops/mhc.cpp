@@ -1,6 +1,5 @@
 // The dynamic mHC operators: check the arguments, then launch.
-#include "ops/guard.h"
-#include "ops/mhc_arguments.h"
+#include "ops/mhc_operands.h"
 
 using namespace plait;
 using namespace plait::ops;
@@ -8,23 +7,12 @@ using tuning::Op;
 
 namespace {
 
-void set_weight_outputs(core::PreCall& call, const Streams& x, const char* post_name,
-                        const plait_tensor* post, const char* comb_name, const plait_tensor* comb) {
-  call.post = x.fp32_output(post_name, post, x.gates());
-  if (has_comb(comb_name, comb, call.variant)) {
-    call.comb = x.fp32_output(comb_name, comb, x.matrix());
-  }
-}
-
-void run_pre(Op op, const core::PreCall& call, const plait_context* context) {
-  const core::Backend& backend =
-      backend_for({&call.u, &call.pre, &call.post, &call.comb, &call.saved},
-                  {&call.x, &call.fn, &call.scale, &call.base, &call.norm.weight});
-  if (call.fn) {
-    backend.pre(nullptr, call, context_of(context, op, call.x));
-  } else {
-    backend.mix({.x = call.x, .pre = {}, .u = call.u, .norm = call.norm}, context_of(context));
-  }
+void add_weight_outputs(Operands& operands, core::PreCall& call, const Streams& x,
+                        const char* post_name, const plait_tensor* post, const char* comb_name,
+                        const plait_tensor* comb) {
+  call.post = operands.output(post_name, post, x.gates(PLAIT_FP32));
+  if (has_comb(comb_name, comb, call.variant))
+    call.comb = operands.output(comb_name, comb, x.matrix(PLAIT_FP32));
 }
 
 }  // namespace
@@ -32,49 +20,51 @@ void run_pre(Op op, const core::PreCall& call, const plait_context* context) {
 plait_status plait_mhc_weights(const plait_tensor* x, const plait_mhc_params* params,
                                const plait_tensor* pre, const plait_tensor* post,
                                const plait_tensor* comb, const plait_context* context) {
-  return guard("mhc_weights", [&] {
-    const Streams streams("x", x);
-    core::PreCall call = pre_inputs(streams, params, Site::kWeightsOnly);
-    call.pre = streams.fp32_output("pre", pre, streams.gates());
-    set_weight_outputs(call, streams, "post", post, "comb", comb);
-    run_pre(Op::kMhcWeights, call, context);
+  return run_operator("mhc_weights", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    core::PreCall call = pre_inputs(operands, streams, params, Site::kWeightsOnly, Pass::kForward);
+    call.pre = operands.output("pre", pre, streams.gates(PLAIT_FP32));
+    add_weight_outputs(operands, call, streams, "post", post, "comb", comb);
+    operands.use_tuning(Op::kMhcWeights, call.x);
+    operands.launch(&Backend::pre, nullptr, call);
   });
 }
 
 plait_status plait_mhc_mix(const plait_tensor* x, const plait_tensor* pre, const plait_tensor* u,
                            const plait_context* context) {
-  return guard("mhc_mix", [&] {
-    const Streams streams("x", x);
-    core::MixCall call;
-    call.x = streams.view;
-    call.pre = streams.input("pre", pre, streams.gates());
-    call.u = streams.output("u", u, streams.row());
-    backend_for({&call.u}, {&call.x, &call.pre})
-        .mix(call, context_of(context, Op::kMhcMix, call.x));
+  return run_operator("mhc_mix", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    const core::MixCall call = {streams.view,
+                                operands.input("pre", pre, streams.gates()),
+                                operands.output("u", u, streams.row(streams.view.dtype)),
+                                {}};
+    operands.use_tuning(Op::kMhcMix, call.x);
+    operands.launch(&Backend::mix, call);
   });
 }
 
 plait_status plait_mhc_pre(const plait_tensor* x, const plait_mhc_params* params,
                            const plait_tensor* u, const plait_tensor* post,
                            const plait_tensor* comb, const plait_context* context) {
-  return guard("mhc_pre", [&] {
-    const Streams streams("x", x);
-    core::PreCall call = pre_inputs(streams, params, Site::kSublayer);
-    call.u = streams.output("u", u, streams.row());
-    set_weight_outputs(call, streams, "post", post, "comb", comb);
-    run_pre(Op::kMhcPre, call, context);
+  return run_operator("mhc_pre", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    core::PreCall call = pre_inputs(operands, streams, params, Site::kSublayer, Pass::kForward);
+    call.u = operands.output("u", u, streams.row(call.x.dtype));
+    add_weight_outputs(operands, call, streams, "post", post, "comb", comb);
+    operands.use_tuning(Op::kMhcPre, call.x);
+    operands.launch(&Backend::pre, nullptr, call);
   });
 }
 
 plait_status plait_mhc_post(const plait_tensor* y, const plait_tensor* x, const plait_tensor* post,
                             const plait_tensor* comb, const plait_tensor* out,
                             const plait_context* context) {
-  return guard("mhc_post", [&] {
-    const Streams streams("x", x);
-    core::PostCall call = post_inputs(streams, y, post, comb);
-    call.out = streams.output("out", out, streams.view.shape);
-    backend_for({&call.out}, {&call.y, &call.x, &call.post, &call.comb}, &call.x)
-        .post(call, context_of(context, Op::kMhcPost, call.x));
+  return run_operator("mhc_post", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    core::PostCall call = post_inputs(operands, streams, y, post, comb);
+    call.out = operands.output("out", out, streams.whole(call.x.dtype), call.x);
+    operands.use_tuning(Op::kMhcPost, call.x);
+    operands.launch(&Backend::post, call);
   });
 }
 
@@ -83,36 +73,36 @@ plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_tensor* x,
                                 const plait_mhc_params* params, const plait_tensor* out,
                                 const plait_tensor* u, const plait_tensor* next_post,
                                 const plait_tensor* next_comb, const plait_context* context) {
-  return guard("mhc_post_pre", [&] {
-    const Streams streams("x", x);
-    core::PostCall first = post_inputs(streams, y, post, comb);
-    core::PreCall call = pre_inputs(streams, params, Site::kSublayer);
-    call.x = first.out = streams.output("out", out, streams.view.shape);
-    call.u = streams.output("u", u, streams.row());
-    set_weight_outputs(call, streams, "next_post", next_post, "next_comb", next_comb);
-    backend_for({&first.out, &call.u, &call.post, &call.comb, &call.saved},
-                {&first.y, &first.x, &first.post, &first.comb, &call.fn, &call.scale, &call.base,
-                 &call.norm.weight},
-                &first.x)
-        .pre(&first, call, context_of(context, Op::kMhcPostPre, first.x));
+  return run_operator("mhc_post_pre", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    core::PostCall first = post_inputs(operands, streams, y, post, comb);
+    core::PreCall call = pre_inputs(operands, streams, params, Site::kSublayer, Pass::kForward);
+    call.x = first.out = operands.output("out", out, streams.whole(first.x.dtype), first.x);
+    call.u = operands.output("u", u, streams.row(first.x.dtype));
+    add_weight_outputs(operands, call, streams, "next_post", next_post, "next_comb", next_comb);
+    operands.use_tuning(Op::kMhcPostPre, first.x);
+    operands.launch(&Backend::pre, &first, call);
   });
 }
 
 plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_params* params,
                             const plait_tensor* u, const plait_context* context) {
-  return guard("mhc_head", [&] {
-    const Streams streams("x", x);
-    core::PreCall call = pre_inputs(streams, params, Site::kHead);
-    call.u = streams.output("u", u, streams.row());
-    run_pre(Op::kMhcHead, call, context);
+  return run_operator("mhc_head", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    core::PreCall call = pre_inputs(operands, streams, params, Site::kHead, Pass::kForward);
+    call.u = operands.output("u", u, streams.row(call.x.dtype));
+    if (!call.fn)
+      return operands.launch(&Backend::mix, core::MixCall{call.x, {}, call.u, call.norm});
+    operands.use_tuning(Op::kMhcHead, call.x);
+    operands.launch(&Backend::pre, nullptr, call);
   });
 }
 
 plait_status plait_sinkhorn(const plait_tensor* logits, const plait_variant* variant,
                             const plait_tensor* comb, const plait_context* context) {
-  return guard("sinkhorn", [&] {
-    core::SinkhornCall call = sinkhorn_inputs(logits, variant);
-    call.comb = output_of("comb", comb, call.logits.shape, PLAIT_FP32, call.logits);
-    backend_for({&call.comb}, {&call.logits}).sinkhorn(call, context_of(context));
+  return run_operator("sinkhorn", context, [&](Operands& operands) {
+    core::SinkhornCall call = sinkhorn_inputs(operands, logits, variant);
+    call.comb = operands.output("comb", comb, {call.logits.shape, call.logits, PLAIT_FP32});
+    operands.launch(&Backend::sinkhorn, call);
   });
 }

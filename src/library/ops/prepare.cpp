@@ -2,8 +2,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "ops/arguments.h"
-#include "ops/guard.h"
+#include "ops/operands.h"
 
 using namespace plait;
 using namespace plait::ops;
@@ -15,15 +14,20 @@ struct plait_prepared {
 
 plait_status plait_prepare(const plait_tensor* w, plait_prepared** prepared,
                            const plait_context* context) {
-  return guard("prepare", [&] {
-    const core::View weights = view_of("w", w);
-    core::require(weights.rank() == 2, "w has shape ", weights.shape, "; expected a matrix");
-    core::require(prepared != nullptr, "prepared is missing");
+  return run_operator("prepare", context, [&](Operands& operands) {
+    const View weights = operands.input("w", w);
+    require(weights.rank() == 2, "w has shape ", weights.shape, "; expected a matrix");
+    require(prepared != nullptr, "prepared is missing");
+    if (!operands.proceed()) return;
+    // A program from before there were panels would copy the tensor without its `panel_stride`.
+    const bool knows_panels = w->struct_size >= sizeof(plait_tensor);
     auto result = std::make_unique<plait_prepared>();
-    result->copy = backend_for({}, {&weights}).prepare(weights, context_of(context));
+    result->copy = operands.backend().prepare(weights, knows_panels, operands.context);
     const core::View& view = result->copy.view;
     result->tensor = plait_dense(view.data, view.dtype, view.rank(), view.shape.begin());
     std::ranges::copy(view.strides, result->tensor.strides);
+    result->tensor.struct_size = std::min(w->struct_size, sizeof(plait_tensor));
+    result->tensor.panel_stride = view.panel_stride;
     result->tensor.device = weights.device.kind;
     result->tensor.device_index = weights.device.index;
     *prepared = result.release();

@@ -1,14 +1,10 @@
 // The static operators are the dynamic ones' mixing, with one set of weights for every token.
 #include <algorithm>
 
-#include "ops/arguments.h"
-#include "ops/guard.h"
+#include "ops/operands.h"
 
 using namespace plait;
 using namespace plait::ops;
-using core::require;
-using core::Shape;
-using core::View;
 
 namespace {
 
@@ -63,9 +59,9 @@ enum class Kind : uint8_t { kPre, kPost, kRes };
 
 // What a forward call and its backward call both take.
 struct Inputs {
-  Inputs(Kind kind, const plait_tensor* data, const plait_tensor* weights)
-      : in(view_of(kind == Kind::kPost ? "y" : "x", data)),
-        h(view_of("h", weights)),
+  Inputs(Operands& operands, Kind kind, const plait_tensor* data, const plait_tensor* weights)
+      : in(operands.input(kind == Kind::kPost ? "y" : "x", data)),
+        h(operands.input("h", weights)),
         out_shape(in.shape) {
     require(in.rank() >= 1, in.name, " has shape ", in.shape, "; expected at least one dimension");
     require(
@@ -90,17 +86,16 @@ struct Inputs {
   int64_t streams, batch;
 };
 
-void forward(Kind kind, const plait_tensor* data, const plait_tensor* h, const plait_tensor* out,
-             const plait_context* context) {
-  const auto [in, weights, out_shape, streams, batch] = Inputs(kind, data, h);
-  const View result = output_of("out", out, out_shape, in.dtype, in);
-  const core::Backend& backend = backend_for({&result}, {&in, &weights}, &in);
+void forward(Operands& operands, Kind kind, const plait_tensor* data, const plait_tensor* h,
+             const plait_tensor* out) {
+  const auto [in, weights, out_shape, streams, batch] = Inputs(operands, kind, data, h);
+  const View result = operands.output("out", out, {out_shape, in, in.dtype}, in);
   const Layout layout(in, result, batch);
   if (kind == Kind::kPre) {
     const View x = layout.streams(in, streams);
-    backend.mix({x, layout.for_every_token(weights), layout.rows(result), {}},
-                context_of(context, tuning::Op::kStaticPre, x));
-    return;
+    operands.use_tuning(tuning::Op::kStaticPre, x);
+    return operands.launch(
+        &Backend::mix, core::MixCall{x, layout.for_every_token(weights), layout.rows(result), {}});
   }
   core::PostCall call;
   call.out = layout.streams(result, streams);
@@ -112,17 +107,16 @@ void forward(Kind kind, const plait_tensor* data, const plait_tensor* h, const p
     call.comb = layout.for_every_token(weights);
   }
   const tuning::Op op = kind == Kind::kPost ? tuning::Op::kStaticPost : tuning::Op::kStaticRes;
-  backend.post(call, context_of(context, op, call.out));
+  operands.use_tuning(op, call.out);
+  operands.launch(&Backend::post, call);
 }
 
-void backward(Kind kind, const plait_tensor* grad_out, const plait_tensor* data,
-              const plait_tensor* h, const plait_tensor* grad_data, const plait_tensor* grad_h,
-              const plait_context* context) {
-  const auto [in, weights, out_shape, streams, batch] = Inputs(kind, data, h);
-  const View incoming = incoming_of("grad_out", grad_out, out_shape, in.dtype, in);
-  const View grad_in = gradient_of(kind == Kind::kPost ? "grad_y" : "grad_x", grad_data, in);
-  const View grad_weights = gradient_of("grad_h", grad_h, weights);
-  const core::Backend& backend = backend_for({&grad_in, &grad_weights}, {&incoming, &in, &weights});
+void backward(Operands& operands, Kind kind, const plait_tensor* grad_out, const plait_tensor* data,
+              const plait_tensor* h, const plait_tensor* grad_data, const plait_tensor* grad_h) {
+  const auto [in, weights, out_shape, streams, batch] = Inputs(operands, kind, data, h);
+  const View incoming = operands.input("grad_out", grad_out, {out_shape, in, in.dtype});
+  const View grad_in = operands.gradient(kind == Kind::kPost ? "grad_y" : "grad_x", grad_data, in);
+  const View grad_weights = operands.gradient("grad_h", grad_h, weights);
   const Layout layout(in, incoming, batch, grad_in);
   core::BlendGradCall call;
   call.is_static = true;
@@ -138,43 +132,49 @@ void backward(Kind kind, const plait_tensor* grad_out, const plait_tensor* data,
     call.comb = layout.for_every_token(kind == Kind::kPre ? weights.with_unit_axis(1) : weights);
     call.grad_comb = grad_weights;
   }
-  backend.blend_backward(call, context_of(context));
+  operands.launch(&Backend::blend_backward, call);
 }
 
 }  // namespace
 
 plait_status plait_static_pre(const plait_tensor* x, const plait_tensor* h, const plait_tensor* out,
                               const plait_context* context) {
-  return guard("static_pre", [&] { forward(Kind::kPre, x, h, out, context); });
+  return run_operator("static_pre", context,
+                      [&](Operands& operands) { forward(operands, Kind::kPre, x, h, out); });
 }
 
 plait_status plait_static_pre_backward(const plait_tensor* grad_out, const plait_tensor* x,
                                        const plait_tensor* h, const plait_tensor* grad_x,
                                        const plait_tensor* grad_h, const plait_context* context) {
-  return guard("static_pre_backward",
-               [&] { backward(Kind::kPre, grad_out, x, h, grad_x, grad_h, context); });
+  return run_operator("static_pre_backward", context, [&](Operands& operands) {
+    backward(operands, Kind::kPre, grad_out, x, h, grad_x, grad_h);
+  });
 }
 
 plait_status plait_static_post(const plait_tensor* y, const plait_tensor* h,
                                const plait_tensor* out, const plait_context* context) {
-  return guard("static_post", [&] { forward(Kind::kPost, y, h, out, context); });
+  return run_operator("static_post", context,
+                      [&](Operands& operands) { forward(operands, Kind::kPost, y, h, out); });
 }
 
 plait_status plait_static_post_backward(const plait_tensor* grad_out, const plait_tensor* y,
                                         const plait_tensor* h, const plait_tensor* grad_y,
                                         const plait_tensor* grad_h, const plait_context* context) {
-  return guard("static_post_backward",
-               [&] { backward(Kind::kPost, grad_out, y, h, grad_y, grad_h, context); });
+  return run_operator("static_post_backward", context, [&](Operands& operands) {
+    backward(operands, Kind::kPost, grad_out, y, h, grad_y, grad_h);
+  });
 }
 
 plait_status plait_static_res(const plait_tensor* x, const plait_tensor* h, const plait_tensor* out,
                               const plait_context* context) {
-  return guard("static_res", [&] { forward(Kind::kRes, x, h, out, context); });
+  return run_operator("static_res", context,
+                      [&](Operands& operands) { forward(operands, Kind::kRes, x, h, out); });
 }
 
 plait_status plait_static_res_backward(const plait_tensor* grad_out, const plait_tensor* x,
                                        const plait_tensor* h, const plait_tensor* grad_x,
                                        const plait_tensor* grad_h, const plait_context* context) {
-  return guard("static_res_backward",
-               [&] { backward(Kind::kRes, grad_out, x, h, grad_x, grad_h, context); });
+  return run_operator("static_res_backward", context, [&](Operands& operands) {
+    backward(operands, Kind::kRes, grad_out, x, h, grad_x, grad_h);
+  });
 }

@@ -5,13 +5,10 @@
 #include <cmath>
 #include <string_view>
 
-#include "ops/arguments.h"
-#include "ops/guard.h"
+#include "ops/operands.h"
 
 namespace plait::ops {
 namespace {
-
-using core::require;
 
 struct Named {
   std::string_view name;

@@ -9,7 +9,11 @@ using core::require;
 using Words = std::vector<std::string_view>;
 
 constexpr std::string_view kSignature = "plait-tuning";
-constexpr std::array<std::string_view, 3> kDtypeNames = {"fp32", "fp16", "bf16"};
+constexpr auto kDtypeNames = [] {
+  std::array<std::string_view, core::kTypes.size()> names;
+  std::ranges::transform(core::kTypes, names.begin(), &core::TypeInfo::name);
+  return names;
+}();
 
 // Takes an entry's fields by name. What is left over are its knobs.
 class Fields {
@@ -55,8 +59,7 @@ void add_entry(const Words& words, plait_device device, Entries& entries) {
   const auto op = static_cast<Op>(choice_of("operator", words[0], kOpNames));
   Fields fields(words);
   const Key key = {
-      {op,
-       static_cast<plait_dtype>(PLAIT_FP32 + choice_of("dtype", fields.text("dtype"), kDtypeNames)),
+      {op, core::kTypes.at(choice_of("dtype", fields.text("dtype"), kDtypeNames)).dtype,
        static_cast<Layout>(choice_of("layout", fields.text("layout"), kLayoutNames)),
        fields.number("aligned", 0, 1) == 1, fields.number("threads", 0, PLAIT_MAX_THREADS),
        fields.number("ranks", 1, PLAIT_MAX_RANKS), fields.number("hosts", 1, PLAIT_MAX_RANKS)},

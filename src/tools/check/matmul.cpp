@@ -102,7 +102,9 @@ void check_same_bits(Report& report, const Problem& problem) {
                                       {1, transposed},
                                       {2, transposed},
                                       {3, b},
-                                      {7, prepared.tensor()}}) {
+                                      {1, prepared.tensor()},
+                                      {7, prepared.tensor()},
+                                      {sizes.m, prepared.tensor()}}) {
     report.expect("matmul: same bits in any batch",
                   problem.product(a.slice(sizes.m - rows, rows), weights) ==
                       whole.slice(sizes.m - rows, rows));
@@ -135,14 +137,15 @@ void check_matmul(Report& report) {
                                {70, 131, 45}}) {
       check_layouts(report, Problem(report, sizes, dtype, random));
     }
-    check_same_bits(report, Problem(report, {20, 40, 2100}, dtype, random));
+    check_same_bits(report,
+                    Problem(report, {20, dtype == PLAIT_FP16 ? 40 : 64, 2100}, dtype, random));
     check_non_finite(report, Problem(report, {3, 19, 1027}, dtype, random));
     check_non_finite(report, Problem(report, {35, 21, 33}, dtype, random));
   }
   // Wide and tall enough for the largest tiles and for several blocks, with one chunk or more.
   const bool is_gpu = device_in_use->kind() == PLAIT_CUDA;
   const Sizes wide = is_gpu ? Sizes{260, 1030, 70} : Sizes{100, 270, 70};
-  const Sizes deep = is_gpu ? Sizes{450, 250, 1030} : Sizes{110, 50, 1300};
+  const Sizes deep = is_gpu ? Sizes{450, 250, 1030} : Sizes{110, 64, 1300};
   check_layouts(report, Problem(report, wide, PLAIT_BF16, random));
   check_same_bits(report, Problem(report, deep, PLAIT_FP16, random));
 }

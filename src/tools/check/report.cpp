@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "core/dtype.h"
+
 namespace plait::check {
 namespace {
 
@@ -12,8 +14,10 @@ constexpr double kFailed = std::numeric_limits<double>::infinity();
 }  // namespace
 
 Tolerance one_rounding(plait_dtype dtype, double carried) {
-  if (dtype == PLAIT_FP16) return {0x1p-11, carried + 0x1p-25};
-  return {dtype == PLAIT_BF16 ? 0x1p-8 : 0x1p-24, carried + 0x1p-126};
+  const core::TypeInfo& type = *core::find_type(dtype);
+  const double relative = std::ldexp(1, -type.significand_bits);
+  // The bf16 instructions count fp32's subnormal values as zero.
+  return {relative, carried + std::max(std::ldexp(relative, type.least_exponent), 0x1p-126)};
 }
 
 double largest_magnitude(const Values& values) {

@@ -2,12 +2,10 @@
 #include "link/link.h"
 
 #include "cuda/backend.h"
-#include "ops/arguments.h"
-#include "ops/guard.h"
+#include "ops/operands.h"
 
 using namespace plait;
 using namespace plait::ops;
-using core::require;
 
 namespace {
 

@@ -1,13 +1,11 @@
 // The C interface's search: checks the arguments, then runs.
 #include "comm/group.h"
-#include "ops/arguments.h"
-#include "ops/guard.h"
+#include "ops/operands.h"
 #include "search/search.h"
 #include "tuning/knobs.h"
 
 using namespace plait;
 using namespace plait::ops;
-using core::require;
 
 namespace {
 
@@ -68,9 +66,10 @@ plait_status plait_tune(const plait_problem* given, const plait_tune_options* gi
     require(options.search >= PLAIT_SEARCH_QUICK && options.search <= PLAIT_SEARCH_LIST,
             "options.search is ", options.search, "; expected a plait_search");
     const std::vector<tuning::Knob> knobs = knobs_of(problem.op, problem.device.kind);
-    const int threads = context_of(context).executor.threads();
-    const tuning::Findings findings = search(problem, plans_of(options.plans, knobs), options,
-                                             group, fields_of(context).executor, threads);
+    const Operands checked(context);
+    const tuning::Findings findings =
+        search(problem, plans_of(options.plans, knobs), options, group, checked.given.executor,
+               checked.context.executor.threads());
     if (options.report == nullptr) return;
     for (const tuning::Candidate& found : findings.candidates) {
       const bool is_untuned = found.plan == core::Plan{} && found.dropped.empty();

@@ -62,7 +62,7 @@ double product_of(const Sizes& sizes) {
 }
 
 const cpu::MatmulKernels& matmul_kernels(const Problem& problem) {
-  return cpu::kernels().matmul[problem.dtype - PLAIT_FP32];
+  return cpu::kernels().matmul[core::index_of(problem.dtype)];
 }
 
 Values block_heights(int64_t rows) {

@@ -23,7 +23,7 @@ Workload::Workload(const Problem& problem, plait_group* group, const plait_execu
     : problem_(problem),
       device_(devices::device(problem.device.kind)),
       selection_(device_.select(problem.device.index)),
-      context_{sizeof context_, executor, 0, nullptr, nullptr, nullptr},
+      context_{sizeof context_, executor, 0, nullptr, nullptr, nullptr, nullptr},
       call_(is_product(problem.op)         ? product_call(group)
             : problem.op <= Op::kStaticRes ? static_call()
                                            : dynamic_call()) {}

@@ -25,7 +25,7 @@ void damage_tensor(Arguments& arguments, Random& random) {
   const size_t index = random() % arguments.tensors.size();
   plait_tensor& tensor = arguments.tensors[index];
   const int64_t number = odd_number(random);
-  switch (random() % 10) {
+  switch (random() % 11) {
     case 0:
       tensor.struct_size = random() % sizeof tensor;
       break;
@@ -48,6 +48,9 @@ void damage_tensor(Arguments& arguments, Random& random) {
     case 6:
     case 7:
       tensor.shape[random() % 4] = number;
+      break;
+    case 8:
+      tensor.panel_stride = number;
       break;
     default:
       tensor.strides[random() % 4] = number;

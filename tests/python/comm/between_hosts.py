@@ -6,7 +6,6 @@ import plait.torch as pt
 import pytest
 import torch
 from plait.torch._between_hosts import KERNELS
-from plait.torch._library import FRONTEND
 
 torch.distributed.init_process_group("gloo")
 group = pt.Group.from_torch(timeout=120)
@@ -14,7 +13,10 @@ torch.manual_seed(group.rank)
 
 
 def compare(name, *arguments):
-    results = [kernel(*arguments) for kernel in (KERNELS[name], getattr(FRONTEND, name))]
+    results = [
+        kernel(*arguments)
+        for kernel in (KERNELS[name], getattr(pt._operators, name.upper()).kernel)
+    ]
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

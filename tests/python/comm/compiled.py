@@ -38,8 +38,8 @@ def check_that_unused_results_are_still_exchanged():
 
 def check_a_failure_on_one_rank():
     call = torch.compile(lambda x: pt.all_reduce(x, group), backend="aot_eager")
-    with pytest.raises((TypeError, ValueError), match=r"float64|failed on rank 1"):
-        call(torch.ones(2, dtype=[torch.float32, torch.float64][group.rank]))
+    with pytest.raises((TypeError, ValueError), match=r"int64|failed on rank 1"):
+        call(torch.ones(2, dtype=[torch.float32, torch.int64][group.rank]))
     with pytest.raises((TypeError, ValueError), match=r"NoneType|is None|failed on rank 0"):
         pt.RowParallelLinear(nn.Linear(2, 2), group)([None, torch.ones(1)][group.rank])
     assert call(torch.full((2,), 10.0)).tolist() == [20, 20]

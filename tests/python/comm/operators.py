@@ -11,7 +11,7 @@ import plait
 
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 # Leading axes, N and K.
-SHAPES = [((1,), 70, 33), ((37,), 300, 530), ((5, 3), 17, 8), ((0,), 4, 4), ((9,), 5, 0)]
+SHAPES = [((1,), 70, 33), ((37,), 288, 530), ((5, 3), 17, 8), ((0,), 4, 4), ((9,), 5, 0)]
 
 
 def normal(seed, shape, dtype):

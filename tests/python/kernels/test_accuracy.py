@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plait.cli.bench import peers
+from plait.torch import _plain as plain
 from support import (
     DTYPES,
     VARIANTS,
@@ -34,8 +34,8 @@ def check_post_pre(lead, n, dim, variant, dtype, y_dtype=None, parameter_dtype=t
     params = make_params(n, dim, variant, parameter_dtype)
     x, u, *weights = pt.mhc_post_pre(*inputs, *params, variant=variant)
     assert x.dtype == u.dtype == dtype
-    assert_one_rounding(x, peers.mhc_post(*double(*inputs)), 4e-6)
-    expected_u, *expected = peers.mhc_pre(*double(x, *params), as_variant(variant))
+    assert_one_rounding(x, plain.mhc_post(*double(*inputs)), 4e-6)
+    expected_u, *expected = plain.mhc_pre(*double(x, *params), as_variant(variant))
     assert_one_rounding(u, expected_u, 5e-5)
     assert_weights_close(weights, expected)
 
@@ -54,7 +54,7 @@ def test_wide_streams_keep_their_accuracy_and_their_tail(dim):
 def test_head(lead, n, dim, variant, dtype):
     x = torch.randn(*lead, n, dim).to(dtype)
     params = [None] * 3 if variant == "glm5" else make_params(n, dim, head=True)
-    expected = peers.mhc_head(*double(x, *params), as_variant(variant))
+    expected = plain.mhc_head(*double(x, *params), as_variant(variant))
     assert_one_rounding(pt.mhc_head(x, *params, variant=variant), expected, 5e-5)
 
 
@@ -129,7 +129,7 @@ def test_an_all_zero_token_gets_the_weights_of_the_base(variant):
     x, params = torch.zeros(2, 4, 40), make_params(4, 40, variant)
     u, *weights = pt.mhc_pre(x, *params, variant=variant, norm_weight=torch.ones(40))
     assert not u.any()
-    assert_weights_close(weights, peers.mhc_pre(*double(x, *params), as_variant(variant))[1:])
+    assert_weights_close(weights, plain.mhc_pre(*double(x, *params), as_variant(variant))[1:])
 
 
 @pytest.mark.parametrize("norm_eps", [None, 0.5])
@@ -137,7 +137,11 @@ def test_the_norm_reads_u_as_rounded(norm_eps):
     x, params, weight = torch.randn(3, 4, 777).bfloat16(), make_params(4, 777), torch.randn(777)
     u = pt.mhc_pre(x, *params, variant=custom)[0]
     got = pt.mhc_pre(x, *params, variant=custom, norm_weight=weight, norm_eps=norm_eps)[0]
-    assert_one_rounding(got, peers.normalise(*double(u, weight), norm_eps or custom.rms_eps), 4e-6)
+    assert_one_rounding(
+        got,
+        torch.rms_norm(u.double(), u.shape[-1:], weight.double(), norm_eps or custom.rms_eps),
+        4e-6,
+    )
 
 
 def test_the_widest_logits():

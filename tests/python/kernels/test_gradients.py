@@ -5,79 +5,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plait.cli.bench import peers
+from operator_cases import CUSTOM, NAMES, cases, fused
 from support import (
     DTYPES,
     VARIANTS,
     as_tuple,
-    as_variant,
     assert_same_bits,
     double,
-    make_inputs,
-    make_params,
 )
-
-CUSTOM = pt.Variant(iterations=2, eps=1e-2, rms_eps=0.5, post_gain=0.7, post_eps=0.1)
-
-
-def fused(variant):
-    return lambda *a: pt.mhc_post_pre(*a[:-1], variant=variant, norm_weight=a[-1])
-
-
-def cases(lead, n, dim, dtype, variant, other_dtype=torch.float32):
-    """For each operator: ours, the plain formula, and the arguments."""
-    v = as_variant(variant)
-    y, x, post, comb = inputs = make_inputs(lead, n, dim, dtype, v)
-    params, weight = make_params(n, dim, v, other_dtype), (torch.rand(dim) + 0.5).to(other_dtype)
-    head = [None] * 3 if v.head == "mean" else make_params(n, dim, v, other_dtype, head=True)
-    stacked, h = x.movedim(-2, 0), torch.randn(n, n).to(other_dtype)
-    return {
-        "post_pre": (
-            fused(v),
-            lambda *a: peers.mhc_post_pre(*a[:-1], v, a[-1]),
-            (*inputs, *params, weight),
-        ),
-        "pre": (
-            lambda *a: pt.mhc_pre(*a, variant=v),
-            lambda *a: peers.mhc_pre(*a, v),
-            (x, *params),
-        ),
-        "weights": (
-            lambda *a: pt.mhc_weights(*a, variant=v),
-            lambda *a: peers.mhc_weights(*a, v),
-            (x, *params),
-        ),
-        "head": (
-            lambda *a: pt.mhc_head(*a[:-1], variant=v, norm_weight=a[-1]),
-            lambda *a: peers.normalise(peers.mhc_head(*a[:-1], v), a[-1], v.rms_eps),
-            (x, *head, weight),
-        ),
-        "post": (pt.mhc_post, peers.mhc_post, (y.to(other_dtype), x, post.to(other_dtype), comb)),
-        "mix": (pt.mhc_mix, peers.mhc_mix, (x, post.to(other_dtype))),
-        "sinkhorn": (
-            lambda logits: pt.sinkhorn(logits, variant=CUSTOM if comb is None else v),
-            lambda logits: peers.sinkhorn(logits, CUSTOM if comb is None else v),
-            (torch.randn(*lead, n, n).to(dtype),),
-        ),
-        "static_pre": (
-            pt.static_pre,
-            lambda x, h: torch.einsum("n...,n->...", x, h).unsqueeze(0),
-            (stacked, h[0]),
-        ),
-        "static_post": (
-            pt.static_post,
-            lambda y, h: torch.einsum("b...,n->bn...", y, h).flatten(0, 1),
-            (stacked.contiguous(), h[0]),
-        ),
-        "static_res": (
-            pt.static_res,
-            lambda x, h: torch.einsum("r...,rt->t...", x, h),
-            (stacked.contiguous(), h),
-        ),
-    }
-
-
-NAMES = list(cases([], 2, 2, torch.float32, "glm5"))
 
 
 def gradients(function, arguments, incoming, wanted=None):

@@ -1,5 +1,7 @@
 """Matmul against float64, NumPy and torch, and its same-bits promise."""
 
+import pickle
+
 import numpy as np
 import plait
 import plait.torch as pt
@@ -150,3 +152,29 @@ def test_gradients(lead, out_dtype, dtype):
     ):
         assert a.dtype == leaf.dtype
         assert (a - b).norm() <= max(torch.finfo(a.dtype).eps, 1e-6) * b.norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("depth", "columns"), [(289, 32), (1030, 96), (512, 320)])
+def test_weights_in_panels_give_the_same_bits(dtype, depth, columns):
+    b, bias = torch.randn(columns, depth).to(dtype).T, torch.randn(columns)
+    prepared = pt.prepare(b)
+    assert prepared._tensor.shape == ((columns // 32, depth, 32) if b.is_cpu else b.shape)
+    for rows, split_k in [(1, None), (1, 3), (2, 2), (7, None), (48, 1), (49, 1), (130, None)]:
+        a = torch.randn(rows, depth).to(dtype)
+        assert_same_bits(pt.matmul(a, prepared, bias, split_k=split_k), pt.matmul(a, b, bias))
+
+
+@pytest.mark.host_only
+def test_panels_pass_through_gradients_numpy_and_pickles():
+    a, b = torch.randn(3, 300, requires_grad=True), torch.randn(300, 64)
+    prepared, expected = pt.prepare(b), pt.matmul(a, b)
+    gradients = [torch.autograd.grad(pt.matmul(a, w).square().sum(), a) for w in (prepared, b)]
+    assert_same_bits(*gradients)
+    for weights in (prepared, plait.prepare(b.numpy())):
+        for same in (weights, pickle.loads(pickle.dumps(weights))):
+            assert_same_bits(torch.from_numpy(plait.matmul(a.detach(), same)), expected)
+            assert_same_bits(pt.matmul(a, same), expected)
+    torch.testing.assert_close(torch.func.jacfwd(lambda a: pt.matmul(a, prepared))(a[0]), b.T)
+    with pytest.raises(ValueError, match=r"b has shape \[2, 300, 32\]"):
+        pt.matmul(a, prepared._tensor)

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import plait
-from plait._numpy import FRONTEND
+from plait._arrays import FRONTEND
 from plait.cli.array_files import DTYPES, dtype_of
 
 ROUNDS = 9

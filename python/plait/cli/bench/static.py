@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -86,8 +85,26 @@ def _contenders(
     ours = {"plait": lambda: function(data, h), "out=": lambda: function(data, h, out=out)}
     if harness.torch is None:
         return ours
-    peers = importlib.import_module("plait.cli.bench.peers")
-    return {**ours, **peers.static_forms(operator, data, h)}
+    return {**ours, **_torch_forms(harness.torch, operator, data, h)}
+
+
+def _torch_forms(torch: Any, operator: str, data: Any, h: Any) -> dict[str, Callable[[], object]]:
+    """The ways in which one would write it. h takes the data's type, which is quickest for torch."""
+    n, h = h.shape[0], h.to(data.dtype)
+    if operator == "post":
+        y = data.flatten(1)
+        return {
+            "einsum": lambda: torch.einsum("bd,n->bnd", y, h),
+            "broadcast": lambda: y.unsqueeze(1) * h.unsqueeze(1),
+        }
+    x = data.view(data.shape[0] // n, n, -1)
+    if operator == "pre":
+        return {
+            "einsum": lambda: torch.einsum("bnd,n->bd", x, h),
+            "broadcast": lambda: (x * h.unsqueeze(1)).sum(1),
+            "matmul": lambda: h.unsqueeze(0) @ x,
+        }
+    return {"einsum": lambda: torch.einsum("brd,rt->btd", x, h), "matmul": lambda: h.T @ x}
 
 
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from plait._variant import Variant
-from plait.torch._mhc import mhc_head, mhc_post_pre, mhc_pre
+from plait.torch._operators import mhc_head, mhc_post_pre, mhc_pre
 from plait.torch._patch import probes, watchers
 from plait.torch._patch.classes import Patched
 from plait.torch._patch.families import eps_of, origin_of
+from plait.torch._routes import has_kernels
 
 
 class Entry(NamedTuple):
@@ -52,10 +53,10 @@ class _Projection(Patched):
         return [getattr(self, name, None) for name in self._plait_names]
 
     def _plait_can_run(self, x: Tensor) -> bool:
-        norm = self._modules.get("input_norm")
+        norm = getattr(self, "input_norm", None)
         return (
             self._plait_is_checked()
-            and watchers.has_kernels(x)
+            and has_kernels(x)
             and (
                 (norm is None and self._plait_norm_forward is None)
                 or watchers.runs_only(norm, self._plait_norm_forward, may_be_offloaded=True)
@@ -63,7 +64,7 @@ class _Projection(Patched):
         )
 
     def _plait_compare(self) -> None:
-        n, norm = getattr(self, "hc_mult", 4), self._modules.get("input_norm")
+        n, norm = getattr(self, "hc_mult", 4), getattr(self, "input_norm", None)
         if norm is not None and origin_of(type(norm)) is None:
             return  # the user's own, so it never passes `_plait_can_run`
         rows, parts = self._plait_sizes()

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait.torch._mhc import mhc_post
+from plait.torch._operators import mhc_post
 from plait.torch._patch import norms, probes, sublayers, watchers
 from plait.torch._patch.classes import Patched
 from plait.torch._patch.connections import Connection, Entry
 from plait.torch._patch.families import eps_of
+from plait.torch._routes import has_kernels
 
 # A post that is still to do: the sublayer's output, and its weights.
 Pending = tuple[Tensor, Tensor, Tensor | None]
@@ -40,7 +41,7 @@ class Layer(Patched):
         return (
             type(self).forward is type(self)._plait_forward
             and self._plait_is_checked()
-            and not watchers.has_hooks(self, may_be_recorded=True)
+            and not watchers.has_user_hooks(self)
             and not watchers.is_wrapped(self)
             and not watchers.is_checkpointing(self)
         )
@@ -50,7 +51,7 @@ class Layer(Patched):
     ) -> Any:
         if (
             self._plait_is_checked()
-            and watchers.has_kernels(hidden_states)
+            and has_kernels(hidden_states)
             and getattr(self, "block_type", None) == self._plait_block_type
             # transformers renames this one, where it is no longer a parameter.
             and ("past_key_values" not in kwargs or "cache" not in self._plait_convention.defaults)

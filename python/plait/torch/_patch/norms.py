@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from plait.torch._patch import probes, watchers
 from plait.torch._patch.families import origin_of
+from plait.torch._routes import has_kernels
 
 
 class KnownNorm(NamedTuple):
@@ -20,7 +21,7 @@ class KnownNorm(NamedTuple):
     def can_fold(self, norm: Any, x: Tensor) -> bool:
         return watchers.runs_only(norm, self.forward) and (
             norm.weight.shape == x.shape[-1:]
-            and watchers.has_kernels(norm.weight)
+            and has_kernels(norm.weight)
             and (self.keeps_dtype or x.dtype in (norm.weight.dtype, torch.float32))
         )
 

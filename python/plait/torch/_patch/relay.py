@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from plait.torch._patch import layers, watchers
+from plait.torch import _private
+from plait.torch._patch import layers
 from plait.torch._patch.connections import Entry
 
 
@@ -56,29 +57,26 @@ def _only_calls_layers(forward: Any) -> bool:
     )
 
 
-_VERDICTS: dict[type, tuple[Any, bool]] = {}  # each model class's forward, and what it does
+_KNOWN_LOOPS: dict[type, tuple[Any, bool]] = {}  # each model class's forward, and what it does
 
 
 def has_known_loop(model: nn.Module) -> bool:
     """`patch` asks first, as torch.compile can trace only the lookup."""
-    forward, verdict = _VERDICTS.get(type(model), (None, False))
+    forward, is_known = _KNOWN_LOOPS.get(type(model), (None, False))
     if forward is not type(model).forward:
         forward = type(model).forward
-        verdict = _only_calls_layers(forward)
-        _VERDICTS[type(model)] = forward, verdict
-    return verdict
+        is_known = _only_calls_layers(forward)
+        _KNOWN_LOOPS[type(model)] = forward, is_known
+    return is_known
 
 
 def start_relay(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A hook before the model's forward. It adds a relay only if no stranger could see that."""
-    hooks = list(model._forward_pre_hooks.items())
-    position = [hook is start_relay for _, hook in hooks].index(True)
+    """A hook before the model's forward. It adds a relay only if no other code could see it."""
     is_private = (
         has_known_loop(model)
         and "forward" not in model.__dict__
-        and not any(key in model._forward_pre_hooks_with_kwargs for key, _ in hooks[position + 1 :])
-        and not model._forward_hooks_with_kwargs
-        and not watchers.has_global_hooks()
+        and not _private.sees_keywords_after(model, start_relay)
+        and not _private.has_global_hooks()
         and type(model.layers) is nn.ModuleList
         and all(layers.is_ours(layer) for layer in model.layers)
     )

@@ -84,16 +84,16 @@ void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out
 // Padded, so that the streams' copies fall into different cache sets.
 inline constexpr int64_t kStripStride = kStrip + 32;
 
-// Copies past the cache. Reads would stand still meanwhile, so it fetches as much from `upcoming`.
+// Copies past the cache. Reads would stand still meanwhile, so it fetches as much from `next`.
 template <class T>
-void write_past_cache(const T* from, T* to, int64_t count, const T* upcoming) {
+void write_past_cache(const T* from, T* to, int64_t count, const T* next) {
   constexpr int64_t kStep = 32 * sizeof(float) / sizeof(T);
   const int64_t head = core::min(count, -reinterpret_cast<uintptr_t>(to) % 64 / sizeof(T));
   std::memcpy(to, from, head * sizeof(T));
   int64_t at = head;
   for (; at + kStep <= count; at += kStep) {
-    prefetch(upcoming + at);
-    prefetch(upcoming + at + kStep / 2);
+    prefetch(next + at);
+    prefetch(next + at + kStep / 2);
     for (int64_t k = 0; k < 32; k += kPairLanes) {
       const Pair bits = FullAccess{}.read(reinterpret_cast<const float*>(from + at) + k);
       FullAccess<true>{}.write(reinterpret_cast<float*>(to + at) + k, bits);

@@ -24,6 +24,14 @@ int64_t workspace_floats(int64_t streams, int64_t logits) {
   return for_post > for_pre ? for_post : for_pre;
 }
 
+consteval auto matmul_for_each_type() {
+  decltype(Kernels::matmul) table{};
+  for (const core::TypeInfo& type : core::kTypes)
+    core::with_type(type.dtype,
+                    [&]<class T>() { table[core::index_of(type.dtype)] = kMatmulOf<T>; });
+  return table;
+}
+
 }  // namespace
 
 const Kernels kKernels = {
@@ -44,7 +52,7 @@ const Kernels kKernels = {
     .pack_panels = pack_panels,
     .panel_floats = panel_floats,
     .outer_sum = outer_sum,
-    .matmul = {kMatmulOf<float>, kMatmulOf<core::Half>, kMatmulOf<core::BFloat16>},
+    .matmul = matmul_for_each_type(),
     .sum_ranks = sum_ranks,
     .copy_bytes = copy_bytes,
     .copy_row = copy_row,

@@ -7,6 +7,7 @@
 namespace plait::cpu::PLAIT_ISA {
 
 inline constexpr int64_t kMostPanels = kMostBlockColumns / kPairLanes;
+inline constexpr int64_t kMostRowsOnPanels = 48;
 inline constexpr int64_t kMatmulWorkspace = kMostPanels * kPanelWords + kMostPackedRows * kRowWords;
 
 // Adds the bias, rounds and stores. Without a bias it adds +0, which turns a sum of -0 into +0, so
@@ -51,7 +52,7 @@ class GemmBlock {
         panels_(workspace),
         rows_(workspace + kMostPanels * kPanelWords),
         across_(core::divide_up(length(block.columns), kPairLanes)),
-        is_three_(Microkernel::kRowsOfThree > 0 &&
+        is_three_(Microkernel::kRowsOfThree > 0 && job.b.panel_stride == 0 &&
                   core::divide_up(length(block.columns), kLanes) == 3),
         height_(is_three_ ? Microkernel::kRowsOfThree : Microkernel::kRows),
         band_(job.a.is_along_k ? height_ : kMostPackedRows),
@@ -62,7 +63,12 @@ class GemmBlock {
                            job.depth % Microkernel::kStepWords == 0;
     is_a_in_place_ = is_narrow && job.a.is_along_k && Microkernel::kTakesAnyRowStride;
     is_b_in_place_ = is_narrow && !job.b.is_along_k && length(block.columns) % kLanes == 0 &&
-                     job.b.stride <= 64 && group_ == 1;
+                     job.b.stride <= 64 && group_ == 1 && job.b.panel_stride == 0;
+    // Prepared panels need no packing. With many rows, though, it is cheaper to widen them once.
+    reads_panels_ = Microkernel::kPerWord == 1 && job.b.panel_stride != 0 &&
+                    length(block.rows) <= kMostRowsOnPanels &&
+                    length(block.columns) % kPairLanes == 0 &&
+                    job.depth % Microkernel::kStepWords == 0;
   }
 
   void run() {
@@ -101,7 +107,8 @@ class GemmBlock {
     const auto panels_of = [&](int64_t chunk) {
       return panels_ + (chunk - chunks.begin) * across_ * kPanelWords;
     };
-    for (int64_t chunk = chunks.begin; chunk < chunks.end && !is_b_in_place_; ++chunk) {
+    for (int64_t chunk = chunks.begin; chunk < chunks.end && !is_b_in_place_ && !reads_panels_;
+         ++chunk) {
       pack_columns<Microkernel>(part_of_b(block_.columns, {chunk, chunk + 1}), panels_of(chunk));
     }
     const Range later = core::up_to(chunks.end, group_, block_.chunks.end);
@@ -134,7 +141,7 @@ class GemmBlock {
     const Submatrix<T> b = part_of_b(block_.columns, {chunk, chunk + 1});
     if (!is_a_in_place_) pack_rows<Microkernel>(a, rows_);
     Tile tile = {.row_stride = is_a_in_place_ ? a.stride : kRowWords,
-                 .word_stride = is_b_in_place_ ? b.stride : kPairLanes,
+                 .word_stride = is_b_in_place_ || reads_panels_ ? b.stride : kPairLanes,
                  .panel_stride = is_b_in_place_ ? kPairLanes : kPanelWords,
                  .words = words_of<Microkernel>(a.depth),
                  .sums_stride = sums_.row_stride,
@@ -148,10 +155,15 @@ class GemmBlock {
         next_a_.add_share_to(prefetches_);
         next_b_.add_share_to(prefetches_);
         tile.rows = rows + row * tile.row_stride;
-        tile.panel = panels + column / kPairLanes * tile.panel_stride;
         tile.sums = sums_of(band, chunk) + row * sums_.row_stride + column;
-        Microkernel::multiply(tile, core::min(height_, a.lines - row),
-                              core::min(width, b.lines - column), prefetches_);
+        const int64_t height = core::min(height_, a.lines - row);
+        if (!reads_panels_) {
+          tile.panel = panels + column / kPairLanes * tile.panel_stride;
+          Microkernel::multiply(tile, height, core::min(width, b.lines - column), prefetches_);
+        } else if constexpr (Microkernel::kPerWord == 1) {
+          tile.panel = b.data + b.offset_of(column);
+          Microkernel::template multiply_in_place<T>(tile, height, prefetches_);
+        }
       }
     }
   }
@@ -166,7 +178,7 @@ class GemmBlock {
   int64_t height_;  // of a tile
   int64_t band_;    // rows that are packed at once
   int64_t group_;   // chunks of b that are packed at once
-  bool is_a_in_place_, is_b_in_place_;
+  bool is_a_in_place_, is_b_in_place_, reads_panels_;
   PrefetchList prefetches_;
   PanelPrefetcher next_a_, next_b_;
 };

@@ -16,17 +16,37 @@ inline constexpr int64_t kChunkWords = 256;
 template <class T>
 struct Submatrix {
   PLAIT_INLINE Submatrix(const Operand& operand, Range some_lines, Range some_k)
-      : data(reinterpret_cast<const T*>(operand.data) +
-             (operand.is_along_k ? some_lines.begin * operand.stride + some_k.begin
-                                 : some_k.begin * operand.stride + some_lines.begin)),
+      : data(reinterpret_cast<const T*>(operand.data)),
         stride(operand.stride),
         lines(length(some_lines)),
         depth(length(some_k)),
-        is_along_k(operand.is_along_k) {}
+        is_along_k(operand.is_along_k),
+        panel_stride(operand.panel_stride) {
+    data += is_along_k ? some_lines.begin * stride + some_k.begin
+                       : some_k.begin * stride + offset_of(some_lines.begin);
+  }
+
+  // Of a line, where those are adjacent.
+  [[nodiscard]] PLAIT_INLINE int64_t offset_of(int64_t line) const {
+    return panel_stride == 0 ? line : line / kPanelUnit * panel_stride + line % kPanelUnit;
+  }
+
+  // Calls body(first line, part) for each run of adjacent lines: a panel, or else all of them.
+  template <class Body>
+  PLAIT_INLINE void for_each_panel(const Body& body) const {
+    const int64_t width = panel_stride == 0 ? lines : kPanelUnit;
+    for (int64_t first = 0; first < lines; first += width) {
+      Submatrix part = *this;
+      part.data += offset_of(first);
+      part.lines = core::min(width, lines - first);
+      body(first, part);
+    }
+  }
 
   const T* data;
   int64_t stride, lines, depth;
   bool is_along_k;
+  int64_t panel_stride;
 };
 
 // Up to kLanes rows of memory, read across: row i goes to lane i, and the last fills any spare

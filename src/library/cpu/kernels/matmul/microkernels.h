@@ -10,7 +10,7 @@ namespace plait::cpu::PLAIT_ISA {
 struct Tile {
   const float* rows = nullptr;
   int64_t row_stride;
-  const float* panel = nullptr;
+  const void* panel = nullptr;  // of words, or of b's own values where it is read in place
   int64_t word_stride;
   int64_t panel_stride;
   int64_t words;
@@ -39,6 +39,13 @@ struct VectorMicrokernel {
     }
   }
 
+  // A pair of vectors of columns, straight from a prepared b. It widens them as it reads.
+  template <class T, int kHeight = kRows>
+  static void multiply_in_place(const Tile& tile, int64_t rows, const PrefetchList& prefetches) {
+    if (rows == kHeight) return multiply_in_registers<kHeight, 2, false, T>(tile, prefetches);
+    if constexpr (kHeight > 1) multiply_in_place<T, kHeight - 1>(tile, rows, prefetches);
+  }
+
   template <int kHeight = kRows>
   static void multiply(const Tile& tile, int64_t rows, int64_t columns,
                        const PrefetchList& prefetches) {
@@ -61,8 +68,9 @@ struct VectorMicrokernel {
  private:
   // A large tile takes its panel faster than the hardware brings it from the second-level cache.
   static constexpr int kWordsAhead = 12;
-  PLAIT_INLINE static void fetch_ahead(const float* word) {
-    for (int lane = 0; lane < kPairLanes; lane += 16) __builtin_prefetch(word + lane);
+  template <class T>
+  PLAIT_INLINE static void fetch_ahead(const T* word) {
+    for (int lane = 0; lane < kPairLanes; lane += 64 / sizeof(T)) __builtin_prefetch(word + lane);
   }
 
   template <int kVectors>
@@ -76,7 +84,7 @@ struct VectorMicrokernel {
     }
   }
 
-  template <int kHeight, int kVectors, bool kIsPacked = false>
+  template <int kHeight, int kVectors, bool kIsPacked = false, class T = float>
   [[gnu::noinline]] static void multiply_in_registers(const Tile& tile,
                                                       const PrefetchList& prefetches) {
     Vec sums[kHeight][kVectors];
@@ -84,7 +92,7 @@ struct VectorMicrokernel {
     for (int k = 0; k < kHeight * kVectors; ++k) sums[k / kVectors][k % kVectors] = Vec{};
     for (int r = 0; r < kHeight; ++r) __builtin_prefetch(tile.sums + r * tile.sums_stride, 1);
     const float* rows = tile.rows;
-    const float* panel = tile.panel;
+    const auto* panel = static_cast<const T*>(tile.panel);
     const int64_t row_stride = kTakesAnyRowStride && !kIsPacked ? tile.row_stride : kRowWords;
     const int64_t third = tile.panel_stride;
     const int64_t word_stride = kIsPacked ? kPairLanes : tile.word_stride;
@@ -138,7 +146,7 @@ class AmxMicrokernel {
                        const PrefetchList& prefetches) {
     alignas(64) float sums[kRows][kPairLanes];
     const float* a = tile.rows;
-    const float* b = tile.panel;
+    const auto* b = static_cast<const float*>(tile.panel);
     zero_tile_sums();
     run_steps<8>(tile.words / kStepWords, prefetches, [&]() PLAIT_INLINE_LAMBDA {
       add_tile_products(a, kRowWords, b, rows > 16, columns > 16);

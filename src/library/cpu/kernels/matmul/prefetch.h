@@ -26,7 +26,12 @@ class PanelPrefetcher {
         runs_(part.is_along_k ? part.lines : part.depth) {
     const auto* const start = reinterpret_cast<const std::byte*>(part.data);
     const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % 64);
-    const int64_t bytes = (part.is_along_k ? part.depth : part.lines) * int64_t{sizeof(T)};
+    int64_t bytes = (part.is_along_k ? part.depth : part.lines) * int64_t{sizeof(T)};
+    if (part.panel_stride != 0) {  // a run in each panel
+      bytes = part.depth * stride_;
+      stride_ = part.panel_stride * int64_t{sizeof(T)};
+      runs_ = core::divide_up(part.lines, kPanelUnit);
+    }
     run_ = start - skew;
     run_lines_ = core::divide_up(skew + bytes, 64);
     if (stride_ == bytes) {  // one long run

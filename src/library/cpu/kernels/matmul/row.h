@@ -27,7 +27,11 @@ class GemvBlock {
         for (int64_t line = 0; line < length(block_.columns); line += kLanes)
           run_across(line, chunks);
       } else {
-        for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) run_along(chunk, first);
+        const int64_t width = job_.b.panel_stride == 0 ? length(block_.columns) : kPanelUnit;
+        for (int64_t line = 0; line < length(block_.columns); line += width) {
+          for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk)
+            run_along(core::up_to(line, width, length(block_.columns)), chunk, first);
+        }
       }
     }
   }
@@ -87,15 +91,16 @@ class GemvBlock {
     }
   }
 
-  // One chunk of all the block's columns, a few rows of b at a time.
-  [[gnu::noinline]] void run_along(int64_t chunk, int64_t first_packed) const {
+  // One chunk of some adjacent columns of the block, a few rows of b at a time.
+  [[gnu::noinline]] void run_along(Range lines, int64_t chunk, int64_t first_packed) const {
     constexpr int kRun = 8 / Microkernel::kPerWord;
     const float* const factors = factors_ + (chunk - first_packed) * kRowWords;
     Vec* const sums = reinterpret_cast<Vec*>(factors_ + kMostPackedRows * kRowWords);
-    const int64_t vectors = core::divide_up(length(block_.columns), kLanes);
+    const int64_t vectors = core::divide_up(length(lines), kLanes);
+    const Range columns = {block_.columns.begin + lines.begin, block_.columns.begin + lines.end};
     for (int64_t v = 0; v < vectors; ++v) sums[v] = Vec{};
     for_each_run<Microkernel::kPerWord, kRun>(
-        Submatrix<T>(job_.b, block_.columns, k_of(chunk)),
+        Submatrix<T>(job_.b, columns, k_of(chunk)),
         [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
           Vec sum = sums[v];
           PLAIT_UNROLL
@@ -103,7 +108,7 @@ class GemvBlock {
             Microkernel::add_products(sum, splat(factors[first + j]), words[j]);
           sums[v] = sum;
         });
-    for (int64_t v = 0; v < vectors; ++v) keep(chunk, v * kLanes, sums[v]);
+    for (int64_t v = 0; v < vectors; ++v) keep(chunk, lines.begin + v * kLanes, sums[v]);
   }
 
   const MatmulJob& job_;

@@ -1,0 +1,284 @@
+"""Every operator's schema, signature and docstring, for `plait` and `plait.torch` alike.
+
+This file is loaded once in each package, and that package's `_arrays` says what an array is.
+
+In mHC, x is [..., n, D]; y and u are [..., D]; pre and post are [..., n]; comb is [..., n, n],
+indexed [source, target], or None where it is the identity. u and the new streams have x's type;
+pre, post and comb are returned in float32.
+
+In a collective, shares are of the first axis: see `Group.share`. `plan` changes how the work is cut
+up, and no bit.
+"""
+
+# mypy: disable-error-code="no-any-return"
+
+from __future__ import annotations
+
+import sys
+from typing import Any, TypeVar
+
+from plait._arguments import split_of
+from plait._group import Group, Plan, place_of
+from plait._prepared import Prepared
+from plait._variant import Variant, epsilon_of, fields_of
+
+from ._arrays import counted, define, factors, total_of, unwrap
+
+__all__ = [
+    "all_gather",
+    "all_gather_matmul",
+    "all_reduce",
+    "matmul",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
+    "mhc_head",
+    "mhc_mix",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
+    "mhc_weights",
+    "reduce_scatter",
+    "sinkhorn",
+    "static_post",
+    "static_pre",
+    "static_res",
+]
+
+# Pickles of 0.1.0 name these modules.
+for _former in ("_mhc", "_matmul", "_collectives"):
+    sys.modules[f"{__package__}.{_former}"] = sys.modules[__name__]
+
+Array = TypeVar("Array")
+
+_POST = "Tensor y, Tensor x, Tensor post, Tensor? comb"
+_PARAMS = "Tensor fn, Tensor scale, Tensor base, float[] variant"
+_NORM = "Tensor? norm_weight, float? norm_eps"
+_FACTORS = "Tensor a, Tensor b, Tensor? bias"
+_PLACE = "int group, int[] plan"
+
+STATIC_PRE = define("static_pre(Tensor x, Tensor h) -> out")
+STATIC_POST = define("static_post(Tensor y, Tensor h) -> out")
+STATIC_RES = define("static_res(Tensor x, Tensor h) -> out")
+MHC_WEIGHTS = define(f"mhc_weights(Tensor x, {_PARAMS}) -> pre, post, comb?, saved")
+MHC_MIX = define("mhc_mix(Tensor x, Tensor pre) -> u")
+MHC_PRE = define(f"mhc_pre(Tensor x, {_PARAMS}, {_NORM}) -> u, post, comb?, saved")
+MHC_POST = define(f"mhc_post({_POST}) -> out")
+MHC_POST_PRE = define(
+    f"mhc_post_pre({_POST}, {_PARAMS}, {_NORM}) -> out, u, next_post, next_comb?, saved"
+)
+MHC_HEAD = define(
+    f"mhc_head(Tensor x, {_PARAMS.replace('Tensor', 'Tensor?')}, {_NORM}) -> u, saved?"
+)
+SINKHORN = define("sinkhorn(Tensor logits, float[] variant) -> comb")
+MATMUL = define(f"matmul({_FACTORS}, int out_dtype, int split_k) -> out")
+ALL_REDUCE = define(f"all_reduce(Tensor x, {_PLACE}) -> out")
+REDUCE_SCATTER = define(f"reduce_scatter(Tensor x, {_PLACE}) -> out")
+ALL_GATHER = define(f"all_gather(Tensor x, {_PLACE}, SymInt total_rows) -> out")
+MATMUL_ALL_REDUCE = define(f"matmul_all_reduce({_FACTORS}, {_PLACE}, int out_dtype) -> out")
+MATMUL_REDUCE_SCATTER = define(f"matmul_reduce_scatter({_FACTORS}, {_PLACE}, int out_dtype) -> out")
+ALL_GATHER_MATMUL = define(
+    f"all_gather_matmul({_FACTORS}, {_PLACE}, int out_dtype, SymInt total_rows, "
+    "bool return_gathered) -> out, gathered?"
+)
+
+
+def static_pre(x: Array, h: Array, *, out: Array | None = None) -> Array:
+    """`out[b] = sum(h[n] * x[b*N + n] for n)`, where x is [B*N, ...] and h is [N]."""
+    return STATIC_PRE(x, h, out)
+
+
+def static_post(y: Array, h: Array, *, out: Array | None = None) -> Array:
+    """`out[b*N + n] = h[n] * y[b]`, where y is [B, ...] and h is [N]."""
+    return STATIC_POST(y, h, out)
+
+
+def static_res(x: Array, h: Array, *, out: Array | None = None) -> Array:
+    """`out[b*N + t] = sum(h[r, t] * x[b*N + r] for r)`, where h is [N, N]. `out` may be x."""
+    return STATIC_RES(x, h, out)
+
+
+def mhc_weights(
+    x: Array,
+    fn: Array | Prepared,
+    scale: Array,
+    base: Array,
+    *,
+    variant: str | Variant = "deepseek_v4",
+) -> tuple[Array, Array, Array | None]:
+    """Returns each token's pre, post and comb."""
+    return MHC_WEIGHTS(x, unwrap(fn), scale, base, fields_of(variant))
+
+
+def mhc_mix(x: Array, pre: Array) -> Array:
+    """Returns `u = sum(pre[i] * x[i] for i)`."""
+    return MHC_MIX(x, pre)
+
+
+def mhc_pre(
+    x: Array,
+    fn: Array | Prepared,
+    scale: Array,
+    base: Array,
+    *,
+    variant: str | Variant = "deepseek_v4",
+    norm_weight: Array | None = None,
+    norm_eps: float | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """Returns a sublayer's input u, and the post and comb that `mhc_post` needs after it.
+
+    With `norm_weight`, u is RMS-normalised and scaled. `norm_eps` defaults to rms_eps.
+    """
+    return MHC_PRE(
+        x, unwrap(fn), scale, base, fields_of(variant), norm_weight, epsilon_of(norm_eps)
+    )
+
+
+def mhc_post(
+    y: Array, x: Array, post: Array, comb: Array | None, *, out: Array | None = None
+) -> Array:
+    """Returns the streams `post[j] * y + sum(comb[i, j] * x[i] for i)`. `out` may be x."""
+    return MHC_POST(y, x, post, comb, out)
+
+
+def mhc_post_pre(
+    y: Array,
+    x: Array,
+    post: Array,
+    comb: Array | None,
+    fn: Array | Prepared,
+    scale: Array,
+    base: Array,
+    *,
+    variant: str | Variant = "deepseek_v4",
+    norm_weight: Array | None = None,
+    norm_eps: float | None = None,
+    out: Array | None = None,
+) -> tuple[Array, Array, Array, Array | None]:
+    """`mhc_post` and then `mhc_pre`, in one pass and with the same bits.
+
+    Returns the new streams, and their u, post and comb. `out` receives the streams, and may be x.
+    """
+    params = (unwrap(fn), scale, base, fields_of(variant), norm_weight, epsilon_of(norm_eps))
+    return MHC_POST_PRE(y, x, post, comb, *params, out)
+
+
+def mhc_head(
+    x: Array,
+    fn: Array | Prepared | None,
+    scale: Array | None,
+    base: Array | None,
+    *,
+    variant: str | Variant = "deepseek_v4",
+    norm_weight: Array | None = None,
+    norm_eps: float | None = None,
+) -> Array:
+    """Collapses the streams after the last layer. A mean head takes None for its parameters."""
+    return MHC_HEAD(
+        x, unwrap(fn), scale, base, fields_of(variant), norm_weight, epsilon_of(norm_eps)
+    )
+
+
+def sinkhorn(logits: Array, *, variant: str | Variant = "deepseek_v4") -> Array:
+    """Turns logits [..., n, n] into comb."""
+    return SINKHORN(logits, fields_of(variant))
+
+
+def matmul(
+    a: Array,
+    b: Array | Prepared,
+    bias: Array | None = None,
+    *,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Returns `a @ b + bias`, where a is [..., K], b is [K, N] and bias is [N].
+
+    Sums are held in float32 and rounded once. Pass `w.T` for weights stored as [N, K].
+
+    Args:
+        out_dtype: a's type or float32. The default is `out`'s, or else a's.
+        split_k: The most shares that K is cut into. It changes no bit of the result.
+    """
+    return MATMUL(*factors(a, b, bias, out_dtype, out), split_of(split_k), out)
+
+
+@counted
+def all_reduce(
+    x: Array, group: Group, *, out: Array | None = None, plan: Plan | None = None
+) -> Array:
+    """Returns the sum of all ranks' x, made in float32 and rounded once. `out` may be x."""
+    return ALL_REDUCE(x, *place_of(group, plan), out)
+
+
+@counted
+def reduce_scatter(
+    x: Array, group: Group, *, out: Array | None = None, plan: Plan | None = None
+) -> Array:
+    """Returns this rank's share of what `all_reduce` does."""
+    return REDUCE_SCATTER(x, *place_of(group, plan), out)
+
+
+@counted
+def all_gather(
+    x: Array,
+    group: Group,
+    *,
+    total_rows: int | None = None,
+    out: Array | None = None,
+    plan: Plan | None = None,
+) -> Array:
+    """Returns all ranks' x, stacked. With `total_rows`, each has its share of that many."""
+    return ALL_GATHER(x, *place_of(group, plan), total_of(total_rows), out)
+
+
+@counted
+def matmul_all_reduce(
+    a: Array,
+    b: Array | Prepared,
+    group: Group,
+    *,
+    bias: Array | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    plan: Plan | None = None,
+) -> Array:
+    """Returns the sum of all ranks' `a @ b`, plus once the bias, which all ranks pass."""
+    a, b, bias, code = factors(a, b, bias, out_dtype, out)
+    return MATMUL_ALL_REDUCE(a, b, bias, *place_of(group, plan), code, out)
+
+
+@counted
+def matmul_reduce_scatter(
+    a: Array,
+    b: Array | Prepared,
+    group: Group,
+    *,
+    bias: Array | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    plan: Plan | None = None,
+) -> Array:
+    """Returns this rank's share of what `matmul_all_reduce` does."""
+    a, b, bias, code = factors(a, b, bias, out_dtype, out)
+    return MATMUL_REDUCE_SCATTER(a, b, bias, *place_of(group, plan), code, out)
+
+
+@counted
+def all_gather_matmul(
+    a: Array,
+    b: Array | Prepared,
+    group: Group,
+    *,
+    bias: Array | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    total_rows: int | None = None,
+    return_gathered: bool = False,
+    plan: Plan | None = None,
+) -> Any:
+    """Returns `all_gather(a) @ b + bias`, and with `return_gathered` the gathered a after it."""
+    a, b, bias, code = factors(a, b, bias, out_dtype, out)
+    settings = (*place_of(group, plan), code, total_of(total_rows), bool(return_gathered))
+    results = ALL_GATHER_MATMUL(a, b, bias, *settings, out)
+    return results if return_gathered else results[0]

@@ -1,0 +1,55 @@
+"""What `_operators` needs in order to run on tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _arguments, _group
+from plait._group import Function
+from plait.torch._dispatch import Operator as define
+from plait.torch._prepare import unwrap
+from plait.torch._routes import DTYPES
+
+__all__ = ["counted", "define", "factors", "total_of", "unwrap"]
+
+
+def counted(function: Function) -> Function:
+    return _group.counted(function, torch.compiler.is_dynamo_compiling)
+
+
+def total_of(total_rows: int | None) -> int:
+    return total_rows if isinstance(total_rows, torch.SymInt) else _arguments.total_of(total_rows)
+
+
+def autocast(*operands: Any) -> tuple[Any, ...]:
+    """Casts a and b as autocast does for torch's products. The bias is added in fp32."""
+    a, b, bias = operands
+    device = a.device.type if isinstance(a, Tensor) else "meta"
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return operands
+    dtype = torch.get_autocast_dtype(device)
+    a, b = (factor.to(dtype) if factor.dtype in DTYPES else factor for factor in (a, b))
+    return a, b, bias.float() if getattr(bias, "dtype", None) in DTYPES[2:] else bias
+
+
+def factors(a: Any, b: Any, bias: Any, out_dtype: Any, out: Any) -> tuple[Any, ...]:
+    """A product's a, b and bias, and the number of its `out_dtype`.
+
+    Autocast settles types that differ. A product of one type keeps that type and its bits.
+    """
+    if not isinstance(b, Tensor):
+        b = unwrap(b)
+    elif b.dim() == 3:  # which would pass for panels
+        raise ValueError(f"b has shape {list(b.shape)}; expected a matrix [K, N]")
+    if out is None and isinstance(a, Tensor) and isinstance(b, Tensor):
+        dtype = a.dtype
+        if b.dtype != dtype or getattr(bias, "dtype", dtype) not in (dtype, torch.float32):
+            a, b, bias = autocast(a, b, bias)
+    if out_dtype in DTYPES:
+        return a, b, bias, DTYPES.index(out_dtype)
+    if out_dtype != getattr(a, "dtype", None):
+        raise TypeError(f"out_dtype is {out_dtype!r}; expected a's dtype or torch.float32")
+    return a, b, bias, 0

@@ -1,0 +1,106 @@
+"""Joins an operator's schema to its plain definition, which also tells torch its results' shapes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _core
+from plait._prepared import unpack
+from plait._schema import Schema
+from plait._variant import variant_of
+from plait.torch import _plain, _plain_collectives, _private
+from plait.torch._library import Results, as_tuple
+from plait.torch._routes import DTYPES
+
+_SHAPES = _core.ShapeFrontend()
+
+
+def require_out(operator: str, out: Tensor, result: Any) -> Any:
+    if out.shape != result.shape:
+        raise ValueError(
+            f"{operator}: out has shape {list(out.shape)}; expected {list(result.shape)}"
+        )
+    if out.dtype != result.dtype:
+        raise TypeError(f"{operator}: out has dtype {out.dtype}; expected {result.dtype}")
+    return result
+
+
+class Definition:
+    """Its methods take the schema's arguments."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        is_local = "group" not in schema.names
+        self._function = getattr(
+            _plain if is_local else _plain_collectives, schema.name.lstrip("_")
+        )
+        # A collective's own checks would count as a call on its group.
+        self._checks = None
+        if is_local or "b" in schema.names:
+            self._checks = schema.bind(_SHAPES, name=None if is_local else "matmul")
+
+    def run(self, arguments: Sequence[Any]) -> Results:
+        named = {
+            name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value
+            for name, value in zip(self._schema.names, arguments, strict=True)
+            if name not in ("plan", "split_k")
+        }
+        device = arguments[0].device.type
+        is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
+            return as_tuple(self._function(**named))
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        """By the library's own checks, for which float64 passes as float32."""
+        described, is_known = list(arguments), True
+        for index, (name, value) in enumerate(zip(self._schema.names, arguments, strict=True)):
+            if not isinstance(value, Tensor):
+                continue
+            dtype = torch.float32 if value.dtype == torch.float64 else value.dtype
+            if dtype not in DTYPES:
+                raise TypeError(f"{name} has dtype {dtype}; expected one of {DTYPES[1:]}")
+            shape = [_private.example_of(size) for size in value.shape]
+            is_known = is_known and None not in shape
+            if is_known and name == "b" and len(shape) == 3:
+                shape = [shape[1], shape[0] * shape[2]]  # type: ignore[operator]
+            described[index] = DTYPES.index(dtype), shape
+        if self._checks is not None and is_known:
+            self._checks(*described)
+
+    def on_meta(self, arguments: Sequence[Any]) -> list[Any]:
+        return [
+            torch.empty(value.shape, dtype=value.dtype, device="meta")
+            if isinstance(value, Tensor)
+            else value
+            for value in arguments
+        ]
+
+    def describe(self, *arguments: Any) -> Results:
+        """Empty results, as the kernel would make them."""
+        self.check(arguments)
+        like = arguments[0]
+        results = tuple(
+            None if result is None else like.new_empty(result.shape, dtype=result.dtype)
+            for result in self.run(self.on_meta(arguments))
+        )
+        if not self._schema.saves:
+            return results
+        x, fn = (arguments[self._schema.names.index(name)] for name in ("x", "fn"))
+        saved = (
+            None
+            if fn is None
+            else x.new_empty((*x.shape[:-2], fn.shape[0] + 1), dtype=torch.float32)
+        )
+        return *results, saved
+
+
+_CONVERSIONS: dict[str, Any] = {
+    "variant": variant_of,
+    "b": unpack,
+    "out_dtype": lambda code: DTYPES[code],
+}

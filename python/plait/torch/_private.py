@@ -1,0 +1,130 @@
+"""Everything that we use of torch's private names.
+
+Each function has a safe answer for a torch that lacks one: the slower route, with the same result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as all_modules
+
+_C: Any = torch._C
+
+
+def is_observed() -> bool:
+    """Whether anything in torch wants to see a call, which must then go through the dispatcher."""
+    try:
+        return bool(
+            _C._len_torch_dispatch_stack()
+            or _C._is_torch_function_mode_enabled()
+            or _C._are_functorch_transforms_active()
+            or _C._is_tracing()
+            or profiler._is_profiler_enabled
+            or forward_ad._current_level >= 0
+        )
+    except AttributeError:
+        return True
+
+
+def is_func_differentiating() -> bool | None:
+    """Whether this is inside one of torch.func's derivatives. None if there is no telling."""
+    try:
+        transforms = _C._functorch.get_interpreter_stack() or ()
+        return any(transform.key().name in ("Grad", "Jvp") for transform in transforms)
+    except AttributeError:
+        return None
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that loading dynamo takes.
+is_func_differentiating._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def in_order(library: torch.library.Library, op: Any) -> Callable[..., Any]:
+    """`op`, such that the compiler neither drops it nor moves it past another such."""
+    try:
+        effect = importlib.import_module("torch._library.effects").EffectType.ORDERED
+        library._register_effectful_op(op.name(), effect)
+    except (AttributeError, ImportError):
+        op = torch.compiler.disable(op)
+    ordered: Callable[..., Any] = op
+    return ordered
+
+
+def forbid_recomputing(op: Any) -> None:
+    """Of the call that was just traced. In a checkpoint, older torches try that, and fail."""
+    with contextlib.suppress(AttributeError):
+        nodes = reversed(torch.fx.experimental.proxy_tensor.get_proxy_mode().tracer.graph.nodes)  # type: ignore[union-attr]
+        call = next((node for node in nodes if op in (node.target, *node.args[1:2])), None)
+        for node in [] if call is None else [call, *call.users]:
+            node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+def example_of(size: int | torch.SymInt) -> int | None:
+    """A size, or the one that a symbol stands for in this trace, if that is known."""
+    return size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", None)
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether anything has changed it in place."""
+    return not tensor.is_inference() and getattr(tensor, "_version", 0) > 0
+
+
+def call_unwrapped(function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls `function` as if tensors of a subclass were ordinary ones."""
+    if not hasattr(_C, "DisableTorchFunctionSubclass"):
+        return Tensor.__torch_function__(function, (), args, kwargs)
+    with _C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+def has_hooks(module: nn.Module, harmless: str | None = None) -> bool:
+    """Forward hooks that come from the Python module `harmless` do not count."""
+    try:
+        return bool(
+            module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or has_global_hooks()
+            or any(
+                harmless is None or getattr(hook, "__module__", None) != harmless
+                for hook in module._forward_hooks.values()
+            )
+        )
+    except AttributeError:
+        return True
+
+
+def has_global_hooks() -> bool:
+    try:
+        return bool(
+            all_modules._global_forward_hooks
+            or all_modules._global_forward_pre_hooks
+            or all_modules._global_backward_hooks
+            or all_modules._global_backward_pre_hooks
+        )
+    except AttributeError:
+        return True
+
+
+def sees_keywords_after(module: nn.Module, hook: Any) -> bool:
+    """Whether any hook that runs after the pre-hook `hook` is shown the keyword arguments."""
+    try:
+        hooks = list(module._forward_pre_hooks.items())
+        later = hooks[[each is hook for _, each in hooks].index(True) + 1 :]
+        return bool(module._forward_hooks_with_kwargs) or any(
+            key in module._forward_pre_hooks_with_kwargs for key, _ in later
+        )
+    except AttributeError:
+        return True
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By its own `compile` method."""
+    return getattr(module, "_compiled_call_impl", True) is not None

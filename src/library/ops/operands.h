@@ -1,0 +1,109 @@
+// Checks a call's tensors and context, and then runs it on the back end of their device.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "core/calls.h"
+#include "core/executor.h"
+#include "core/memory.h"
+#include "ops/guard.h"
+#include "tuning/key.h"
+
+namespace plait::ops {
+
+using core::Backend;
+using core::require;
+using core::Shape;
+using core::View;
+
+// A struct that has grown names the size of its first layout.
+template <class Struct>
+void require_struct(const char* name, const Struct* value, size_t first_size = sizeof(Struct)) {
+  require(value != nullptr, name, " is missing");
+  require(value->struct_size >= first_size, name, ".struct_size is ", value->struct_size,
+          "; expected ", sizeof(Struct));
+}
+
+void require_dtype(const char* name, plait_dtype dtype);
+
+// One that this machine has.
+core::Device device_of(const char* name, plait_device kind, int32_t index);
+
+// The caller asks for this output to be made, by `context.results`.
+bool is_request(const plait_tensor* tensor);
+
+// What an operand must be. `because` is the operand from which that follows, for the message.
+struct Expected {
+  Shape shape;
+  const View& because;
+  plait_dtype dtype = PLAIT_NO_DTYPE;  // any
+};
+
+// An operator names each operand here, once. Each is checked by itself and against those before it:
+// all share one device, and no output overlaps anything. Failures throw core::Error.
+class Operands {
+ public:
+  explicit Operands(const plait_context* callers);
+
+  View input(const char* name, const plait_tensor* tensor);
+  View input(const char* name, const plait_tensor* tensor, const Expected& expected);
+  // Absent if `tensor` is null.
+  View optional(const char* name, const plait_tensor* tensor, const Expected& expected) {
+    return tensor == nullptr ? View{} : input(name, tensor, expected);
+  }
+  // An input that the kernels can read in panels. Any other in panels is copied out of them.
+  View weights(const char* name, const plait_tensor* tensor);
+
+  // It may be exactly `in_place`, if that is given.
+  View output(const char* name, const plait_tensor* tensor, const Expected& expected,
+              const View& in_place = {});
+  // Where the gradient of `of` goes. Absent if it is not wanted.
+  View gradient(const char* name, const plait_tensor* tensor, const View& of);
+
+  // Takes the tuning file's plan for an mHC operator on `streams`.
+  void use_tuning(tuning::Op op, const View& streams);
+
+  // Ends the checks. Returns false if the caller wanted nothing more.
+  [[nodiscard]] bool proceed() const;
+
+  template <class Entry, class... Calls>
+  void launch(Entry Backend::* entry, const Calls&... calls) const {
+    const Entry function = backend().*entry;
+    require(function != nullptr, first_name_, " is on device ", device_,
+            ", where this operator has no kernel");
+    if (proceed()) function(calls..., context);
+  }
+
+  [[nodiscard]] const Backend& backend() const;
+
+  const plait_context given;  // in today's layout: a field that the caller's struct lacks is zero
+  core::Context context;
+
+ private:
+  struct Operand {
+    View view;
+    bool is_output;
+  };
+
+  View add(const View& view, bool is_output, const View& in_place = {});
+  View make(const char* name, const plait_tensor* request, const Expected& expected) const;
+
+  std::array<std::optional<Operand>, 24> operands_;
+  size_t count_ = 0;
+  const char* first_name_ = nullptr;
+  core::Device device_;
+  std::vector<core::Buffer> unpacked_;
+};
+
+// An entry point of the C interface: calls body(operands), and turns a failure into a status.
+template <class Body>
+plait_status run_operator(const char* name, const plait_context* context, const Body& body) {
+  return guard(name, [&] {
+    Operands operands(context);
+    body(operands);
+  });
+}
+
+}  // namespace plait::ops
