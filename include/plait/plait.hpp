@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <stdexcept>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -86,6 +87,13 @@ const T* pointer(const std::optional<T>& value) {
   return value ? &*value : nullptr;
 }
 
+template <class T>
+const T& to_c(const T& value) {
+  return value;
+}
+
+inline const Tensor* to_c(const OptionalTensor& tensor) { return pointer(tensor); }
+
 inline plait_mhc_params to_c(const MhcParams& params) {
   return {sizeof(plait_mhc_params), pointer(params.fn),   pointer(params.scale),
           pointer(params.base),     &params.variant,      pointer(params.norm_weight),
@@ -95,6 +103,30 @@ inline plait_mhc_params to_c(const MhcParams& params) {
 inline plait_mhc_param_grads to_c(const MhcParamGrads& grads) {
   return {sizeof(plait_mhc_param_grads), pointer(grads.fn), pointer(grads.scale),
           pointer(grads.base), pointer(grads.norm_weight)};
+}
+
+// An argument as C takes it: a struct by its address, and a number as it is.
+template <class T>
+auto argument(const T& value) {
+  if constexpr (std::is_class_v<T>) {
+    return &value;
+  } else {
+    return value;
+  }
+}
+
+template <class... Parameters, class... Arguments>
+void call(plait_status (*function)(Parameters...), const Arguments&... arguments) {
+  throw_on_error(function(argument(to_c(arguments))...));
+}
+
+// The struct that `get` fills in.
+template <class Info, class Get, class... Arguments>
+Info query(Get get, Arguments... arguments) {
+  Info info{};
+  info.struct_size = sizeof info;
+  throw_on_error(get(arguments..., &info));
+  return info;
 }
 
 }  // namespace detail
@@ -135,10 +167,7 @@ class Group {
 
   [[nodiscard]] plait_group* get() const { return handle_.get(); }
   [[nodiscard]] plait_group_info info() const {
-    plait_group_info info{};
-    info.struct_size = sizeof info;
-    throw_on_error(plait_group_get_info(get(), &info));
-    return info;
+    return detail::query<plait_group_info>(plait_group_get_info, get());
   }
   void check() const { throw_on_error(plait_group_check(get())); }
   void skip_call() const { plait_group_skip_call(get()); }
@@ -155,123 +184,103 @@ inline int get_num_threads() {
   return threads;
 }
 
-inline plait_cpu_info cpu_info() {
-  plait_cpu_info info{};
-  info.struct_size = sizeof info;
-  throw_on_error(plait_get_cpu_info(&info));
-  return info;
-}
+inline plait_cpu_info cpu_info() { return detail::query<plait_cpu_info>(plait_get_cpu_info); }
 
-inline plait_cuda_info cuda_info() {
-  plait_cuda_info info{};
-  info.struct_size = sizeof info;
-  throw_on_error(plait_get_cuda_info(&info));
-  return info;
-}
+inline plait_cuda_info cuda_info() { return detail::query<plait_cuda_info>(plait_get_cuda_info); }
 
 inline plait_gpu_info gpu_info(int device_index) {
-  plait_gpu_info info{};
-  info.struct_size = sizeof info;
-  throw_on_error(plait_get_gpu_info(device_index, &info));
-  return info;
+  return detail::query<plait_gpu_info>(plait_get_gpu_info, device_index);
 }
 
 inline void static_pre(const Tensor& x, const Tensor& h, const Tensor& out,
                        const Context& context = {}) {
-  throw_on_error(plait_static_pre(&x, &h, &out, &context));
+  detail::call(plait_static_pre, x, h, out, context);
 }
 
 inline void static_post(const Tensor& y, const Tensor& h, const Tensor& out,
                         const Context& context = {}) {
-  throw_on_error(plait_static_post(&y, &h, &out, &context));
+  detail::call(plait_static_post, y, h, out, context);
 }
 
 inline void static_res(const Tensor& x, const Tensor& h, const Tensor& out,
                        const Context& context = {}) {
-  throw_on_error(plait_static_res(&x, &h, &out, &context));
+  detail::call(plait_static_res, x, h, out, context);
 }
 
 inline void mhc_weights(const Tensor& x, const MhcParams& params, const Tensor& pre,
                         const Tensor& post, const OptionalTensor& comb,
                         const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  throw_on_error(plait_mhc_weights(&x, &c_params, &pre, &post, detail::pointer(comb), &context));
+  detail::call(plait_mhc_weights, x, params, pre, post, comb, context);
 }
 
 inline void mhc_mix(const Tensor& x, const Tensor& pre, const Tensor& u,
                     const Context& context = {}) {
-  throw_on_error(plait_mhc_mix(&x, &pre, &u, &context));
+  detail::call(plait_mhc_mix, x, pre, u, context);
 }
 
 inline void mhc_pre(const Tensor& x, const MhcParams& params, const Tensor& u, const Tensor& post,
                     const OptionalTensor& comb, const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  throw_on_error(plait_mhc_pre(&x, &c_params, &u, &post, detail::pointer(comb), &context));
+  detail::call(plait_mhc_pre, x, params, u, post, comb, context);
 }
 
 inline void mhc_post(const Tensor& y, const Tensor& x, const Tensor& post,
                      const OptionalTensor& comb, const Tensor& out, const Context& context = {}) {
-  throw_on_error(plait_mhc_post(&y, &x, &post, detail::pointer(comb), &out, &context));
+  detail::call(plait_mhc_post, y, x, post, comb, out, context);
 }
 
 inline void mhc_post_pre(const Tensor& y, const Tensor& x, const Tensor& post,
                          const OptionalTensor& comb, const MhcParams& params, const Tensor& out,
                          const Tensor& u, const Tensor& next_post, const OptionalTensor& next_comb,
                          const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  throw_on_error(plait_mhc_post_pre(&y, &x, &post, detail::pointer(comb), &c_params, &out, &u,
-                                    &next_post, detail::pointer(next_comb), &context));
+  detail::call(plait_mhc_post_pre, y, x, post, comb, params, out, u, next_post, next_comb, context);
 }
 
 inline void mhc_head(const Tensor& x, const MhcParams& params, const Tensor& u,
                      const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  throw_on_error(plait_mhc_head(&x, &c_params, &u, &context));
+  detail::call(plait_mhc_head, x, params, u, context);
 }
 
 inline void sinkhorn(const Tensor& logits, const Variant& variant, const Tensor& comb,
                      const Context& context = {}) {
-  throw_on_error(plait_sinkhorn(&logits, &variant, &comb, &context));
+  detail::call(plait_sinkhorn, logits, variant, comb, context);
 }
 
 inline void matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const Tensor& out,
                    int64_t split_k = 0, const Context& context = {}) {
-  throw_on_error(plait_matmul(&a, &b, detail::pointer(bias), &out, split_k, &context));
+  detail::call(plait_matmul, a, b, bias, out, split_k, context);
 }
 
 inline void all_reduce(const Tensor& x, const Tensor& out, const Group& group,
                        const Context& context = {}) {
-  throw_on_error(plait_all_reduce(&x, &out, group.get(), &context));
+  detail::call(plait_all_reduce, x, out, group.get(), context);
 }
 
 inline void reduce_scatter(const Tensor& x, const Tensor& out, const Group& group,
                            const Context& context = {}) {
-  throw_on_error(plait_reduce_scatter(&x, &out, group.get(), &context));
+  detail::call(plait_reduce_scatter, x, out, group.get(), context);
 }
 
 inline void all_gather(const Tensor& x, int64_t total_rows, const Tensor& out, const Group& group,
                        const Context& context = {}) {
-  throw_on_error(plait_all_gather(&x, total_rows, &out, group.get(), &context));
+  detail::call(plait_all_gather, x, total_rows, out, group.get(), context);
 }
 
 inline void matmul_all_reduce(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
                               const Tensor& out, const Group& group, const Context& context = {}) {
-  throw_on_error(
-      plait_matmul_all_reduce(&a, &b, detail::pointer(bias), &out, group.get(), &context));
+  detail::call(plait_matmul_all_reduce, a, b, bias, out, group.get(), context);
 }
 
 inline void matmul_reduce_scatter(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
                                   const Tensor& out, const Group& group,
                                   const Context& context = {}) {
-  throw_on_error(
-      plait_matmul_reduce_scatter(&a, &b, detail::pointer(bias), &out, group.get(), &context));
+  detail::call(plait_matmul_reduce_scatter, a, b, bias, out, group.get(), context);
 }
 
 inline void all_gather_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
                               int64_t total_rows, const Tensor& out, const OptionalTensor& gathered,
                               const Group& group, const Context& context = {}) {
-  throw_on_error(plait_all_gather_matmul(&a, &b, detail::pointer(bias), total_rows, &out,
-                                         detail::pointer(gathered), group.get(), &context));
+  detail::call(plait_all_gather_matmul, a, b, bias, total_rows, out, gathered, group.get(),
+               context);
 }
 
 struct TuneOptions : plait_tune_options {
@@ -285,10 +294,7 @@ inline void tune(const plait_problem& problem, const plait_tune_options& options
 }
 
 inline plait_tuning_info tuning_info() {
-  plait_tuning_info info{};
-  info.struct_size = sizeof info;
-  throw_on_error(plait_get_tuning_info(&info));
-  return info;
+  return detail::query<plait_tuning_info>(plait_get_tuning_info);
 }
 
 struct LinkTiming {
@@ -306,51 +312,41 @@ inline LinkTiming measure_link(const plait_link_probe& probe, const Group& group
 inline void static_pre_backward(const Tensor& grad_out, const Tensor& x, const Tensor& h,
                                 const OptionalTensor& grad_x, const OptionalTensor& grad_h,
                                 const Context& context = {}) {
-  throw_on_error(plait_static_pre_backward(&grad_out, &x, &h, detail::pointer(grad_x),
-                                           detail::pointer(grad_h), &context));
+  detail::call(plait_static_pre_backward, grad_out, x, h, grad_x, grad_h, context);
 }
 
 inline void static_post_backward(const Tensor& grad_out, const Tensor& y, const Tensor& h,
                                  const OptionalTensor& grad_y, const OptionalTensor& grad_h,
                                  const Context& context = {}) {
-  throw_on_error(plait_static_post_backward(&grad_out, &y, &h, detail::pointer(grad_y),
-                                            detail::pointer(grad_h), &context));
+  detail::call(plait_static_post_backward, grad_out, y, h, grad_y, grad_h, context);
 }
 
 inline void static_res_backward(const Tensor& grad_out, const Tensor& x, const Tensor& h,
                                 const OptionalTensor& grad_x, const OptionalTensor& grad_h,
                                 const Context& context = {}) {
-  throw_on_error(plait_static_res_backward(&grad_out, &x, &h, detail::pointer(grad_x),
-                                           detail::pointer(grad_h), &context));
+  detail::call(plait_static_res_backward, grad_out, x, h, grad_x, grad_h, context);
 }
 
 inline void mhc_weights_backward(const OptionalTensor& grad_pre, const OptionalTensor& grad_post,
                                  const OptionalTensor& grad_comb, const Tensor& x,
                                  const MhcParams& params, const OptionalTensor& grad_x,
                                  const MhcParamGrads& param_grads, const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
-  throw_on_error(plait_mhc_weights_backward(detail::pointer(grad_pre), detail::pointer(grad_post),
-                                            detail::pointer(grad_comb), &x, &c_params,
-                                            detail::pointer(grad_x), &c_grads, &context));
+  detail::call(plait_mhc_weights_backward, grad_pre, grad_post, grad_comb, x, params, grad_x,
+               param_grads, context);
 }
 
 inline void mhc_mix_backward(const Tensor& grad_u, const Tensor& x, const Tensor& pre,
                              const OptionalTensor& grad_x, const OptionalTensor& grad_pre,
                              const Context& context = {}) {
-  throw_on_error(plait_mhc_mix_backward(&grad_u, &x, &pre, detail::pointer(grad_x),
-                                        detail::pointer(grad_pre), &context));
+  detail::call(plait_mhc_mix_backward, grad_u, x, pre, grad_x, grad_pre, context);
 }
 
 inline void mhc_pre_backward(const OptionalTensor& grad_u, const OptionalTensor& grad_post,
                              const OptionalTensor& grad_comb, const Tensor& x,
                              const MhcParams& params, const OptionalTensor& grad_x,
                              const MhcParamGrads& param_grads, const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
-  throw_on_error(plait_mhc_pre_backward(detail::pointer(grad_u), detail::pointer(grad_post),
-                                        detail::pointer(grad_comb), &x, &c_params,
-                                        detail::pointer(grad_x), &c_grads, &context));
+  detail::call(plait_mhc_pre_backward, grad_u, grad_post, grad_comb, x, params, grad_x, param_grads,
+               context);
 }
 
 inline void mhc_post_backward(const Tensor& grad_out, const Tensor& y, const Tensor& x,
@@ -358,9 +354,8 @@ inline void mhc_post_backward(const Tensor& grad_out, const Tensor& y, const Ten
                               const OptionalTensor& grad_y, const OptionalTensor& grad_x,
                               const OptionalTensor& grad_post, const OptionalTensor& grad_comb,
                               const Context& context = {}) {
-  throw_on_error(plait_mhc_post_backward(
-      &grad_out, &y, &x, &post, detail::pointer(comb), detail::pointer(grad_y),
-      detail::pointer(grad_x), detail::pointer(grad_post), detail::pointer(grad_comb), &context));
+  detail::call(plait_mhc_post_backward, grad_out, y, x, post, comb, grad_y, grad_x, grad_post,
+               grad_comb, context);
 }
 
 inline void mhc_post_pre_backward(const OptionalTensor& grad_out, const OptionalTensor& grad_u,
@@ -371,27 +366,19 @@ inline void mhc_post_pre_backward(const OptionalTensor& grad_out, const Optional
                                   const OptionalTensor& grad_y, const OptionalTensor& grad_x,
                                   const OptionalTensor& grad_post, const OptionalTensor& grad_comb,
                                   const MhcParamGrads& param_grads, const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
-  throw_on_error(plait_mhc_post_pre_backward(
-      detail::pointer(grad_out), detail::pointer(grad_u), detail::pointer(grad_next_post),
-      detail::pointer(grad_next_comb), &y, &x, &post, detail::pointer(comb), &c_params, &out,
-      detail::pointer(grad_y), detail::pointer(grad_x), detail::pointer(grad_post),
-      detail::pointer(grad_comb), &c_grads, &context));
+  detail::call(plait_mhc_post_pre_backward, grad_out, grad_u, grad_next_post, grad_next_comb, y, x,
+               post, comb, params, out, grad_y, grad_x, grad_post, grad_comb, param_grads, context);
 }
 
 inline void mhc_head_backward(const Tensor& grad_u, const Tensor& x, const MhcParams& params,
                               const OptionalTensor& grad_x, const MhcParamGrads& param_grads,
                               const Context& context = {}) {
-  const plait_mhc_params c_params = detail::to_c(params);
-  const plait_mhc_param_grads c_grads = detail::to_c(param_grads);
-  throw_on_error(
-      plait_mhc_head_backward(&grad_u, &x, &c_params, detail::pointer(grad_x), &c_grads, &context));
+  detail::call(plait_mhc_head_backward, grad_u, x, params, grad_x, param_grads, context);
 }
 
 inline void sinkhorn_backward(const Tensor& grad_comb, const Tensor& logits, const Variant& variant,
                               const Tensor& grad_logits, const Context& context = {}) {
-  throw_on_error(plait_sinkhorn_backward(&grad_comb, &logits, &variant, &grad_logits, &context));
+  detail::call(plait_sinkhorn_backward, grad_comb, logits, variant, grad_logits, context);
 }
 
 }  // namespace plait

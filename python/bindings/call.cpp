@@ -26,22 +26,10 @@ Signature::Signature(const char* operand_names, const Parameters& parameters,
   };
   std::istringstream names(operand_names);
   for (std::string name; names >> name;) operands.push_back(find(name));
-  for (const auto& [slot, name] : {std::pair{&fn, "fn"},
-                                   {&scale, "scale"},
-                                   {&base, "base"},
-                                   {&norm_weight, "norm_weight"},
-                                   {&norm_eps, "norm_eps"},
-                                   {&saved, "saved"},
-                                   {&variant, "variant"},
-                                   {&grad_fn, "grad_fn"},
-                                   {&grad_scale, "grad_scale"},
-                                   {&grad_base, "grad_base"},
-                                   {&grad_norm_weight, "grad_norm_weight"},
-                                   {&group, "group"},
-                                   {&plan, "plan"},
-                                   {&out_dtype, "out_dtype"},
-                                   {&wanted, "wanted"}}) {
-    *slot = find(name);
+  for (Slot* const slot :
+       {&fn, &scale, &base, &norm_weight, &norm_eps, &saved, &variant, &grad_fn, &grad_scale,
+        &grad_base, &grad_norm_weight, &group, &plan, &out_dtype, &wanted}) {
+    *slot = find(slot->name);
     slot->is_optional = true;  // the library knows which of them a variant needs
   }
 }

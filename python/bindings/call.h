@@ -30,10 +30,11 @@ struct Signature {
             const std::vector<std::string>& result_names);
 
   std::vector<Slot> operands;  // the C function's tensors and numbers, in its order
-  Slot fn, scale, base, norm_weight, norm_eps, saved, variant;
-  Slot grad_fn, grad_scale, grad_base, grad_norm_weight;
-  Slot group, plan, out_dtype;
-  Slot wanted;  // a bool for each result
+  Slot fn{"fn"}, scale{"scale"}, base{"base"}, variant{"variant"}, saved{"saved"};
+  Slot norm_weight{"norm_weight"}, norm_eps{"norm_eps"}, grad_norm_weight{"grad_norm_weight"};
+  Slot grad_fn{"grad_fn"}, grad_scale{"grad_scale"}, grad_base{"grad_base"};
+  Slot group{"group"}, plan{"plan"}, out_dtype{"out_dtype"};
+  Slot wanted{"wanted"};  // a bool for each result
   size_t results;
 };
 

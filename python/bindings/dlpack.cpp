@@ -65,8 +65,7 @@ Exported export_array(const char* name, nb::handle array) {
   const auto [managed, owner] =
       consume<Versioned>(capsule, "dltensor_versioned", "used_dltensor_versioned");
   if (managed->major != 1) {
-    throw nb::value_error(
-        nb::str("{} has DLPack version {}; expected 1").format(name, managed->major).c_str());
+    refuse("{} has DLPack version {}; expected 1", name, managed->major);
   }
   if ((managed->flags & kIsReadOnly) != 0) return {&managed->tensor, "it is read-only", owner};
   return {&managed->tensor, (managed->flags & kIsCopied) != 0 ? kOnlyCopies : nullptr, owner};

@@ -53,18 +53,15 @@ void require_storage(const char* name, const plait_tensor& view, nb::handle offs
   }
   const int64_t needed = (last + 1) * core::size_of(view.dtype);
   if (needed <= nb::cast<int64_t>(bytes)) return;
-  const char* const format = "{} needs {} bytes of storage, but that has been resized to {}";
-  throw nb::value_error(nb::str(format).format(name, needed, bytes).c_str());
+  refuse("{} needs {} bytes of storage, but that has been resized to {}", name, needed, bytes);
 }
 
 plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor) {
   const int32_t device = tensor.device.device_type;
   const bool is_host = device == nb::device::cpu::value || device == nb::device::cuda_host::value;
-  if (!is_host && device != nb::device::cuda::value) {
-    throw nb::value_error((std::string(name) + " is on device " + describe(array, "device") +
-                           "; expected the CPU or a CUDA device")
-                              .c_str());
-  }
+  if (!is_host && device != nb::device::cuda::value)
+    refuse("{} is on device {}; expected the CPU or a CUDA device", name,
+           nb::getattr(array, "device", nb::str("unknown")));
   std::byte* const data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   plait_tensor result =
       plait_dense(data, dtype_of(name, array, tensor.dtype), tensor.ndim, tensor.shape);

@@ -66,6 +66,10 @@ plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::d
 // A torch view can outlive its memory: FSDP frees a weight by shrinking its storage to nothing.
 void require_storage(const char* name, const plait_tensor& view, nb::handle offset,
                      nb::handle bytes);
+// Raises a ValueError, formatted as Python would.
+[[noreturn]] void refuse(const char* format, const auto&... values) {
+  throw nb::value_error(nb::str(format).format(values...).c_str());
+}
 [[noreturn]] void refuse_dtype(const char* name, nb::handle array);
 [[noreturn]] void refuse_object(const char* name, nb::handle object, const char* expected);
 

@@ -8,33 +8,28 @@
 namespace plait::python {
 namespace {
 
-nb::dict cpu_info_dict() {
+using namespace nb::literals;
+
+nb::object dict(auto&&... items) { return nb::dict().type()(std::move(items)...); }
+nb::object words(const char* text) { return nb::str(text).attr("split")(); }
+
+nb::object cpu_info_dict() {
   const plait_cpu_info info = cpu_info();
-  nb::dict result;
-  result["model"] = info.model;
-  result["features"] = nb::str(info.features).attr("split")();
-  result["levels"] = nb::str(info.levels).attr("split")();
-  result["isa"] = info.isa;
-  return result;
+  return dict("model"_a = info.model, "features"_a = words(info.features),
+              "levels"_a = words(info.levels), "isa"_a = info.isa);
 }
 
-nb::dict cuda_info_dict() {
+nb::object cuda_info_dict() {
   const plait_cuda_info info = cuda_info();
   nb::list gpus;
   for (int index = 0; index < info.devices; ++index) {
-    const plait_gpu_info found = gpu_info(index);
-    nb::dict gpu;
-    gpu["model"] = found.model;
-    gpu["architecture"] = nb::str("sm_{}").format(found.architecture);
-    gpu["multiprocessors"] = found.multiprocessors;
-    gpu["memory_bytes"] = found.memory_bytes;
-    gpus.append(gpu);
+    const plait_gpu_info gpu = gpu_info(index);
+    gpus.append(
+        dict("model"_a = gpu.model, "architecture"_a = nb::str("sm_{}").format(gpu.architecture),
+             "multiprocessors"_a = gpu.multiprocessors, "memory_bytes"_a = gpu.memory_bytes));
   }
-  nb::dict result;
-  result["architectures"] = nb::str(info.architectures).attr("split")();
-  result["gpus"] = gpus;
-  result["problem"] = info.problem;
-  return result;
+  return dict("architectures"_a = words(info.architectures), "gpus"_a = gpus,
+              "problem"_a = info.problem);
 }
 
 nb::dict measure_limits(const Frontend& frontend) {
@@ -57,7 +52,7 @@ nb::dict measure_limits(const Frontend& frontend) {
 
 nb::list run_checks(bool on_cuda) {
   nb::list rows;
-  for (const auto& [subject, label, error] : check::run_all(on_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
+  for (const auto& [subject, label, error] : check::run(on_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
     rows.append(nb::make_tuple(subject.c_str(), label.c_str(), error));
   }
   return rows;

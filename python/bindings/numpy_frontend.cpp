@@ -21,7 +21,7 @@ constexpr int kNativeByteOrder = 0x200;
 constexpr int kWritable = 0x400;
 
 [[noreturn]] void refuse_to_write(const char* name, const char* reason) {
-  throw nb::value_error((std::string(name) + " cannot be written: " + reason).c_str());
+  refuse("{} cannot be written: {}", name, reason);
 }
 
 class NumpyFrontend final : public Frontend {
@@ -96,21 +96,14 @@ class NumpyFrontend final : public Frontend {
   static Borrowed borrow_by_dlpack(const char* name, nb::handle array, Access access) {
     if (!nb::hasattr(array, "__dlpack__")) refuse_object(name, array, "a NumPy or DLPack array");
     // Nothing here would carry a gradient, and nanobind would not ask.
-    if (nb::getattr(array, "requires_grad", nb::none()).is(Py_True)) {
-      throw nb::value_error(
-          (std::string(name) + " requires a gradient; use plait.torch, or detach it").c_str());
-    }
+    if (nb::getattr(array, "requires_grad", nb::none()).is(Py_True))
+      refuse("{} requires a gradient; use plait.torch, or detach it", name);
     // DLPack has no word for torch's lazy negation, and torch exports the values without it.
-    if (nb::hasattr(array, "is_neg") && array.attr("is_neg")().is(Py_True)) {
-      throw nb::value_error(
-          (std::string(name) + " is a negated view; use plait.torch, or call resolve_neg()")
-              .c_str());
-    }
-    if (nb::cast<int32_t>(array.attr("__dlpack_device__")()[0]) == nb::device::cuda::value) {
-      throw nb::value_error((std::string(name) + " is on a CUDA device, and these functions return "
-                                                 "NumPy arrays; use plait.torch")
-                                .c_str());
-    }
+    if (nb::hasattr(array, "is_neg") && array.attr("is_neg")().is(Py_True))
+      refuse("{} is a negated view; use plait.torch, or call resolve_neg()", name);
+    if (nb::cast<int32_t>(array.attr("__dlpack_device__")()[0]) == nb::device::cuda::value)
+      refuse("{} is on a CUDA device, and these functions return NumPy arrays; use plait.torch",
+             name);
     const Exported exported = export_array(name, array);
     if (access == Access::kWrite) {
       if (exported.unwritable != nullptr) refuse_to_write(name, exported.unwritable);

@@ -80,9 +80,8 @@ class TorchFrontend final : public Frontend {
     nb::dlpack::dltensor tensor;
     if (exchange_->view_from_python(array.ptr(), &tensor) != 0) {
       PyErr_Clear();  // torch's message names no argument
-      const char* const format = "{0} has layout {1.layout} on device {1.device}; expected {2}";
-      throw nb::value_error(
-          nb::str(format).format(name, array, "a dense CPU or CUDA tensor").c_str());
+      refuse("{0} has layout {1.layout} on device {1.device}; expected a dense CPU or CUDA tensor",
+             name, array);
     }
     plait_tensor view = from_dlpack(name, array, tensor);
     if (access != Access::kNew)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from numbers import Real
 from typing import Any
 
 
@@ -12,6 +13,12 @@ def whole_number(name: str, value: Any, most: int = 2**31 - 1, least: int = 0) -
     if not least <= operator.index(value) <= most:
         raise ValueError(f"{name} is {value}; expected {least} to {most}")
     return operator.index(value)
+
+
+def real_number(name: str, value: Any) -> float:
+    if type(value) is not float and not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    return float(value)
 
 
 def split_of(split_k: int | None) -> int:

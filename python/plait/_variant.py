@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal
 
 from plait import _core
+from plait._arguments import real_number
 
 Comb = Literal["sinkhorn", "sinkhorn_transposed", "identity"]
 Head = Literal["gated", "mean"]
@@ -50,8 +51,7 @@ class Variant:
         if not isinstance(self.iterations, Integral):
             raise TypeError(f"iterations is {self.iterations!r}; expected a whole number")
         for name in ("eps", "rms_eps", "post_gain", "post_eps"):
-            if not isinstance(getattr(self, name), Real):
-                raise TypeError(f"{name} is {getattr(self, name)!r}; expected a number")
+            real_number(name, getattr(self, name))
         for name, choices in (("comb", _COMBS), ("head", _HEADS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; expected one of {choices}")
@@ -98,8 +98,4 @@ def variant_of(fields: Fields) -> Variant:
 
 
 def epsilon_of(norm_eps: float | None) -> float | None:
-    if norm_eps is None or type(norm_eps) is float:
-        return norm_eps
-    if not isinstance(norm_eps, Real):
-        raise TypeError(f"norm_eps is {norm_eps!r}; expected a number or None")
-    return float(norm_eps)
+    return None if norm_eps is None else real_number("norm_eps", norm_eps)

@@ -16,10 +16,10 @@ int run(const char* level, bool is_matmul_alone) {
     std::printf("skipped: %s\n", plait::cuda_info().problem);
     return kSkipped;
   }
-  const auto checks = is_matmul_alone ? plait::check::run_matmul : plait::check::run_all;
+  const auto results = plait::check::run(is_cuda ? PLAIT_CUDA : PLAIT_CPU, is_matmul_alone);
   int passed = 0;
   int failed = 0;
-  for (const auto& [subject, label, error] : checks(is_cuda ? PLAIT_CUDA : PLAIT_CPU)) {
+  for (const auto& [subject, label, error] : results) {
     ++(error <= 1 ? passed : failed);
     if (error > 1) std::printf("FAILED %s, %s: %g\n", subject.c_str(), label.c_str(), error);
   }

@@ -19,6 +19,7 @@ import plait
 from plait import _core
 from plait._group import OPEN_GROUPS, Group
 from plait._schema import Schema
+from plait.torch._definition import require_out
 from plait.torch._library import FRONTEND
 from plait.torch._plain_collectives import tree_sum
 from plait.torch._routes import DTYPES
@@ -117,13 +118,9 @@ def _place(matrix: Tensor, part: Sequence[range], values: Tensor) -> None:
         _rows(matrix, rows).copy_(theirs[: len(rows)])
 
 
-def _result(result: Tensor, shape: Sequence[int], out: Tensor | None) -> Tensor:
+def _result(name: str, result: Tensor, shape: Sequence[int], out: Tensor | None) -> Tensor:
     result = result.view(shape)
-    if out is not None and (out.shape, out.dtype) != (result.shape, result.dtype):
-        raise ValueError(
-            f"out is {out.dtype} {list(out.shape)}; expected {result.dtype} {list(result.shape)}"
-        )
-    return result if out is None else out.copy_(result)
+    return result if out is None else out.copy_(require_out(name, out, result))
 
 
 def _matrix(x: Tensor, b: Tensor | None, is_shared_out: bool) -> tuple[Tensor, int, int]:
@@ -162,11 +159,11 @@ def _reduce(
     own = x.new_empty((len(shares[group.rank]), like.shape[1]), dtype=dtype)
     _scatter(group, shares, plan, values, bias, own)
     if is_scattered:
-        return _result(own, [len(_shares(group, first_axis, 1)[group.rank]), *shape[1:]], out)
+        return _result(name, own, [len(_shares(group, first_axis, 1)[group.rank]), *shape[1:]], out)
     whole = own.new_empty((len(matrix), like.shape[1]))
     for part, received in _gather(group, shares, plan, own):
         _place(whole, part, received)
-    return _result(whole, shape, out)
+    return _result(name, whole, shape, out)
 
 
 def _all_gather(
@@ -193,16 +190,13 @@ def _all_gather(
     result = like.new_empty((total * unit, like.shape[1]))
     rows = matrix.new_empty((total * unit, matrix.shape[1])) if keeps_rows else None
     for part, received in _gather(group, _shares(group, total, unit), plan, matrix):
-        _place(
-            result,
-            part,
-            received if b is None else _matmul(received, b, bias, out_dtype),
-        )
+        _place(result, part, received if b is None else _matmul(received, b, bias, out_dtype))
         if rows is not None:
             _place(rows, part, received)
     shape = [total, *x.shape[1:]]
     gathered = None if rows is None else rows.view(shape)
-    return _result(result, shape if b is None else [*shape[:-1], like.shape[1]], out), gathered
+    shape = shape if b is None else [*shape[:-1], like.shape[1]]
+    return _result(name, result, shape, out), gathered
 
 
 KERNELS: dict[str, Callable[..., Any]] = {

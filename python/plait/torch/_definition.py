@@ -91,12 +91,9 @@ class Definition:
         if not self._schema.saves:
             return results
         x, fn = (arguments[self._schema.names.index(name)] for name in ("x", "fn"))
-        saved = (
-            None
-            if fn is None
-            else x.new_empty((*x.shape[:-2], fn.shape[0] + 1), dtype=torch.float32)
-        )
-        return *results, saved
+        if fn is None:
+            return *results, None
+        return *results, x.new_empty((*x.shape[:-2], fn.shape[0] + 1), dtype=torch.float32)
 
 
 _CONVERSIONS: dict[str, Any] = {

@@ -111,14 +111,11 @@ class Operator:
             _routes.count(self._schema.name, "plain")
         elif not self._is_collective:  # dynamo cannot call the extension, but an operator can
             self._op(*self._definition.on_meta(arguments))
+        name, definition = self._schema.name, self._definition
         if out is not None and self._is_collective:  # before the other ranks take part
-            require_out(
-                self._schema.name, out, self._definition.run(self._definition.on_meta(arguments))[0]
-            )
-        first, *rest = self._definition.run(arguments)
-        return first if out is None else out.copy_(
-            require_out(self._schema.name, out, first)
-        ), *rest
+            require_out(name, out, definition.run(definition.on_meta(arguments))[0])
+        first, *rest = definition.run(arguments)
+        return first if out is None else out.copy_(require_out(name, out, first)), *rest
 
     def _for_out(self, arguments: Sequence[Any], out: Tensor | None) -> list[Any]:
         """A product's type is out's, unless it is given."""

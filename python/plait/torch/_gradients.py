@@ -129,9 +129,7 @@ def _reduce_scatter_back(factors: Factors, group: int, gradient: Tensor) -> Resu
             gradient, weights, None, group, AUTOMATIC_PLAN, 0, rows, True, None
         )
         grad_a = grad_a.to(factors.dtype)
-    if (
-        factors.bias_dtype is not None and whole.requires_grad
-    ):  # it must count once, not on each rank
+    if factors.bias_dtype is not None and whole.requires_grad:  # once, and not on each rank
         grad_bias = ops.ALL_REDUCE(factors.grad_bias(gradient), group, AUTOMATIC_PLAN, None)
     else:
         grad_bias = factors.grad_bias(whole)

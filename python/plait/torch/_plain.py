@@ -85,9 +85,8 @@ def mhc_mix(x: Tensor, pre: Tensor) -> Tensor:
 def _normalise(u: Tensor, variant: Variant, weight: Tensor | None, eps: float | None) -> Tensor:
     if weight is None:
         return u
-    return (wide(u) * _inverse_rms(wide(u), variant.rms_eps if eps is None else eps) * weight).to(
-        u.dtype
-    )
+    factor = _inverse_rms(wide(u), variant.rms_eps if eps is None else eps)
+    return (wide(u) * factor * weight).to(u.dtype)
 
 
 def mhc_pre(

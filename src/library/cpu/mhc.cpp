@@ -5,7 +5,6 @@
 #include "cpu/dispatch.h"
 #include "cpu/launch.h"
 #include "cpu/staging.h"
-#include "cpu/weights.h"
 
 namespace plait::cpu {
 namespace {

@@ -7,7 +7,6 @@
 #include "cpu/launch.h"
 #include "cpu/param_grads.h"
 #include "cpu/staging.h"
-#include "cpu/weights.h"
 
 namespace plait::cpu {
 namespace {

@@ -27,6 +27,11 @@ void store_totals(const std::vector<double>& totals, const core::View& to,
 const float* as_fp32(const core::View& view, core::Workspace& workspace,
                      const core::Executor& executor);
 
+// `weights` itself if the kernels can use it and a copy would not pay for itself over `tokens`;
+// otherwise a copy in `workspace`. Widening is exact, so the bits are the same either way.
+core::View weights_for(const core::View& weights, int64_t tokens, core::Workspace& workspace,
+                       const core::Executor& executor);
+
 class Staging {
  public:
   // The first `token_axes` axes of `like`, and of every operand, are the tokens. One or two follow.

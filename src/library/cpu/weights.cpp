@@ -1,5 +1,4 @@
-#include "cpu/weights.h"
-
+// The layouts in which the kernels like a weight matrix.
 #include "cpu/backend.h"
 #include "cpu/matmul_job.h"
 #include "cpu/staging.h"

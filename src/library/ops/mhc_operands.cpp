@@ -23,9 +23,8 @@ core::PreCall pre_inputs(Operands& operands, const Streams& x, const plait_mhc_p
     call.norm = {operands.input("norm_weight", params->norm_weight, {{width}, x.view}),
                  params->norm_eps == nullptr ? call.variant.rms_eps
                                              : epsilon_of("norm_eps", *params->norm_eps)};
-  } else if (params->norm_eps != nullptr) {
-    core::fail(PLAIT_INVALID_VALUE, "norm_eps is ", *params->norm_eps,
-               ", but there is no norm_weight");
+  } else if (const double* const eps = params->norm_eps) {
+    core::fail(PLAIT_INVALID_VALUE, "norm_eps is ", *eps, ", but there is no norm_weight");
   }
   if (site == Site::kHead && call.variant.head == PLAIT_HEAD_MEAN) {
     require(

@@ -4,21 +4,14 @@
 
 namespace plait::check {
 
-std::vector<Result> run_all(plait_device device) {
+std::vector<Result> run(plait_device device, bool is_matmul_alone) {
   device_in_use = &devices::device(device);
   Report report;
-  check_rounding(report);
-  check_static(report);
-  check_dynamic(report);
-  check_gradients(report);
-  check_same_bits(report);
-  check_matmul(report);
-  return report.results;
-}
-
-std::vector<Result> run_matmul(plait_device device) {
-  device_in_use = &devices::device(device);
-  Report report;
+  if (!is_matmul_alone) {
+    for (const auto check :
+         {check_rounding, check_static, check_dynamic, check_gradients, check_same_bits})
+      check(report);
+  }
   check_matmul(report);
   return report.results;
 }

@@ -15,7 +15,6 @@ struct Result {
   double error;         // as a share of what is allowed: at most 1 passes
 };
 
-std::vector<Result> run_all(plait_device device);
-std::vector<Result> run_matmul(plait_device device);
+std::vector<Result> run(plait_device device, bool is_matmul_alone = false);
 
 }  // namespace plait::check

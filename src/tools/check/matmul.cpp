@@ -1,5 +1,4 @@
-#include "check/reference_matmul.h"
-
+#include <algorithm>
 #include <cmath>
 
 #include "check/report.h"
@@ -64,9 +63,16 @@ struct Problem {
 
   // The results are of order one.
   void expect_right(Report& report, const Array& out) const {
-    report.expect_close("matmul", out.values(),
-                        reference::matmul(sizes.m, a.values(), b.values(), bias.values()),
-                        one_rounding(out.dtype(), 2e-5));
+    const auto [m, n, k] = sizes;
+    const auto [left, right, added] = std::tuple(a.values(), b.values(), bias.values());
+    Values expected(m * n);
+    for (int64_t i = 0; i < m; ++i) {
+      std::ranges::copy(added, expected.begin() + i * n);
+      for (int64_t at = 0; at < k; ++at) {
+        for (int64_t j = 0; j < n; ++j) expected[i * n + j] += left[i * k + at] * right[at * n + j];
+      }
+    }
+    report.expect_close("matmul", out.values(), expected, one_rounding(out.dtype(), 2e-5));
   }
 
   Sizes sizes;

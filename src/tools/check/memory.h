@@ -11,7 +11,7 @@
 
 namespace plait::check {
 
-// The calling thread's, while `run_all` runs.
+// The calling thread's, while `run` runs.
 inline thread_local const devices::Device* device_in_use = nullptr;
 
 // The bytes are made on the host, and move to the device when their address is first needed.

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/jobs.h"
+#include "cpu/kernels/norm.h"
 #include "cpu/kernels/streams.h"
-#include "cpu/simd/math.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -19,36 +19,13 @@ void mix_row(const X* x, int64_t stream_stride, auto streams, const float* pre, 
   });
 }
 
-template <class A, class B>
-float dot(const A* a, const B* b, int64_t width) {
-  Pair total = {};
-  // A strip at a time keeps the chains of additions short, for accuracy and for overlap.
-  for (int64_t begin = 0; begin < width; begin += kStrip) {
-    Pair sum = {};
-    for_each_pair(core::up_to(begin, kStrip, width),
-                  [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-                    sum = fma(access.read(a + column), access.read(b + column), sum);
-                  });
-    total = total + sum;
-  }
-  return sum_lanes(total.low + total.high);
-}
-
-template <class T>
-void normalise_row(T* u, int64_t width, const float* weight, float eps) {
-  const Vec factor = splat(inverse_rms(dot(u, u, width), width, eps));
-  for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-    access.write(u + column, factor * access.read(u + column) * access.read(weight + column));
-  });
-}
-
 inline void mix_token(const MixJob& job, int64_t token, const float* pre, Range columns) {
   core::with_type(job.x.dtype, [&]<class T>() {
     T* const u = job.u.at<T>(token);
     with_streams(job.streams, [&](auto streams) {
       mix_row(job.x.at<T>(token), job.x.stream_stride, streams, pre, u, columns, job.bypass_cache);
     });
-    if (job.norm_weight != nullptr) normalise_row(u, job.width, job.norm_weight, job.norm_eps);
+    if (job.norm_weight != nullptr) normalise_row(u, u, job.width, job.norm_weight, job.norm_eps);
   });
 }
 

@@ -25,30 +25,6 @@ PLAIT_INLINE int64_t padded_width(const PreGradJob& job) {
   return core::round_up(job.forward.mix.width, 32) + 16;
 }
 
-// Takes u's gradient back through the norm, which needs the mix again: `mixed` has room for it.
-template <class T>
-void unnormalise(const PreGradJob& job, int64_t token, const float* pre, T* mixed, float* grad) {
-  const MixJob& mix = job.forward.mix;
-  const int64_t width = mix.width;
-  with_streams(mix.streams, [&](auto n) {
-    mix_row(mix.x.at<T>(token), mix.x.stream_stride, n, pre, mixed, {0, width}, false);
-  });
-  const float factor = inverse_rms(dot(mixed, mixed, width), width, mix.norm_eps);
-  float* const terms = job.norm_terms.data == nullptr ? nullptr : job.norm_terms.at(token);
-  const float* const weight = mix.norm_weight;
-  for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-    const Pair scaled = splat(factor) * access.read(grad + column);
-    if (terms != nullptr) access.write(terms + column, scaled * access.read(mixed + column));
-    access.write(grad + column, scaled * access.read(weight + column));
-  });
-  const Vec shrink =
-      splat(-(dot(grad, mixed, width) * factor) * factor / static_cast<float>(width));
-  for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-    access.write(grad + column,
-                 fma(shrink, access.read(mixed + column), access.read(grad + column)));
-  });
-}
-
 // Fills one token's `grad_mix`, and adds the mix's part of pre's gradient to lane `lane`.
 inline void mix_backward(const PreGradJob& job, int64_t token, const float* pre, float* grad_mix,
                          float* spare_row, Vec* grad_pre, int64_t lane) {
@@ -59,8 +35,13 @@ inline void mix_backward(const PreGradJob& job, int64_t token, const float* pre,
   }
   core::with_type(mix.x.dtype, [&]<class T>() {
     convert(job.grad_u.at<T>(token), grad_mix, mix.width);
-    if (mix.norm_weight != nullptr) {
-      unnormalise(job, token, pre, reinterpret_cast<T*>(spare_row), grad_mix);
+    if (mix.norm_weight != nullptr) {  // which needs the mix again
+      T* const mixed = reinterpret_cast<T*>(spare_row);
+      with_streams(mix.streams, [&](auto n) {
+        mix_row(mix.x.at<T>(token), mix.x.stream_stride, n, pre, mixed, {0, mix.width}, false);
+      });
+      unnormalise_row(mixed, mix.width, mix.norm_weight, mix.norm_eps, grad_mix,
+                      job.norm_terms.data == nullptr ? nullptr : job.norm_terms.at(token));
     }
     for (int64_t i = 0; i < mix.streams && job.forward.logits > 0; ++i) {
       grad_pre[i][lane] += dot(grad_mix, mix.x.at<T>(token, i), mix.width);

@@ -1,0 +1,48 @@
+// The RMS norm of one row, and its gradient.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/math.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+template <class A, class B>
+float dot(const A* a, const B* b, int64_t width) {
+  Pair total = {};
+  // A strip at a time keeps the chains of additions short, for accuracy and for overlap.
+  for (int64_t begin = 0; begin < width; begin += kStrip) {
+    Pair sum = {};
+    for_each_pair(core::up_to(begin, kStrip, width),
+                  [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+                    sum = fma(access.read(a + column), access.read(b + column), sum);
+                  });
+    total = total + sum;
+  }
+  return sum_lanes(total.low + total.high);
+}
+
+template <class T>
+void normalise_row(const T* x, T* out, int64_t width, const float* weight, float eps) {
+  const Vec factor = splat(inverse_rms(dot(x, x, width), width, eps));
+  for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+    access.write(out + column, factor * access.read(x + column) * access.read(weight + column));
+  });
+}
+
+// Turns the result's gradient into x's. `terms`, unless null, gets the row's part of the weight's.
+template <class T>
+void unnormalise_row(const T* x, int64_t width, const float* weight, float eps, float* grad,
+                     float* terms) {
+  const float factor = inverse_rms(dot(x, x, width), width, eps);
+  for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+    const Pair scaled = splat(factor) * access.read(grad + column);
+    if (terms != nullptr) access.write(terms + column, scaled * access.read(x + column));
+    access.write(grad + column, scaled * access.read(weight + column));
+  });
+  const Vec shrink = splat(-(dot(grad, x, width) * factor) * factor / static_cast<float>(width));
+  for_each_pair({0, width}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+    access.write(grad + column, fma(shrink, access.read(x + column), access.read(grad + column)));
+  });
+}
+
+}  // namespace plait::cpu::PLAIT_ISA
