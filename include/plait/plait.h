@@ -246,6 +246,13 @@ PLAIT_API plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_par
 PLAIT_API plait_status plait_sinkhorn(const plait_tensor* logits, const plait_variant* variant,
                                       const plait_tensor* comb, const plait_context* context);
 
+/* ---- RMS norm -------------------------------------------------------------------------------- */
+
+/* out = x / sqrt(mean(x^2) + eps) * weight, over the last axis. `weight` is [D], of any storage
+ * type, or NULL. `out` has x's type, and may be x itself. On the CPU only. */
+PLAIT_API plait_status plait_rms_norm(const plait_tensor* x, const plait_tensor* weight, double eps,
+                                      const plait_tensor* out, const plait_context* context);
+
 /* ---- Matmul ---------------------------------------------------------------------------------- */
 
 /* out[..., N] = a[..., K] * b[K, N] + bias[N]. Transposes and padded rows are a matter of strides.
@@ -418,6 +425,11 @@ PLAIT_API plait_status plait_sinkhorn_backward(const plait_tensor* grad_comb,
                                                const plait_tensor* logits,
                                                const plait_variant* variant,
                                                const plait_tensor* grad_logits,
+                                               const plait_context* context);
+PLAIT_API plait_status plait_rms_norm_backward(const plait_tensor* grad_out, const plait_tensor* x,
+                                               const plait_tensor* weight, double eps,
+                                               const plait_tensor* grad_x,
+                                               const plait_tensor* grad_weight,
                                                const plait_context* context);
 
 /* ---- Tuning -----------------------------------------------------------------------------------

@@ -245,6 +245,11 @@ inline void sinkhorn(const Tensor& logits, const Variant& variant, const Tensor&
   detail::call(plait_sinkhorn, logits, variant, comb, context);
 }
 
+inline void rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, const Tensor& out,
+                     const Context& context = {}) {
+  detail::call(plait_rms_norm, x, weight, eps, out, context);
+}
+
 inline void matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias, const Tensor& out,
                    int64_t split_k = 0, const Context& context = {}) {
   detail::call(plait_matmul, a, b, bias, out, split_k, context);
@@ -379,6 +384,12 @@ inline void mhc_head_backward(const Tensor& grad_u, const Tensor& x, const MhcPa
 inline void sinkhorn_backward(const Tensor& grad_comb, const Tensor& logits, const Variant& variant,
                               const Tensor& grad_logits, const Context& context = {}) {
   detail::call(plait_sinkhorn_backward, grad_comb, logits, variant, grad_logits, context);
+}
+
+inline void rms_norm_backward(const Tensor& grad_out, const Tensor& x, const OptionalTensor& weight,
+                              double eps, const OptionalTensor& grad_x,
+                              const OptionalTensor& grad_weight, const Context& context = {}) {
+  detail::call(plait_rms_norm_backward, grad_out, x, weight, eps, grad_x, grad_weight, context);
 }
 
 }  // namespace plait

@@ -45,6 +45,8 @@ constexpr std::array kOperations = {
     PLAIT_OPERATION(mhc_head_backward, "grad_u x grad_x"),
     PLAIT_OPERATION(sinkhorn, "logits comb"),
     PLAIT_OPERATION(sinkhorn_backward, "grad_comb logits grad_logits"),
+    PLAIT_OPERATION(rms_norm, "x weight eps out"),
+    PLAIT_OPERATION(rms_norm_backward, "grad_out x weight eps grad_x grad_weight"),
     PLAIT_OPERATION(matmul, "a b bias out split_k"),
     PLAIT_OPERATION(all_reduce, "x out"),
     PLAIT_OPERATION(reduce_scatter, "x out"),

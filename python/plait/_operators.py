@@ -17,7 +17,7 @@ from __future__ import annotations
 import sys
 from typing import Any, TypeVar
 
-from plait._arguments import split_of
+from plait._arguments import real_number, split_of
 from plait._group import Group, Plan, place_of
 from plait._prepared import Prepared
 from plait._variant import Variant, epsilon_of, fields_of
@@ -38,6 +38,7 @@ __all__ = [
     "mhc_pre",
     "mhc_weights",
     "reduce_scatter",
+    "rms_norm",
     "sinkhorn",
     "static_post",
     "static_pre",
@@ -70,6 +71,7 @@ MHC_HEAD = define(
     f"mhc_head(Tensor x, {_PARAMS.replace('Tensor', 'Tensor?')}, {_NORM}) -> u, saved?"
 )
 SINKHORN = define("sinkhorn(Tensor logits, float[] variant) -> comb")
+RMS_NORM = define("rms_norm(Tensor x, Tensor? weight, float eps) -> out", on_cuda=False)
 MATMUL = define(f"matmul({_FACTORS}, int out_dtype, int split_k) -> out")
 ALL_REDUCE = define(f"all_reduce(Tensor x, {_PLACE}) -> out")
 REDUCE_SCATTER = define(f"reduce_scatter(Tensor x, {_PLACE}) -> out")
@@ -181,6 +183,13 @@ def mhc_head(
 def sinkhorn(logits: Array, *, variant: str | Variant = "deepseek_v4") -> Array:
     """Turns logits [..., n, n] into comb."""
     return SINKHORN(logits, fields_of(variant))
+
+
+def rms_norm(
+    x: Array, weight: Array | None = None, *, eps: float = 1e-6, out: Array | None = None
+) -> Array:
+    """Returns `x / sqrt(mean(x**2) + eps) * weight`, over the last axis. `out` may be x."""
+    return RMS_NORM(x, weight, real_number("eps", eps), out)
 
 
 def matmul(

@@ -82,11 +82,13 @@ def mhc_mix(x: Tensor, pre: Tensor) -> Tensor:
     return (wide(pre, x).unsqueeze(-1) * x).sum(-2).to(x.dtype)
 
 
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    scaled = wide(x) * _inverse_rms(wide(x), eps)
+    return (scaled if weight is None else scaled * weight).to(x.dtype)
+
+
 def _normalise(u: Tensor, variant: Variant, weight: Tensor | None, eps: float | None) -> Tensor:
-    if weight is None:
-        return u
-    factor = _inverse_rms(wide(u), variant.rms_eps if eps is None else eps)
-    return (wide(u) * factor * weight).to(u.dtype)
+    return u if weight is None else rms_norm(u, weight, variant.rms_eps if eps is None else eps)
 
 
 def mhc_pre(

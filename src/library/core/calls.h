@@ -74,6 +74,18 @@ struct SinkhornGradCall {
   Variant variant{};
 };
 
+// The norm of x's last axis. Its weight may be absent.
+struct NormCall {
+  View x;
+  Norm norm;
+  View out;
+};
+
+struct NormGradCall {
+  NormCall forward;  // its inputs
+  View grad_out, grad_x, grad_weight;
+};
+
 // out = a * b + bias. The leading axes of a [..., K] and out [..., N] are the rows.
 struct MatmulCall {
   View a, b, bias, out;
@@ -115,6 +127,8 @@ struct Backend {
   Entry<const SinkhornGradCall&> sinkhorn_backward = nullptr;
   Entry<const MatmulCall&> matmul = nullptr;
   Prepared (*prepare)(const View& weights, bool may_use_panels, const Context& context) = nullptr;
+  Entry<const NormCall&> rms_norm = nullptr;
+  Entry<const NormGradCall&> rms_norm_backward = nullptr;
 };
 
 }  // namespace plait::core

@@ -17,9 +17,12 @@ void sinkhorn_backward(const core::SinkhornGradCall& call, const core::Context& 
 void matmul(const core::MatmulCall& call, const core::Context& context);
 core::Prepared prepare(const core::View& weights, bool may_use_panels,
                        const core::Context& context);
+void rms_norm(const core::NormCall& call, const core::Context& context);
+void rms_norm_backward(const core::NormGradCall& call, const core::Context& context);
 
 inline constexpr core::Backend kBackend = {
-    mix, post, pre, sinkhorn, blend_backward, pre_backward, sinkhorn_backward, matmul, prepare};
+    mix,    post,    pre,      sinkhorn,         blend_backward, pre_backward, sinkhorn_backward,
+    matmul, prepare, rms_norm, rms_norm_backward};
 
 double measure_limit(plait_limit limit, const core::Executor& executor);
 

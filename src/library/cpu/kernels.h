@@ -17,6 +17,14 @@ PLAIT_INLINE constexpr int64_t chunks_of(const PreJob& job) {
   return core::divide_up(job.mix.width, kChunk);
 }
 
+// Going back, `out` is x's gradient, and `terms` are each token's part of the weight's.
+struct NormJob {
+  Rows x, out, grad_out, terms;
+  int64_t width = 0;
+  const float* weight = nullptr;
+  float eps = 0;
+};
+
 struct Kernels {
   // The projection is fastest on multiples of this many tokens.
   int64_t group_tokens;
@@ -51,6 +59,12 @@ struct Kernels {
   // end.
   void (*outer_sum)(const OuterSumJob& job, int64_t tokens, int64_t stream, Range columns,
                     float* workspace);
+
+  void (*rms_norm)(const NormJob& job, Range tokens);
+  // `workspace` takes a row.
+  void (*rms_norm_backward)(const NormJob& job, Range tokens, float* workspace);
+  // Adds the first `tokens` rows of terms to `total`.
+  void (*add_terms)(const Rows& terms, int64_t tokens, Range columns, float* total);
 
   std::array<MatmulKernels, core::kTypes.size()> matmul;
 
