@@ -49,6 +49,7 @@ def cases(lead, n, dim, dtype, variant, other_dtype=torch.float32):
         "static_pre": (pt.static_pre, plain.static_pre, (stacked, h[0])),
         "static_post": (pt.static_post, plain.static_post, (stacked.contiguous(), h[0])),
         "static_res": (pt.static_res, plain.static_res, (stacked.contiguous(), h)),
+        "rms_norm": (pt.rms_norm, plain.rms_norm, (x, weight)),
         "matmul": (pt.matmul, plain.matmul, (x, params[0][:, :dim].T.to(dtype), params[2].float())),
     }
 

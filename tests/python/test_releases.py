@@ -3,8 +3,10 @@
 import csv
 import json
 import os
+import pickle
 import re
 import shlex
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import plait.torch as pt
@@ -110,3 +112,11 @@ def test_its_patched_models(release, family):
     calls, logits = count_calls(lambda: model(token_ids())), model(token_ids()).logits
     assert (calls["mhc_pre"], calls["mhc_head"]) == (1, 1)
     assert_close(logits, pt.unpatch(model)(token_ids()).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("package", ["plait", "plait.torch"])
+def test_functions_that_the_first_release_pickled(package):
+    for module, name in [("mhc", "mhc_pre"), ("matmul", "matmul"), ("collectives", "all_gather")]:
+        function = pickle.loads(f"c{package}._{module}\n{name}\n.".encode())
+        assert function is getattr(sys.modules[package], name)
+        assert pickle.loads(pickle.dumps(function)) is function

@@ -23,11 +23,13 @@ def schema_arguments(name, variant):
         "mhc_post_pre": (*inputs, *params, *norm),
         "mhc_head": (x, *head, params[-1], *norm),
         "matmul": (x, torch.randn(5, 24).T, torch.randn(5), 1, 2),
+        "rms_norm": (x, *norm),
         "sinkhorn": (comb, params[-1]),
     }[name]
 
 
 WITH_OUT = ["static_pre", "static_post", "static_res", "mhc_post", "mhc_post_pre", "matmul"]
+WITH_OUT += ["rms_norm"]
 NAMES = [*WITH_OUT, "mhc_weights", "mhc_mix", "mhc_pre", "mhc_head", "sinkhorn"]
 CASES = [(name, "deepseek_v4") for name in NAMES] + [("mhc_post_pre", "hy4"), ("mhc_head", "glm5")]
 

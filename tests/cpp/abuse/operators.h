@@ -76,6 +76,9 @@ inline const std::vector<Operator> kOperators = {
     {"sinkhorn", "xBTnn > fBTnn", [](Arguments& a) { return plait_sinkhorn(a[0], &a.variant, a[1], &a.context); }},
     {"matmul", "xBTD xDN fN > xBTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
     {"matmul", "xTD xDN xN > fTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
+    {"rms_norm", "xBTD pD > xBTD", [](Arguments& a) { return plait_rms_norm(a[0], a[1], 1e-6, a[2], &a.context); }},
+    {"rms_norm_backward", "xBTD xBTD pD > xBTD pD", [](Arguments& a) {
+       return plait_rms_norm_backward(a[0], a[1], a[2], 1e-6, a[3], a[4], &a.context); }},
     {"static_pre_backward", "xBTD xPTD pn > xPTD ~pn", [](Arguments& a) {
        return plait_static_pre_backward(a[0], a[1], a[2], a[3], a[4], &a.context); }},
     {"static_post_backward", "xPTD xBTD pn > xBTD ~pn", [](Arguments& a) {
