@@ -44,16 +44,19 @@ void refuse_object(const char* name, nb::handle object, const char* expected) {
   throw nb::type_error((std::string(name) + " is " + what + "; expected " + expected).c_str());
 }
 
-void require_storage(const char* name, const plait_tensor& view, nb::handle offset,
-                     nb::handle bytes) {
-  auto last = nb::cast<int64_t>(offset);
+void require_storage(const char* name, const plait_tensor& view, nb::handle array,
+                     std::optional<Storage> known) {
+  auto [last, bytes] =
+      known ? *known
+            : Storage{nb::cast<int64_t>(array.attr("storage_offset")()),
+                      nb::cast<int64_t>(array.attr("untyped_storage")().attr("nbytes")())};
   for (int axis = 0; axis < view.rank && axis < PLAIT_MAX_RANK; ++axis) {
     if (view.shape[axis] == 0) return;
     last += (view.shape[axis] - 1) * view.strides[axis];
   }
   const int64_t needed = (last + 1) * core::size_of(view.dtype);
-  if (needed <= nb::cast<int64_t>(bytes)) return;
-  refuse("{} needs {} bytes of storage, but that has been resized to {}", name, needed, bytes);
+  if (needed > bytes)
+    refuse("{} needs {} bytes of storage, but that has been resized to {}", name, needed, bytes);
 }
 
 plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor) {

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -63,9 +64,12 @@ nb::tuple to_tuple(const Shape& shape);
 
 // Checks what the C interface has no way to express: other types, other devices, too many axes.
 plait_tensor from_dlpack(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor);
+struct Storage {
+  int64_t offset, bytes;
+};
 // A torch view can outlive its memory: FSDP frees a weight by shrinking its storage to nothing.
-void require_storage(const char* name, const plait_tensor& view, nb::handle offset,
-                     nb::handle bytes);
+void require_storage(const char* name, const plait_tensor& view, nb::handle array,
+                     std::optional<Storage> known = {});
 // Raises a ValueError, formatted as Python would.
 [[noreturn]] void refuse(const char* format, const auto&... values) {
   throw nb::value_error(nb::str(format).format(values...).c_str());

@@ -112,10 +112,7 @@ class NumpyFrontend final : public Frontend {
         refuse_to_write(name, kOnlyCopies);
     }
     const plait_tensor view = from_dlpack(name, array, *exported.tensor);
-    if (nb::hasattr(array, "untyped_storage")) {
-      require_storage(name, view, array.attr("storage_offset")(),
-                      array.attr("untyped_storage")().attr("nbytes")());
-    }
+    if (nb::hasattr(array, "untyped_storage")) require_storage(name, view, array);
     return {view, exported.owner};
   }
 

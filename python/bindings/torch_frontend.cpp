@@ -39,6 +39,20 @@ struct StableApi {
       throw nb::import_error("plait.torch needs torch 2.10 or later");
     }
     find("torch_tensor_to_pyobject", to_python);
+    find("torch_tensor_from_pyobject", from_python);
+    find("aoti_torch_get_storage_offset", storage_offset);
+    find("aoti_torch_get_storage_size", storage_bytes);
+  }
+
+  // Nothing, on an older torch. Asking through Python takes three times as long.
+  [[nodiscard]] std::optional<Storage> storage_of(nb::handle array) const {
+    void* tensor = nullptr;
+    if (from_python == nullptr || from_python(array.ptr(), &tensor) != 0) return {};
+    Storage storage{};
+    const bool is_known =
+        storage_offset(tensor, &storage.offset) == 0 && storage_bytes(tensor, &storage.bytes) == 0;
+    release(tensor);
+    return is_known ? std::optional(storage) : std::nullopt;
   }
 
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, plait_task, void*) = nullptr;
@@ -49,6 +63,9 @@ struct StableApi {
   int32_t (*data_of)(void* tensor, void** data) = nullptr;
   int32_t (*release)(void* tensor) = nullptr;
   int32_t (*to_python)(void* tensor, void* type, void** object) = nullptr;  // from torch 2.14
+  int32_t (*from_python)(void* object, void** tensor) = nullptr;
+  int32_t (*storage_offset)(void* tensor, int64_t* elements) = nullptr;
+  int32_t (*storage_bytes)(void* tensor, int64_t* bytes) = nullptr;
 };
 
 class TorchFrontend final : public Frontend {
@@ -58,9 +75,6 @@ class TorchFrontend final : public Frontend {
     tensor_type_ = torch.attr("Tensor");
     parameter_type_ = torch.attr("nn").attr("Parameter");
     is_neg_ = tensor_type_.attr("is_neg");
-    storage_of_ = tensor_type_.attr("untyped_storage");
-    offset_of_ = tensor_type_.attr("storage_offset");
-    bytes_of_ = torch.attr("UntypedStorage").attr("nbytes");
     const auto table = nb::cast<nb::capsule>(tensor_type_.attr("__dlpack_c_exchange_api__"));
     exchange_ = static_cast<const ExchangeApi*>(table.data());
     while (exchange_ != nullptr && exchange_->major != 1) exchange_ = exchange_->older;
@@ -74,9 +88,7 @@ class TorchFrontend final : public Frontend {
   }
 
   [[nodiscard]] Borrowed borrow(const char* name, nb::handle array, Access access) const override {
-    if (!is_tensor(array)) {
-      refuse_object(name, array, "a torch.Tensor");
-    }
+    if (!is_tensor(array)) refuse_object(name, array, "a torch.Tensor");
     nb::dlpack::dltensor tensor;
     if (exchange_->view_from_python(array.ptr(), &tensor) != 0) {
       PyErr_Clear();  // torch's message names no argument
@@ -84,19 +96,13 @@ class TorchFrontend final : public Frontend {
              name, array);
     }
     plait_tensor view = from_dlpack(name, array, tensor);
-    if (access != Access::kNew)
-      require_storage(name, view, offset_of_(array), bytes_of_(storage_of_(array)));
+    if (access != Access::kNew) require_storage(name, view, array, stable_.storage_of(array));
     // torch has no word for panels, so it holds them as [panel, K, column].
     if (access == Access::kWeights && view.rank == 3 && view.shape[2] == PLAIT_PANEL_COLUMNS) {
-      view = {sizeof view,
-              view.data,
-              view.dtype,
-              view.device,
-              view.device_index,
-              2,
-              {view.shape[1], view.shape[0] * view.shape[2]},
-              {view.strides[1], view.strides[2]},
-              view.strides[0]};
+      view.rank = 2;
+      view.panel_stride = std::exchange(view.strides[0], view.strides[1]);
+      view.strides[1] = view.strides[2];
+      view.shape[1] = std::exchange(view.shape[0], view.shape[1]) * PLAIT_PANEL_COLUMNS;
     }
     return {view, nb::borrow(array)};
   }
@@ -207,11 +213,8 @@ class TorchFrontend final : public Frontend {
 
   StableApi stable_;
   const ExchangeApi* exchange_ = nullptr;
-  nb::object tensor_type_;
-  nb::object parameter_type_;
-  nb::object is_neg_, storage_of_, offset_of_, bytes_of_;
+  nb::object tensor_type_, parameter_type_, is_neg_, empty_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
-  nb::object empty_;
   std::array<nb::object, core::kTypes.size()> dtypes_;
   std::array<nb::object, 2> devices_;  // the CPU, and the class that makes others
 };

@@ -60,6 +60,7 @@ def test_consecutive_connections_are_fused():
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_the_streams_come_apart_in_training(variant):
     network, hidden, target = Network(variant=variant), torch.randn(64, DIM), torch.randn(64, DIM)
     assert network.run(hidden).tensor().std(-2).max() < 1e-4
@@ -74,6 +75,7 @@ def test_the_streams_come_apart_in_training(variant):
     assert network.run(hidden).tensor().std(-2).mean() > 0.02
 
 
+@pytest.mark.slow
 def test_checkpointing_and_compiling():
     network = Network(norm=True)
     for connection in network.connections:

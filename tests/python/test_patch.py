@@ -74,6 +74,7 @@ def test_generate(pair):
 
 
 @pytest.mark.parametrize("how", ["cast", "autocast"])
+@pytest.mark.slow
 def test_bf16_is_about_as_close_to_fp32_as_transformers_own(pair, how):
     def first_layer(model):  # later ones can flip a router's choice
         return model(IDS, output_hidden_states=True).hidden_states[1]
@@ -85,6 +86,7 @@ def test_bf16_is_about_as_close_to_fp32_as_transformers_own(pair, how):
     assert (ours - exact).abs().median() < 1.25 * (theirs - exact).abs().median()
 
 
+@pytest.mark.slow
 def test_saving_copying_and_unpatching(pair, tmp_path):
     model, patched = pair
     torch.testing.assert_close(patched.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -148,6 +150,7 @@ def test_a_layer_called_by_hand_keeps_its_input_and_its_output(deepseek):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.slow
 def test_offloading_still_fuses_within_each_layer(deepseek, patch_first):
     model, patched = deepseek
     if not patch_first:

@@ -213,5 +213,6 @@ def test_a_patched_model_has_per_sample_gradients():
 
 
 @pytest.mark.host_only
+@pytest.mark.slow
 def test_another_device():
     assert "ran on npu" in run_python((Path(__file__).parent / "other_device.py").read_text())

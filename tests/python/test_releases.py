@@ -59,6 +59,7 @@ def test_its_prototypes_layouts_and_constants_still_hold(release, tmp_path):
     run("cc", "-fsyntax-only", tmp_path / "claims.c", *shlex.split(plait("config --cflags")))
 
 
+@pytest.mark.slow
 def test_its_tuning_file_and_its_search_are_taken_up(release, tmp_path):
     settings = {"PLAIT_TUNING": tmp_path / "tuning.txt", "PLAIT_ISA": "portable"}
     # As if they had been written here.

@@ -35,6 +35,7 @@ CASES = [(name, "deepseek_v4") for name in NAMES] + [("mhc_post_pre", "hy4"), ("
 
 
 @pytest.mark.parametrize(("name", "variant"), CASES)
+@pytest.mark.slow
 def test_opcheck(name, variant):
     operator, arguments = getattr(torch.ops.plait, name).default, schema_arguments(name, variant)
     torch.library.opcheck(operator, arguments)

@@ -92,6 +92,7 @@ def test_entries_for_other_threads_are_not_used(untuned, tmp_path):
     ],
     ids=["foreign", "older", "newer", "damaged", "cut", "utf-16", "binary", "vast"],
 )
+@pytest.mark.slow
 def test_a_foreign_or_damaged_file_costs_one_warning(data, uses, words, untuned, tmp_path):
     (tmp_path / "tuning").write_bytes(data)
     digest, found, (warning,) = calls_with(tmp_path / "tuning")
@@ -109,6 +110,7 @@ def test_a_pipe_in_place_of_the_file_does_not_block(untuned, tmp_path):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
 @pytest.mark.parametrize("folder_mode", [0o777, 0o1777, 0o755], ids=["open", "sticky", "closed"])
+@pytest.mark.slow
 def test_two_users_share_a_tuning_file(folder_mode):
     source = """
 import os, sys, plait

@@ -35,10 +35,8 @@ class Definition:
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        is_local = "group" not in schema.names
-        self._function = getattr(
-            _plain if is_local else _plain_collectives, schema.name.lstrip("_")
-        )
+        is_local, name = "group" not in schema.names, schema.name.lstrip("_")
+        self._function = getattr(_plain if is_local else _plain_collectives, name)
         # A collective's own checks would count as a call on its group.
         self._checks = None
         if is_local or "b" in schema.names:

@@ -77,11 +77,11 @@ class _OfCollective:
         self._back = back
 
     def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.group, ctx.shape, ctx.others = inputs[1], inputs[0].shape, len(inputs) - 1
+        ctx.group, ctx.others = inputs[1], len(inputs) - 1
+        ctx.rows = inputs[0].shape[0] if inputs[0].dim() else 0
 
-    def run(self, ctx: Any, gradient: Tensor) -> Results:
-        rows = ctx.shape[0] if ctx.shape else 0
-        return self._back(gradient, ctx.group, rows), *[None] * ctx.others
+    def run(self, ctx: Any, *gradients: Tensor) -> Results:
+        return self._back(gradients[0], ctx.group, ctx.rows), *[None] * ctx.others
 
 
 class _OfProduct:
@@ -107,11 +107,8 @@ def _scatter(x: Tensor, group: int, *_: int) -> Any:
 
 
 def _matmul_back(factors: Factors, _: int, gradient: Tensor) -> Results:
-    return (
-        factors.grad_a(gradient),
-        factors.grad_b(factors.a, gradient),
-        factors.grad_bias(gradient),
-    )
+    grad_b = factors.grad_b(factors.a, gradient)
+    return factors.grad_a(gradient), grad_b, factors.grad_bias(gradient)
 
 
 def _all_reduce_back(factors: Factors, group: int, gradient: Tensor) -> Results:

@@ -6,7 +6,7 @@ With `sequence_parallel`, each rank holds only its share of the first axis outsi
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +72,7 @@ class RowParallelLinear(_ParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         x, weights, bias = autocast(x, self.weight.T, self.bias)
         reduce = matmul_reduce_scatter if self.sequence_parallel else matmul_all_reduce
-        return reduce(x, weights, self.group, bias=bias)
+        return cast(Tensor, reduce(x, weights, self.group, bias=bias))
 
 
 class ColumnParallelLinear(_ParallelLinear):

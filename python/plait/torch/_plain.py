@@ -29,7 +29,7 @@ def _inverse_rms(values: Tensor, eps: float) -> Tensor:
 
 def _by_item(x: Tensor, h: Tensor) -> Tensor:
     """[B*N, ...] as [B, N, the rest]."""
-    return wide(x).unflatten(0, (-1, h.shape[0])).unsqueeze(-1).flatten(2)
+    return torch.unflatten(wide(x), 0, (-1, h.shape[0])).unsqueeze(-1).flatten(2)
 
 
 def static_pre(x: Tensor, h: Tensor) -> Tensor:

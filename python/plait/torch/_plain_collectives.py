@@ -42,7 +42,7 @@ class _LinearMap(torch.autograd.Function):
 
 
 def _apply(x: Tensor, run: _Map, back: _Map) -> Tensor:
-    return run(x) if x.is_meta else _LinearMap.apply(x, run, back)  # type: ignore[no-any-return]
+    return run(x) if x.is_meta else _LinearMap.apply(x, run, back)
 
 
 def tree_sum(pieces: Tensor) -> Tensor:

@@ -35,15 +35,8 @@ def has_tangent(tensors: Sequence[Tensor | None]) -> bool:
 
 def needs_plain(main: Tensor, tensors: Sequence[Tensor], has_cuda_kernel: bool) -> bool:
     """Only the `main` operand's type counts, so a stray float64 weight is an error, not slow."""
-    if (
-        main.is_cuda
-        and not _core.HAS_CUDA
-        and not torch.version.hip
-        and not torch.compiler.is_compiling()
-    ):
-        warnings.warn(
-            "this Plait was built without CUDA, so it runs plain PyTorch on a GPU", stacklevel=1
-        )
+    if main.is_cuda and not (_core.HAS_CUDA or torch.version.hip or torch.compiler.is_compiling()):
+        warnings.warn("this Plait was built without CUDA, so it runs plain PyTorch", stacklevel=1)
     if main.dtype == torch.float64:
         return True
     if not (main.is_cpu or main.is_meta or (main.is_cuda and has_cuda_kernel)):

@@ -97,12 +97,13 @@ class Operands {
   std::vector<core::Buffer> unpacked_;
 };
 
-// An entry point of the C interface: calls body(operands), and turns a failure into a status.
-template <class Body>
-plait_status run_operator(const char* name, const plait_context* context, const Body& body) {
+// An entry point of the C interface. It turns a failure of `body` into a status.
+template <class Body, class... Arguments>
+plait_status run_operator(const char* name, const plait_context* context, const Body& body,
+                          Arguments... arguments) {
   return guard(name, [&] {
     Operands operands(context);
-    body(operands);
+    body(operands, arguments...);
   });
 }
 

@@ -139,42 +139,36 @@ void backward(Operands& operands, Kind kind, const plait_tensor* grad_out, const
 
 plait_status plait_static_pre(const plait_tensor* x, const plait_tensor* h, const plait_tensor* out,
                               const plait_context* context) {
-  return run_operator("static_pre", context,
-                      [&](Operands& operands) { forward(operands, Kind::kPre, x, h, out); });
+  return run_operator("static_pre", context, forward, Kind::kPre, x, h, out);
 }
 
 plait_status plait_static_pre_backward(const plait_tensor* grad_out, const plait_tensor* x,
                                        const plait_tensor* h, const plait_tensor* grad_x,
                                        const plait_tensor* grad_h, const plait_context* context) {
-  return run_operator("static_pre_backward", context, [&](Operands& operands) {
-    backward(operands, Kind::kPre, grad_out, x, h, grad_x, grad_h);
-  });
+  return run_operator("static_pre_backward", context, backward, Kind::kPre, grad_out, x, h, grad_x,
+                      grad_h);
 }
 
 plait_status plait_static_post(const plait_tensor* y, const plait_tensor* h,
                                const plait_tensor* out, const plait_context* context) {
-  return run_operator("static_post", context,
-                      [&](Operands& operands) { forward(operands, Kind::kPost, y, h, out); });
+  return run_operator("static_post", context, forward, Kind::kPost, y, h, out);
 }
 
 plait_status plait_static_post_backward(const plait_tensor* grad_out, const plait_tensor* y,
                                         const plait_tensor* h, const plait_tensor* grad_y,
                                         const plait_tensor* grad_h, const plait_context* context) {
-  return run_operator("static_post_backward", context, [&](Operands& operands) {
-    backward(operands, Kind::kPost, grad_out, y, h, grad_y, grad_h);
-  });
+  return run_operator("static_post_backward", context, backward, Kind::kPost, grad_out, y, h,
+                      grad_y, grad_h);
 }
 
 plait_status plait_static_res(const plait_tensor* x, const plait_tensor* h, const plait_tensor* out,
                               const plait_context* context) {
-  return run_operator("static_res", context,
-                      [&](Operands& operands) { forward(operands, Kind::kRes, x, h, out); });
+  return run_operator("static_res", context, forward, Kind::kRes, x, h, out);
 }
 
 plait_status plait_static_res_backward(const plait_tensor* grad_out, const plait_tensor* x,
                                        const plait_tensor* h, const plait_tensor* grad_x,
                                        const plait_tensor* grad_h, const plait_context* context) {
-  return run_operator("static_res_backward", context, [&](Operands& operands) {
-    backward(operands, Kind::kRes, grad_out, x, h, grad_x, grad_h);
-  });
+  return run_operator("static_res_backward", context, backward, Kind::kRes, grad_out, x, h, grad_x,
+                      grad_h);
 }

@@ -72,11 +72,13 @@ def test_one_stream():
     assert_gradients_match(*cases([7], 1, 40, torch.float32, "deepseek_v4")["post_pre"])
 
 
+@pytest.mark.slow
 def test_real_width():
     assert_gradients_match(*cases([250], 4, 4096, torch.bfloat16, "deepseek_v4")["post_pre"])
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_several_slabs(name):
     torch.set_num_threads(2)  # a slab then has 288 tokens
     assert_gradients_match(*cases([700], 4, 530, torch.float32, "deepseek_v4")[name])

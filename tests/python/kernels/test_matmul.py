@@ -51,6 +51,7 @@ def test_any_shape_type_and_layout(lead, n, k, dtype, data):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "k"), [(24, 16384), (16, 2048), (1100, 520), (40, 1031)])
+@pytest.mark.slow
 def test_a_row_alone_equals_that_row_among_1024(n, k, dtype):
     a, b = torch.randn(1024, k).to(dtype), torch.randn(k, n).to(dtype)
     whole = pt.matmul(a, b, out_dtype=torch.float32)

@@ -31,18 +31,6 @@ struct Submatrix {
     return panel_stride == 0 ? line : line / kPanelUnit * panel_stride + line % kPanelUnit;
   }
 
-  // Calls body(first line, part) for each run of adjacent lines: a panel, or else all of them.
-  template <class Body>
-  PLAIT_INLINE void for_each_panel(const Body& body) const {
-    const int64_t width = panel_stride == 0 ? lines : kPanelUnit;
-    for (int64_t first = 0; first < lines; first += width) {
-      Submatrix part = *this;
-      part.data += offset_of(first);
-      part.lines = core::min(width, lines - first);
-      body(first, part);
-    }
-  }
-
   const T* data;
   int64_t stride, lines, depth;
   bool is_along_k;
@@ -125,12 +113,14 @@ PLAIT_INLINE void for_each_run(const Submatrix<T> part, const Body& body) {
     };
     const int64_t whole = k + kRun * kPerWord <= part.depth ? part.lines / kLanes : 0;
     for (int64_t v = 0; v < whole; ++v) {
-      run(v, [&](int j) PLAIT_INLINE_LAMBDA { return load(first + j * part.stride + v * kLanes); });
+      const T* const from = first + part.offset_of(v * kLanes);
+      run(v, [&](int j) PLAIT_INLINE_LAMBDA { return load(from + j * part.stride); });
     }
     for (int64_t v = whole; v * kLanes < part.lines; ++v) {
       const int64_t count = core::min(part.lines - v * kLanes, kLanes);
+      const T* const from = first + part.offset_of(v * kLanes);
       run(v, [&](int j) PLAIT_INLINE_LAMBDA {
-        return k + j < part.depth ? load_first(first + j * part.stride + v * kLanes, count) : Vec{};
+        return k + j < part.depth ? load_first(from + j * part.stride, count) : Vec{};
       });
     }
   }

@@ -35,13 +35,11 @@ template <class Microkernel, class T>
     }
   } else {
     constexpr int kRun = 4;
-    b.for_each_panel([=](int64_t line, const Submatrix<T>& part) PLAIT_INLINE_LAMBDA {
-      for_each_run<Microkernel::kPerWord, kRun>(
-          part, [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
-            PLAIT_UNROLL
-            for (int j = 0; j < kRun; ++j) store_one(place(line / kLanes + v, first + j), words[j]);
-          });
-    });
+    for_each_run<Microkernel::kPerWord, kRun>(
+        b, [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
+          PLAIT_UNROLL
+          for (int j = 0; j < kRun; ++j) store_one(place(v, first + j), words[j]);
+        });
   }
   for (int64_t word = core::divide_up(b.depth, Microkernel::kPerWord);
        word < words_of<Microkernel>(b.depth); ++word) {

@@ -9,7 +9,8 @@ template <class T>
 class GemvBlock {
  public:
   using Microkernel = MicrokernelOf<T>;
-  static constexpr int64_t kDepth = kChunkWords * Microkernel::kPerWord;
+  static constexpr int kPerWord = Microkernel::kPerWord;
+  static constexpr int64_t kDepth = kChunkWords * kPerWord;
 
   GemvBlock(const MatmulJob& job, const Block& block, const Sums& sums, float* workspace)
       : job_(job), block_(block), sums_(sums), factors_(workspace) {}
@@ -26,12 +27,11 @@ class GemvBlock {
       if (job_.b.is_along_k) {
         for (int64_t line = 0; line < length(block_.columns); line += kLanes)
           run_across(line, chunks);
+      } else if (job_.b.panel_stride != 0) {
+        for (int64_t line = 0; line < length(block_.columns); line += kPanelVectors * kLanes)
+          run_panels(line, chunks);
       } else {
-        const int64_t width = job_.b.panel_stride == 0 ? length(block_.columns) : kPanelUnit;
-        for (int64_t line = 0; line < length(block_.columns); line += width) {
-          for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk)
-            run_along(core::up_to(line, width, length(block_.columns)), chunk, first);
-        }
+        for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) run_along(chunk, first);
       }
     }
   }
@@ -39,6 +39,7 @@ class GemvBlock {
  private:
   // One sum waits for each multiply-add before it, so several chunks' sums take turns.
   static constexpr int kAtOnce = 2;
+  static constexpr int kPanelVectors = 8;
   static constexpr int64_t kLine = 64 / sizeof(T);
 
   [[nodiscard]] Range k_of(int64_t chunk) const {
@@ -69,11 +70,10 @@ class GemvBlock {
         }
         PLAIT_UNROLL
         for (int c = 0; c < kAtOnce; ++c) {
-          const float* const own = factors + c * kRowWords + k / Microkernel::kPerWord;
-          lines.template read<Microkernel::kPerWord>(
-              c * kDepth + k, [&](int j, Vec words) PLAIT_INLINE_LAMBDA {
-                Microkernel::add_products(sums[c], splat(own[j]), words);
-              });
+          const float* const own = factors + c * kRowWords + k / kPerWord;
+          lines.template read<kPerWord>(c * kDepth + k, [&](int j, Vec words) PLAIT_INLINE_LAMBDA {
+            Microkernel::add_products(sums[c], splat(own[j]), words);
+          });
         }
       }
       PLAIT_UNROLL
@@ -83,24 +83,49 @@ class GemvBlock {
       const float* const factors = factors_ + done * kRowWords;
       Vec sum = {};
       TransposedLoader<T>(b.data + done * kDepth, b.stride, b.lines)
-          .template read_all<Microkernel::kPerWord>(
-              length(k_of(chunks.begin + done)), [&](int64_t j, Vec words) PLAIT_INLINE_LAMBDA {
-                Microkernel::add_products(sum, splat(factors[j]), words);
-              });
+          .template read_all<kPerWord>(length(k_of(chunks.begin + done)),
+                                       [&](int64_t j, Vec words) PLAIT_INLINE_LAMBDA {
+                                         Microkernel::add_products(sum, splat(factors[j]), words);
+                                       });
       keep(chunks.begin + done, line, sum);
     }
   }
 
-  // One chunk of some adjacent columns of the block, a few rows of b at a time.
-  [[gnu::noinline]] void run_along(Range lines, int64_t chunk, int64_t first_packed) const {
-    constexpr int kRun = 8 / Microkernel::kPerWord;
+  // A few panels side by side, as one stream of memory would not reach the bandwidth.
+  [[gnu::noinline]] void run_panels(int64_t line, Range chunks) const {
+    const Submatrix<T> b(job_.b, block_.columns, {0, job_.depth});
+    const int64_t vectors = core::min(core::divide_up(b.lines - line, kLanes), kPanelVectors);
+    const T* columns[kPanelVectors];
+    for (int v = 0; v < kPanelVectors; ++v)
+      columns[v] = b.data + b.offset_of(line + core::min(v, vectors - 1) * kLanes);
+    for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+      const float* factor = factors_ + (chunk - chunks.begin) * kRowWords;
+      Vec sums[kPanelVectors] = {};
+      for (int64_t k = chunk * kDepth, end = k_of(chunk).end; k < end; k += kPerWord, ++factor) {
+        PLAIT_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          const T* const from = columns[v] + k * b.stride;
+          if (v * kLanes % kLine == 0) prefetch(from + 32 * b.stride);
+          if (v * kLanes % kLine == 0 && kPerWord == 2) prefetch(from + 33 * b.stride);
+          Vec words = load(from);
+          if constexpr (kPerWord == 2)
+            words = as_pairs(words, k + 1 < end ? load(from + b.stride) : Vec{});
+          Microkernel::add_products(sums[v], splat(*factor), words);
+        }
+      }
+      for (int64_t v = 0; v < vectors; ++v) keep(chunk, line + v * kLanes, sums[v]);
+    }
+  }
+
+  // One chunk of the block, a few rows of b at a time.
+  [[gnu::noinline]] void run_along(int64_t chunk, int64_t first_packed) const {
+    constexpr int kRun = 8 / kPerWord;
     const float* const factors = factors_ + (chunk - first_packed) * kRowWords;
     Vec* const sums = reinterpret_cast<Vec*>(factors_ + kMostPackedRows * kRowWords);
-    const int64_t vectors = core::divide_up(length(lines), kLanes);
-    const Range columns = {block_.columns.begin + lines.begin, block_.columns.begin + lines.end};
+    const int64_t vectors = core::divide_up(length(block_.columns), kLanes);
     for (int64_t v = 0; v < vectors; ++v) sums[v] = Vec{};
-    for_each_run<Microkernel::kPerWord, kRun>(
-        Submatrix<T>(job_.b, columns, k_of(chunk)),
+    for_each_run<kPerWord, kRun>(
+        Submatrix<T>(job_.b, block_.columns, k_of(chunk)),
         [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
           Vec sum = sums[v];
           PLAIT_UNROLL
@@ -108,7 +133,7 @@ class GemvBlock {
             Microkernel::add_products(sum, splat(factors[first + j]), words[j]);
           sums[v] = sum;
         });
-    for (int64_t v = 0; v < vectors; ++v) keep(chunk, lines.begin + v * kLanes, sums[v]);
+    for (int64_t v = 0; v < vectors; ++v) keep(chunk, v * kLanes, sums[v]);
   }
 
   const MatmulJob& job_;
