@@ -1,4 +1,4 @@
-"""Joins an operator to its backward kernel, and that kernel to the plain definition's derivatives."""
+"""Joins an operator to its backward kernel, and that to the plain definition's derivatives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Joins an operator's schema to its plain definition, which also tells torch its results' shapes."""
+"""Joins an operator's schema to its plain definition, which also gives its results' shapes."""
 
 from __future__ import annotations
 

@@ -89,7 +89,7 @@ def _contenders(
 
 
 def _torch_forms(torch: Any, operator: str, data: Any, h: Any) -> dict[str, Callable[[], object]]:
-    """The ways in which one would write it. h takes the data's type, which is quickest for torch."""
+    """The ways to write it. h takes the data's type, which is quickest for torch."""
     n, h = h.shape[0], h.to(data.dtype)
     if operator == "post":
         y = data.flatten(1)
