@@ -87,9 +87,19 @@ const T* pointer(const std::optional<T>& value) {
   return value ? &*value : nullptr;
 }
 
+// An argument as C takes it: a struct by its address, and a number as it is.
 template <class T>
-const T& to_c(const T& value) {
-  return value;
+auto argument(const T& value) {
+  if constexpr (std::is_class_v<T>) {
+    return &value;
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+auto to_c(const T& value) {
+  return argument(value);
 }
 
 inline const Tensor* to_c(const OptionalTensor& tensor) { return pointer(tensor); }
@@ -103,16 +113,6 @@ inline plait_mhc_params to_c(const MhcParams& params) {
 inline plait_mhc_param_grads to_c(const MhcParamGrads& grads) {
   return {sizeof(plait_mhc_param_grads), pointer(grads.fn), pointer(grads.scale),
           pointer(grads.base), pointer(grads.norm_weight)};
-}
-
-// An argument as C takes it: a struct by its address, and a number as it is.
-template <class T>
-auto argument(const T& value) {
-  if constexpr (std::is_class_v<T>) {
-    return &value;
-  } else {
-    return value;
-  }
 }
 
 template <class... Parameters, class... Arguments>
