@@ -41,6 +41,5 @@ class Schema:
         """The C function, or that of another `name`, as one that takes arguments by position."""
         parameters = [(each.name, each.kind.endswith("?")) for each in self.parameters]
         parameters += [("out", True)] * self.takes_out
-        return frontend.bind(
-            name or self.name, parameters, self.results if saving else self.returned
-        )
+        results = ["out"] if name else self.results if saving else self.returned
+        return frontend.bind(name or self.name, parameters, results)

@@ -80,8 +80,13 @@ class Definition:
 
     def describe(self, *arguments: Any) -> Results:
         """Empty results, as the kernel would make them."""
-        self.check(arguments)
         like = arguments[0]
+        # A collective that is refused while traced would not be counted, so its kernel refuses it.
+        if like.is_meta or "plan" not in self._schema.names:
+            self.check(arguments)
+        elif "b" in self._schema.names:
+            b = like.new_empty((*like.shape[-1:], *unpack(arguments[1]).shape[-1:]))
+            arguments = (like, b, None, *arguments[3:])
         results = tuple(
             None if result is None else like.new_empty(result.shape, dtype=result.dtype)
             for result in self.run(self.on_meta(arguments))

@@ -19,6 +19,16 @@ from plait.torch._definition import Definition, require_out
 from plait.torch._library import FRONTEND, LIBRARY, Results, as_tuple, counting, or_none, register
 
 
+def _refuse(out: Tensor, group: int, message: str, is_of_type: bool) -> Results:
+    """Raises when the graph runs. A call refused while it is traced would not be counted."""
+    _core.skip_call(group)
+    raise (TypeError if is_of_type else ValueError)(message)
+
+
+_TAKES = Schema("_refuse(Tensor out, int group, str message, bool is_of_type) -> none").parameters
+_REFUSE = _private.in_order(LIBRARY, register("_refuse", _TAKES, 0, _refuse, lambda *_: ()))
+
+
 class Operator:
     """`torch.ops.plait.<name>`, its backward if that is a kernel, and `<name>_out` for `out=`.
 
@@ -133,8 +143,17 @@ class Operator:
 
     def _run_and_copy(self, *arguments: Any) -> Results:
         *inputs, out = arguments
-        self._describe_with_out(*arguments)
-        first, *rest = as_tuple(self._op(*self._for_out(inputs, out)))
+        inputs = self._for_out(inputs, out)
+        empty = self._definition.describe(*inputs)
+        try:
+            require_out(self._schema.name, out, empty[0])
+        except (TypeError, ValueError) as error:
+            if out.is_meta:
+                raise
+            group = inputs[self._schema.names.index("group")]
+            _REFUSE(out, group, str(error), isinstance(error, TypeError))
+            return empty
+        first, *rest = as_tuple(self._op(*inputs))
         return out.copy_(first), *rest
 
     def _check(self, arguments: Sequence[Any], out: Tensor | None) -> list[Tensor]:

@@ -37,12 +37,24 @@ def check_that_unused_results_are_still_exchanged():
 
 
 def check_a_failure_on_one_rank():
-    call = torch.compile(lambda x: pt.all_reduce(x, group), backend="aot_eager")
-    with pytest.raises((TypeError, ValueError), match=r"int64|failed on rank 1"):
-        call(torch.ones(2, dtype=[torch.float32, torch.int64][group.rank]))
-    with pytest.raises((TypeError, ValueError), match=r"NoneType|is None|failed on rank 0"):
-        pt.RowParallelLinear(nn.Linear(2, 2), group)([None, torch.ones(1)][group.rank])
-    assert call(torch.full((2,), 10.0)).tolist() == [20, 20]
+    x = torch.ones(2, 2)
+    # A call, its good and bad arguments, and whether the bad one can be traced.
+    cases = [
+        (lambda a: pt.all_reduce(a, group), x, x.long(), True),
+        (lambda b: pt.matmul_all_reduce(x, b, group), x, torch.ones(3, 2), True),
+        (lambda b: pt.all_gather_matmul(x, b, group), x, x.half(), True),
+        (lambda bias: pt.matmul_reduce_scatter(x, x, group, bias=bias), x[0], torch.ones(3), True),
+        (lambda b: pt.matmul_all_reduce(x, b, group, out=x * 2), x, torch.ones(3, 2), True),
+        (lambda out: pt.all_reduce(x, group, out=out), x * 2, torch.ones(3, 2), True),
+        (lambda out: pt.all_gather(x, group, out=out), x.repeat(2, 1), x.repeat(2, 1).half(), True),
+        (pt.RowParallelLinear(nn.Linear(2, 2), group), torch.ones(1), None, False),
+    ]
+    for function, good, bad, fullgraph in cases:
+        torch.compiler.reset()
+        call = torch.compile(function, backend="aot_eager", fullgraph=fullgraph)
+        with pytest.raises((TypeError, ValueError), match=["failed on rank 1", None][group.rank]):
+            call([good, bad][group.rank])
+        assert pt.all_reduce(x * 10, group).tolist() == [[20, 20]] * 2
 
 
 def mlp(sequence_parallel=False):
