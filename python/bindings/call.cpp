@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/array.h>
 
-#include <algorithm>
 #include <sstream>
 
 #include "variant.h"

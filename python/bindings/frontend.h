@@ -6,7 +6,6 @@
 #include <nanobind/ndarray.h>
 
 #include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 

@@ -5,7 +5,6 @@
 // before the exchange need not wait: the others see the gap in its next header.
 #include "comm/collectives.h"
 
-#include <algorithm>
 #include <cstring>
 #include <sstream>
 

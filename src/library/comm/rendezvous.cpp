@@ -9,7 +9,6 @@
 #include <cstring>
 #include <fstream>
 #include <list>
-#include <optional>
 #include <random>
 
 namespace plait::comm {

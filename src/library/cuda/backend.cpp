@@ -1,12 +1,13 @@
 #include "cuda/backend.h"
 
-#include "cuda/operators.h"
 #include "cuda/status.h"
 
 namespace plait::cuda {
 namespace {
 
 constexpr int kOldestArchitecture = 80;
+constexpr core::Backend kBackend = {
+    mix, post, pre, sinkhorn, blend_backward, pre_backward, sinkhorn_backward, matmul, prepare};
 
 Machine inspect() {
   Machine found = {PLAIT_CUDA_ARCHITECTURES, {}, {}};

@@ -44,4 +44,17 @@ void require_usable(const core::View& view);
 
 const core::Backend& backend();
 
+// Its entries. Each queues the kernels of a checked call.
+void mix(const core::MixCall& call, const core::Context& context);
+void post(const core::PostCall& call, const core::Context& context);
+void pre(const core::PostCall* first, const core::PreCall& call, const core::Context& context);
+void sinkhorn(const core::SinkhornCall& call, const core::Context& context);
+void blend_backward(const core::BlendGradCall& call, const core::Context& context);
+void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& call,
+                  const core::Context& context);
+void sinkhorn_backward(const core::SinkhornGradCall& call, const core::Context& context);
+void matmul(const core::MatmulCall& call, const core::Context& context);
+core::Prepared prepare(const core::View& weights, bool may_use_panels,
+                       const core::Context& context);
+
 }  // namespace plait::cuda

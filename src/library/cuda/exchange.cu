@@ -2,8 +2,8 @@
 // of a peer, so the next call starts with all slots free.
 #include "cuda/exchange.h"
 
+#include "cuda/backend.h"
 #include "cuda/kernels/peers.h"
-#include "cuda/operators.h"
 #include "cuda/staging.h"
 
 namespace plait::cuda {

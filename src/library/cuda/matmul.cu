@@ -1,9 +1,9 @@
 // Launches the matmul: stages odd operands, cuts K into chunks, and chooses a kernel.
 #include "cuda/matmul.h"
 
+#include "cuda/backend.h"
 #include "cuda/kernels/matmul/add_chunks.h"
 #include "cuda/kernels/matmul/general.h"
-#include "cuda/operators.h"
 #include "cuda/staging.h"
 
 namespace plait::cuda {

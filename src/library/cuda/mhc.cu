@@ -1,10 +1,10 @@
 // Launches the mHC kernels: stages the operands, borrows memory, and shares out the work.
 #include <cstddef>
 
+#include "cuda/backend.h"
 #include "cuda/kernels/finish.h"
 #include "cuda/kernels/project.h"
 #include "cuda/linear.h"
-#include "cuda/operators.h"
 #include "cuda/parameters.h"
 
 namespace plait::cuda {

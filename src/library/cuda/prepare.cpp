@@ -1,5 +1,5 @@
 // Prepared weights: a copy whose rows the kernels can read where they lie.
-#include "cuda/operators.h"
+#include "cuda/backend.h"
 #include "cuda/staging.h"
 
 namespace plait::cuda {

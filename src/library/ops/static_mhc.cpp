@@ -1,5 +1,4 @@
 // The static operators are the dynamic ones' mixing, with one set of weights for every token.
-#include <algorithm>
 
 #include "ops/operands.h"
 

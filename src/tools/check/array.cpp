@@ -1,7 +1,6 @@
 #include "check/array.h"
 
 #include <cstring>
-#include <functional>
 #include <numeric>
 #include <utility>
 

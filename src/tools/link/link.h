@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstring>
-#include <span>
 #include <vector>
 
 #include "common/lockstep.h"

@@ -1,7 +1,6 @@
 #include "search/workload.h"
 
 #include <cmath>
-#include <cstring>
 #include <random>
 
 #include "core/cores.h"
