@@ -38,7 +38,7 @@ class Network(nn.Module):
 def gradients_of(network, call=None, *step):
     hidden = torch.randn(2, 5, DIM, generator=torch.Generator().manual_seed(1)).requires_grad_()
     network.zero_grad()
-    (call or network)(hidden, *step).square().sum().backward()
+    (network if call is None else call)(hidden, *step).square().sum().backward()
     return [hidden.grad, *(parameter.grad for parameter in network.parameters())]
 
 

@@ -288,10 +288,11 @@ def test_the_streams_have_the_originals_type_under_autocast(in_fp32, family):
                     lambda _, args, y: (y[0].float(), *y[1:]) if isinstance(y, tuple) else y.float()
                 )
     with torch.autocast("cpu"):
-        expected, got = (
-            each(IDS, output_hidden_states=True).hidden_states
-            for each in (model, pt.patch(copy.deepcopy(model)))
-        )
+        try:
+            expected = model(IDS, output_hidden_states=True).hidden_states
+        except RuntimeError as error:
+            pytest.skip(f"this version of transformers cannot run the original so: {error}")
+        got = pt.patch(copy.deepcopy(model))(IDS, output_hidden_states=True).hidden_states
     assert [x.dtype for x in got] == [x.dtype for x in expected]
 
 

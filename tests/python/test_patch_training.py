@@ -21,7 +21,7 @@ def make_pair(family, **sizes):
 
 def gradients_of(model, call=None, ids=IDS):
     model.zero_grad()
-    (call or model)(ids, labels=ids, use_cache=False).loss.backward()
+    (model if call is None else call)(ids, labels=ids, use_cache=False).loss.backward()
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 

@@ -102,6 +102,8 @@ def test_autocast_settles_a_products_mixed_types(compiled):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), b) for y in (got, expected)))
     with pytest.raises(TypeError, match="b has dtype fp32"):
         pt.matmul(a, b)
+    with torch.autocast("cpu", torch.float16):  # a compiled graph does not keep the earlier type
+        assert matmul(a, b).dtype == torch.float16
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -59,20 +59,22 @@ def connect_gloo(group: Group) -> Any:
         return plait.all_gather(np.array([values], np.float32), group)[0]
 
     name = socket.gethostname()
-    first = (
-        first_ranks(*name.encode().ljust(255, b"\0"))
-        .astype(np.uint8)
-        .tobytes()
-        .rstrip(b"\0")
-        .decode()
-    )
+    first = bytes(first_ranks(*name.encode().ljust(255)).astype(np.uint8)).decode().rstrip()
     address = os.environ.get("MASTER_ADDR", "localhost" if first == name else first)
     store = None
     if group.rank == 0:
         store = distributed.TCPStore(address, 0, group.size, True, wait_for_workers=False)
     port = int(first_ranks(store.port if store else 0)[0])
     store = store or distributed.TCPStore(address, port, group.size)
-    distributed.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
+    return _start_gloo(store=store, rank=group.rank, world_size=group.size)
+
+
+def _start_gloo(**arguments: Any) -> Any:
+    """Some versions greet on standard output, which is the report's."""
+    distributed, report = importlib.import_module("torch.distributed"), os.dup(1)
+    os.dup2(2, 1)
+    distributed.init_process_group("gloo", **arguments)
+    os.dup2(report, 1)
     return distributed
 
 
@@ -84,7 +86,7 @@ def run(work: Work, options: argparse.Namespace, default_ranks: int = 2) -> int:
     if launcher() == "mpi":
         group = Group.from_mpi(importlib.import_module("mpi4py.MPI").COMM_WORLD, link=options.link)
     else:
-        importlib.import_module("torch.distributed").init_process_group("gloo")
+        _start_gloo()
         group = Group.from_torch(link=options.link)
     with group:
         if options.ranks not in (None, group.size):

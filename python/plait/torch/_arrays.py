@@ -11,6 +11,7 @@ from plait import _arguments, _group
 from plait._group import Function
 from plait.torch._dispatch import Operator as define
 from plait.torch._prepare import unwrap
+from plait.torch._private import autocast_dtype
 from plait.torch._routes import DTYPES
 
 __all__ = ["counted", "define", "factors", "total_of", "unwrap"]
@@ -27,10 +28,8 @@ def total_of(total_rows: int | None) -> int:
 def autocast(*operands: Any) -> tuple[Any, ...]:
     """Casts a and b as autocast does for torch's products. The bias is added in fp32."""
     a, b, bias = operands
-    device = a.device.type if isinstance(a, Tensor) else "meta"
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+    if not isinstance(a, Tensor) or (dtype := autocast_dtype(a.device.type)) is None:
         return operands
-    dtype = torch.get_autocast_dtype(device)
     a, b = (factor.to(dtype) if factor.dtype in DTYPES else factor for factor in (a, b))
     return a, b, bias.float() if getattr(bias, "dtype", None) in DTYPES[2:] else bias
 

@@ -49,7 +49,7 @@ class Definition:
             if name not in ("plan", "split_k")
         }
         device = arguments[0].device.type
-        is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        is_cast = _private.autocast_dtype(device) is not None
         with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
             return as_tuple(self._function(**named))
 

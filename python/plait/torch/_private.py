@@ -42,8 +42,15 @@ def is_func_differentiating() -> bool | None:
         return None
 
 
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """None where autocast is off. torch 2.10 can trace this only as a constant."""
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
 # What torch.compiler.assume_constant_result does, without the seconds that loading dynamo takes.
-is_func_differentiating._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (is_func_differentiating, autocast_dtype):
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def in_order(library: torch.library.Library, op: Any) -> Callable[..., Any]:

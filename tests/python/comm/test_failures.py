@@ -264,11 +264,14 @@ def test_nothing_is_left_after_sigkill():
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    files = set(os.listdir("/dev/shm"))
+    def files():  # but those that LLVM's OpenMP, which conda's torch loads, makes for each process
+        return {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP")}
+
+    before = files()
     assert forked([lambda: rank(0), lambda: rank(1)]) == [None, None]
     assert forked([killed_while_it_listens]) == [None]
     assert name not in sockets()
-    assert set(os.listdir("/dev/shm")) == files
+    assert files() == before
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a process as another user")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plait.torch import _private
 from plait.torch._operators import mhc_post
 from plait.torch._patch import norms, probes, sublayers, watchers
 from plait.torch._patch.classes import Patched
@@ -113,8 +114,7 @@ class Layer(Patched):
         x, u, post, comb = entry
         y = y if y.shape == u.shape else y.expand_as(u)
         if self._plait_family.promotes:
-            device = x.device.type
-            mixed = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+            mixed = _private.autocast_dtype(x.device.type) or dtype
             dtype = torch.promote_types(torch.promote_types(dtype, y.dtype), mixed)
         if dtype == x.dtype:
             return x, (y, post, comb)
