@@ -220,11 +220,8 @@ def routed(schema: Schema, native: Callable[..., Any]) -> Callable[..., Any]:
     name, position = schema.name, schema.names.index("group")
 
     def kernel(*arguments: Any) -> Any:
-        group = (
-            OPEN_GROUPS.get(arguments[position])
-            if getattr(arguments[0], "is_cuda", False)
-            else None
-        )
+        is_cuda = getattr(arguments[0], "is_cuda", False)
+        group = OPEN_GROUPS.get(arguments[position]) if is_cuda else None
         before = _core.calls_counted()
         try:
             return (KERNELS[name] if group and group.hosts > 1 else native)(*arguments)

@@ -65,9 +65,7 @@ def _gather(x: Tensor, group: int, rows: int) -> Tensor:
 
 
 def _sum(x: Tensor, group: int) -> Tensor:
-    pieces = (
-        x.unsqueeze(0) if x.is_meta else _gather(x.unsqueeze(0), group, OPEN_GROUPS[group].size)
-    )
+    pieces = x[None] if x.is_meta else _gather(x[None], group, OPEN_GROUPS[group].size)
     return tree_sum(pieces).to(x.dtype, copy=True)
 
 

@@ -35,9 +35,7 @@ def _parts(
             "collective": lambda: plait.all_gather(a, group),
         }
     reduce = getattr(plait, operator.removeprefix("matmul_"))
-    wide, narrow = (
-        harness.torch_dtype(name) if harness.torch else dtype_of(name) for name in ("fp32", dtype)
-    )
+    wide, narrow = map(harness.torch_dtype if harness.torch else dtype_of, ("fp32", dtype))
     partial = plait.matmul(a, b, out_dtype=wide)
 
     def unfused() -> Any:

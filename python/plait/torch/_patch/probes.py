@@ -60,10 +60,7 @@ def require_same(theirs: Callable[[Tensor], Any], ours: Callable[[Tensor], Any],
     for expected, got in zip(outcome(theirs), outcome(ours), strict=True):
         if (got.dtype, got.shape) != (expected.dtype, expected.shape):
             raise ValueError(f"it gives {expected.dtype} {list(expected.shape)}")
-        error = float(
-            ((got - expected)[0].flatten(1).norm(dim=1) / expected[0].flatten(1).norm(dim=1))
-            .detach()
-            .max()
-        )
+        gap, size = (each[0].detach().flatten(1).norm(dim=1) for each in (got - expected, expected))
+        error = float((gap / size).max())
         if not error < 1e-4:
             raise ValueError(f"its numbers differ by {error:.1g} of their size")
