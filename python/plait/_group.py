@@ -178,7 +178,6 @@ def counted(function: Function, is_traced: Callable[[], bool] = bool) -> Functio
 
 def _skip_call(arguments: list[Any]) -> None:
     for argument in arguments:
-        # A parallel layer holds its group.
-        group = getattr(argument, "__dict__", {}).get("group", argument)
+        group = getattr(argument, "group", argument)  # a parallel layer holds its group
         if isinstance(group, Group):
             return _core.skip_call(group._number)
