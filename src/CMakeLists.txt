@@ -27,7 +27,8 @@ plait_shared_library(plait ${objects})
 set_property(TARGET plait PROPERTY PLAIT_PARTS ${parts})
 add_library(plait::plait ALIAS plait)
 target_link_libraries(plait PRIVATE Threads::Threads)
-target_compile_features(plait INTERFACE cxx_std_20) # for plait.hpp
+# For plait.hpp. A user's folder that has no C++ compiler must not be asked for it.
+target_compile_features(plait INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 target_include_directories(plait INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # The pool's threads run this library's code until the process ends.
