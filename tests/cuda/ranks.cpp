@@ -170,6 +170,8 @@ bool candidates_agree(const char* op, plait_dtype dtype, const std::array<int64_
 
 int main() try {
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+  // Streams that wait for each other must not share a hardware queue, and by default there are 8.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
   if (plait::cuda_info().devices == 0) {
     std::printf("skipped: %s\n", plait::cuda_info().problem);
     return 77;

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import plait
 import plait.torch as pt
@@ -96,6 +97,14 @@ def test_large_calls_on_several_streams_at_once():
     torch.cuda.synchronize()
     for got in results:
         assert_same_bits(got, expected)
+
+
+def test_a_new_thread_has_no_context_and_can_multiply():
+    a = torch.randn(64, 256, device="cuda").bfloat16()
+    out = torch.empty(64, 64, device="cuda").bfloat16()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(pt.matmul, a, a.T, out=out).result()
+    assert_same_bits(out, pt.matmul(a, a.T))
 
 
 def test_compiled_and_prepared():

@@ -1,6 +1,6 @@
 #include "cuda/backend.h"
 
-#include "cuda/status.h"
+#include "cuda/driver.h"
 
 namespace plait::cuda {
 namespace {
@@ -41,6 +41,7 @@ void require_usable(const core::View& view) {
                 " or later");
   if (view.count() == 0) return;
   // A kernel that met a wrong pointer would end every later use of the GPU in this process.
+  const DeviceScope scope(view.device.index);
   cudaPointerAttributes memory{};
   check(cudaPointerGetAttributes(&memory, view.data), "looking up a pointer");
   core::require(memory.type != cudaMemoryTypeUnregistered &&

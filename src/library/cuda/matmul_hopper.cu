@@ -5,26 +5,16 @@
 namespace plait::cuda {
 namespace {
 
-// Asked of the runtime, so that nothing links against the driver.
-auto* tensor_map_encoder() {
-  static void* const kFunction = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault, nullptr),
-          "looking up the driver's functions");
-    return function;
-  }();
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(kFunction);
-}
-
 CUtensorMap map_of(const Operand& operand, int64_t depth, int tile_lines) {
+  static auto* const kEncode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(operand.is_along_k ? depth : operand.lines),
                               static_cast<cuuint64_t>(operand.is_along_k ? operand.lines : depth)};
   const auto stride = static_cast<cuuint64_t>(operand.stride * 2);
   const cuuint32_t box[] = {kBox, static_cast<cuuint32_t>(box_lines(operand, tile_lines))};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
-  const CUresult status = tensor_map_encoder()(
+  const CUresult status = kEncode(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<std::byte*>(operand.data), sizes, &stride,
       box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

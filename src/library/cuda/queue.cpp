@@ -26,17 +26,22 @@ cudaMemPool_t pool_of(int device) {
   return pools[device] = pool;
 }
 
+// It follows the build and not the device: PTX for sm_80 runs on a Hopper, but without the wait.
+bool can_await_earlier_kernels(const void* kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  return attributes.ptxVersion >= 90;
+}
+
 }  // namespace
 
 Queue::Queue(core::Device device, const core::Context& context)
     : device_(device.index),
+      scope_(device.index),
       gpu_(machine().gpus[device.index]),
       context_(context),
       stream_(static_cast<cudaStream_t>(context.stream)),
-      allocator_(context.allocator) {
-  check(cudaGetDevice(&callers_device_), "asking for the current device");
-  if (callers_device_ != device_) check(cudaSetDevice(device_), "selecting the device");
-}
+      allocator_(context.allocator) {}
 
 Queue::~Queue() {
   for (void* const memory : borrowed_) {
@@ -46,7 +51,6 @@ Queue::~Queue() {
       cudaFreeAsync(memory, stream_);
     }
   }
-  if (callers_device_ != device_) cudaSetDevice(callers_device_);
 }
 
 std::byte* Queue::bytes(int64_t count) {
@@ -92,7 +96,7 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid,
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
     config.numAttrs = 1;
-  } else if (grid.start == Start::kEarly && gpu_.architecture >= 90) {
+  } else if (grid.start == Start::kEarly && can_await_earlier_kernels(kernel)) {
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
     config.numAttrs = 1;

@@ -9,8 +9,8 @@
 #include "core/executor.h"
 #include "core/range.h"
 #include "cuda/backend.h"
+#include "cuda/driver.h"
 #include "cuda/jobs.h"
-#include "cuda/status.h"
 
 namespace plait::cuda {
 
@@ -81,7 +81,7 @@ class Queue {
                                cudaLaunchAttribute& attribute) const;
 
   int device_;
-  int callers_device_ = 0;
+  DeviceScope scope_;
   const Gpu& gpu_;
   const core::Context& context_;
   cudaStream_t stream_;

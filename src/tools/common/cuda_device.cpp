@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "common/device.h"
-#include "cuda/status.h"
+#include "cuda/driver.h"
 
 namespace plait::devices {
 namespace {
@@ -15,10 +15,7 @@ class Cuda final : public Device {
   [[nodiscard]] plait_device kind() const override { return PLAIT_CUDA; }
 
   [[nodiscard]] std::shared_ptr<void> select(int index) const override {
-    int before = 0;
-    check(cudaGetDevice(&before), "asking for the current device");
-    check(cudaSetDevice(index), "selecting the device");
-    return {nullptr, [before](void* /*nothing*/) { cudaSetDevice(before); }};
+    return std::make_shared<cuda::DeviceScope>(index);
   }
 
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const override {

@@ -93,6 +93,10 @@ struct cudaDeviceProp {
   size_t totalGlobalMem, sharedMemPerBlockOptin;
 };
 
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
 struct cudaIpcMemHandle_t {
   char reserved[64];
 };
@@ -133,6 +137,9 @@ cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaFree(void* memory);
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, int kind);
 cudaError_t cudaMemset(void* memory, int value, size_t bytes);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, int version,
+                                             int flags, void* result);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t cudaFuncSetAttribute(const void* kernel, int attribute, int value);
 cudaError_t cudaEventCreate(cudaEvent_t* event);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
@@ -147,7 +154,10 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 
 // With one device in one process, these have little or nothing to do.
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
+inline cudaError_t cudaSetDevice(int /*device*/) {
+  shim::current_context = &shim::kPrimaryContext;
+  return cudaSuccess;
+}
 inline cudaError_t cudaDeviceEnablePeerAccess(int /*device*/, int /*flags*/) {
   return cudaErrorInvalidValue;
 }
@@ -199,13 +209,6 @@ inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int
 }
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
   shim::enqueue(stream, [=] { cudaMemset(memory, value, bytes); });
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaGetDriverEntryPointByVersion(const char* /*name*/, void** function,
-                                                    int /*version*/, int /*flags*/,
-                                                    void* /*result*/) {
-  *function = reinterpret_cast<void*>(cuTensorMapEncodeTiled);
   return cudaSuccess;
 }
 
