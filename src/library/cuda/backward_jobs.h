@@ -37,13 +37,13 @@ struct GatesGradJob {
   Numbers mix_dots;  // the mix's part of pre's gradient
   TokenTerms terms;
   float* parameter_terms = nullptr;  // [token][logits + 3]: for base, and then for scale
-  float* tape = nullptr;
+  float* workspace = nullptr;
 };
 
 struct SinkhornGradJob {
   SinkhornJob forward;
   Numbers grad_comb, grad_logits;
-  float* tape = nullptr;
+  float* workspace = nullptr;
 };
 
 // Forms the streams' gradient, from `terms` where there are any, and takes it back through `post`

@@ -39,9 +39,12 @@ struct Numbers {
   int64_t j_stride = 0;
 
   PLAIT_INLINE explicit operator bool() const { return dtype != PLAIT_NO_DTYPE; }
+  [[nodiscard]] PLAIT_INLINE int64_t offset(int64_t token, int64_t i, int64_t j) const {
+    return token * token_stride + i * i_stride + j * j_stride;
+  }
   template <class T>
   [[nodiscard]] PLAIT_INLINE T* at(int64_t token, int64_t i, int64_t j) const {
-    return reinterpret_cast<T*>(data) + token * token_stride + i * i_stride + j * j_stride;
+    return reinterpret_cast<T*>(data) + offset(token, i, j);
   }
   [[nodiscard]] PLAIT_INLINE Numbers from(int64_t i) const {
     return {data + i * i_stride * core::size_of(dtype), dtype, token_stride, i_stride, j_stride};
@@ -105,14 +108,24 @@ struct Norm {
   float eps = 0;
 };
 
+// How many tiles a block of the projection holds, beside the one that it works on.
+struct RingShape {
+  int ahead = 1;  // on their way
+  int lag = 0;    // waiting for their mix
+
+  [[nodiscard]] PLAIT_INLINE int slots() const { return ahead + 1 + lag; }
+};
+
 struct PreJob {
   Extent extent;
   PostJob first;  // the fused post, which writes x, if it has an `out`
+  Rows source;    // what the projection reads: the post's x, or else x itself
   Rows x, fn, u;  // fn's rows take the place of tokens
   Gates gates;
   Norm norm;
   Numbers pre, post, comb, saved;
   PartialSums sums;
+  RingShape ring;
   int block_sets = 1;           // of blocks. Each takes every `block_sets`-th tile
   uint64_t* mailbox = nullptr;  // zeroed. Given one, the block sets also mix
 };

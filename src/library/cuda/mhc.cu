@@ -1,5 +1,5 @@
 // Launches the mHC kernels: stages the operands, borrows memory, and shares out the work.
-#include <cstddef>
+#include <algorithm>
 
 #include "cuda/backend.h"
 #include "cuda/kernels/finish.h"
@@ -26,13 +26,23 @@ PostJob stage_post(Staging& staging, const core::PostCall& call) {
 
 // The block sets mix when the streams would have left the cache before another kernel could. Their
 // blocks wait for each other, so each needs a multiprocessor of its own.
-template <class T>
 bool should_fuse_mix(const PreJob& job, const Gpu& gpu) {
   const Extent& extent = job.extent;
-  const int64_t bytes = extent.tokens * extent.streams * extent.width * int64_t{sizeof(T)};
+  const int64_t bytes = extent.tokens * extent.streams * extent.width * core::size_of(job.x.dtype);
   return job.u && extent.streams == kGroupStreams && bytes > gpu.cache_bytes / 4 &&
-         job.sums.parts <= core::min(kMostFusedChunks, gpu.multiprocessors) &&
-         int64_t{sizeof(ProjectShared<T>)} <= gpu.shared_bytes;
+         job.sums.parts <= core::min(kMostFusedChunks, gpu.multiprocessors);
+}
+
+// Gives the job as long a ring as shared memory holds, and returns the launch.
+template <class T>
+Grid fit_ring(PreJob& job, bool mixes, int64_t blocks, const Gpu& gpu) {
+  constexpr auto kFixedBytes = int64_t{sizeof(ProjectShared)};
+  constexpr auto kSlotBytes = int64_t{sizeof(TileSlot<T>)};
+  const int spare = static_cast<int>((gpu.shared_bytes - kFixedBytes) / kSlotBytes) - 1;
+  job.ring.lag = mixes ? std::clamp(spare - 2, 2, kLongestMixLag) : 0;
+  job.ring.ahead = std::clamp(spare - job.ring.lag, 1, kMostTilesAhead);
+  return {blocks, kFixedBytes + job.ring.slots() * kSlotBytes,
+          mixes ? Start::kTogether : Start::kEarly};
 }
 
 template <class T>
@@ -50,12 +60,15 @@ void launch_project(PreJob& job, Queue& queue) {
                                   static_cast<int>(core::min(workers, multiprocessors)));
   queue.context().record(&core::Plan::workers, job.block_sets * set_blocks);
 
-  Grid grid = {job.block_sets * set_blocks, offsetof(ProjectShared<T>, fused_mix)};
-  if (should_fuse_mix<T>(job, queue.gpu())) {
+  const int64_t blocks = job.block_sets * set_blocks;
+  if (const Grid grid = fit_ring<T>(job, true, blocks, queue.gpu());
+      should_fuse_mix(job, queue.gpu()) && grid.shared_bytes <= queue.gpu().shared_bytes) {
     job.mailbox =
-        reinterpret_cast<uint64_t*>(queue.zeros(mailbox_messages(job.block_sets, parts) * 8));
-    grid = {grid.blocks, sizeof(ProjectShared<T>), Start::kTogether};
+        reinterpret_cast<uint64_t*>(queue.zeros(int64_t{job.block_sets} * kSetMessages * 8));
+    if (queue.try_launch(project_kernel<T>, grid, job)) return;
+    job.mailbox = nullptr;
   }
+  const Grid grid = fit_ring<T>(job, false, blocks, queue.gpu());
   queue.launch(project_kernel<T>, grid, job);
 }
 
@@ -120,6 +133,7 @@ void pre(const core::PostCall* first, const core::PreCall& call, const Context& 
     launch_post(post, queue);
     job.x = post.out;
   }
+  job.source = job.first.out ? job.first.x : job.x;
   core::with_type(call.x.dtype, [&]<class T>() {
     launch_project<T>(job, queue);
     launch_finish<T>(job, queue);

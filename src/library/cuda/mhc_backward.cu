@@ -111,11 +111,13 @@ void launch_streams(StreamsGradJob job, Blend* post, Queue& queue) {
   launch_blend_in_parts(*post, queue);
 }
 
-// One thread for each token, in small blocks so that they spread out, and with a bounded tape.
-Grid grid_with_tape(int64_t tokens, int64_t floats_each, float*& tape, Queue& queue) {
-  const int64_t most_blocks = std::max<int64_t>((16 << 20) / (kWarp * floats_each), 1);
-  const int64_t blocks = core::min(core::divide_up(tokens, kWarp), most_blocks);
-  tape = queue.floats(blocks * kWarp * floats_each);
+// One thread for each token, in small blocks so that they spread out, and with a bounded workspace.
+Grid sinkhorn_grid(const Extent& extent, const core::Variant& variant, float*& workspace,
+                   Queue& queue) {
+  const int64_t block_floats = kWarp * workspace_floats(extent.streams, variant);
+  const int64_t most_blocks = std::max<int64_t>((16 << 20) / block_floats, 1);
+  const int64_t blocks = core::min(core::divide_up(extent.tokens, kWarp), most_blocks);
+  workspace = queue.floats(blocks * block_floats);
   return {.blocks = blocks, .threads = kWarp};
 }
 
@@ -145,8 +147,7 @@ TokenTerms launch_gates(GatesGradJob job, const Numbers& grad_base, const Number
   job.terms = {nullptr, logits, static_cast<int>(n)};
   job.terms.data = queue.floats(tokens * job.terms.stride());
   job.parameter_terms = queue.floats(tokens * (logits + 3));
-  const Grid grid =
-      grid_with_tape(tokens, lanes::tape_length(n, job.gates.variant.iterations), job.tape, queue);
+  const Grid grid = sinkhorn_grid(job.extent, job.gates.variant, job.workspace, queue);
   queue.launch(n == 4 ? gates_backward_kernel<4> : gates_backward_kernel<0>, grid, job);
   Terms terms = {job.parameter_terms, 1, tokens, logits, 1, 0, logits + 3, 1};
   add_up(terms, grad_base, queue);
@@ -252,8 +253,7 @@ void sinkhorn_backward(const core::SinkhornGradCall& call, const Context& contex
       {extent.tokens, extent.streams, call.variant, staging.read_numbers(call.logits), {}},
       staging.read_numbers(call.grad_comb),
       staging.write_numbers(call.grad_logits)};
-  const Grid grid = grid_with_tape(
-      extent.tokens, lanes::tape_length(extent.streams, call.variant.iterations), job.tape, queue);
+  const Grid grid = sinkhorn_grid(extent, call.variant, job.workspace, queue);
   queue.launch(extent.streams == 4 ? sinkhorn_backward_kernel<4> : sinkhorn_backward_kernel<0>,
                grid, job);
   staging.finish();

@@ -16,7 +16,7 @@ namespace plait::cuda {
 
 enum class Start : uint8_t {
   kInTurn,
-  kEarly,     // while the last kernel ends. The kernel itself calls `await_earlier_kernels`
+  kEarly,     // while the last kernel ends. The kernel itself waits for its turn
   kTogether,  // all blocks at once, so that they may wait for each other
 };
 
@@ -70,13 +70,30 @@ class Queue {
 
   template <class Job>
   void launch(void (*kernel)(Job), const Grid& grid, const Job& job) const {
-    if (grid.blocks == 0) return;
-    cudaLaunchAttribute attribute{};
-    const cudaLaunchConfig_t config = configure(reinterpret_cast<void*>(kernel), grid, attribute);
-    check(cudaLaunchKernelEx(&config, kernel, job), "launching a kernel");
+    check(start(kernel, grid, job), "launching a kernel");
+  }
+
+  // Returns false if the blocks cannot all run together, as when this process has part of a GPU.
+  template <class Job>
+  [[nodiscard]] bool try_launch(void (*kernel)(Job), const Grid& grid, const Job& job) const {
+    const cudaError_t status = start(kernel, grid, job);
+    if (status == cudaErrorCooperativeLaunchTooLarge) {
+      cudaGetLastError();
+      return false;
+    }
+    check(status, "launching a kernel");
+    return true;
   }
 
  private:
+  template <class Job>
+  cudaError_t start(void (*kernel)(Job), const Grid& grid, const Job& job) const {
+    if (grid.blocks == 0) return cudaSuccess;
+    cudaLaunchAttribute attribute{};
+    const cudaLaunchConfig_t config = configure(reinterpret_cast<void*>(kernel), grid, attribute);
+    return cudaLaunchKernelEx(&config, kernel, job);
+  }
+
   cudaLaunchConfig_t configure(const void* kernel, const Grid& grid,
                                cudaLaunchAttribute& attribute) const;
 

@@ -61,6 +61,7 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
   cudaErrorMemoryAllocation,
+  cudaErrorCooperativeLaunchTooLarge,
   cudaErrorPeerAccessAlreadyEnabled
 };
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeDevice };

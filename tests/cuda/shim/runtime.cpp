@@ -1,5 +1,6 @@
 // The emulated GPU's runtime. It has few multiprocessors and a tiny cache, so that small problems
-// take the paths that large ones do on hardware. SHIM_ARCHITECTURE chooses 80 or 90.
+// take the paths that large ones do on hardware. SHIM_ARCHITECTURE chooses 80 or 90, and
+// SHIM_USABLE_SMS gives the process only part of the GPU.
 #include <algorithm>
 #include <cstdlib>
 #include <map>
@@ -18,10 +19,13 @@ std::mutex mutex;
 std::map<const std::byte*, size_t> allocations;
 std::map<const void*, size_t> shared_limits;
 
-int architecture() {
-  const char* const setting = std::getenv("SHIM_ARCHITECTURE");
-  return setting == nullptr ? 90 : static_cast<int>(std::strtol(setting, nullptr, 10));
+int setting(const char* name, int otherwise) {
+  const char* const text = std::getenv(name);
+  return text == nullptr ? otherwise : static_cast<int>(std::strtol(text, nullptr, 10));
 }
+
+int architecture() { return setting("SHIM_ARCHITECTURE", 90); }
+unsigned usable_multiprocessors() { return setting("SHIM_USABLE_SMS", kMultiprocessors); }
 
 size_t most_shared_bytes() { return (architecture() == 90 ? 227 : 99) << 10; }
 
@@ -121,10 +125,10 @@ cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel, c
   const unsigned threads = config.blockDim.x;
   const bool together = config.numAttrs > 0 && config.attrs->id == cudaLaunchAttributeCooperative;
   if (blocks == 0 || threads == 0 || threads > 1024 || threads % 32 != 0 ||
-      config.dynamicSmemBytes > shared_limits.try_emplace(kernel, 48 << 10).first->second ||
-      (together && blocks > kMultiprocessors)) {
+      config.dynamicSmemBytes > shared_limits.try_emplace(kernel, 48 << 10).first->second) {
     return cudaErrorInvalidValue;
   }
+  if (together && blocks > usable_multiprocessors()) return cudaErrorCooperativeLaunchTooLarge;
   lock.unlock();  // the kernel may wait for another thread's
   enqueue(config.stream, [=, bytes = config.dynamicSmemBytes] {
     run_grid(blocks, threads, bytes, together, body);

@@ -101,10 +101,12 @@ PLAIT_DEVICE void prefetch_to_l2(const void* line) {
 }
 
 // Eight bytes that every block sees whole, with no order among other accesses.
-PLAIT_DEVICE uint64_t load_relaxed(const uint64_t* from) {
-  uint64_t value;
-  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(from));
-  return value;
+PLAIT_DEVICE void load_relaxed_if(bool is_wanted, const uint64_t* from, uint64_t& value) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+      "@wanted ld.relaxed.gpu.global.b64 %0, [%1]; }"
+      : "+l"(value)
+      : "l"(from), "r"(int{is_wanted}));
 }
 
 PLAIT_DEVICE void store_relaxed(uint64_t* to, uint64_t value) {

@@ -8,8 +8,16 @@ namespace plait::cuda {
 
 PLAIT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 PLAIT_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
-PLAIT_DEVICE int lane_index() { return thread_index() % kWarp; }
-PLAIT_DEVICE int warp_index() { return thread_index() / kWarp; }
+PLAIT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+PLAIT_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
+// Where a warp has one chunk of a row: the first column of this lane's pack.
+PLAIT_DEVICE int lane_column() { return lane_index() * kPack; }
+
+// A kernel that is launched with Start::kEarly calls this before it touches memory.
+PLAIT_DEVICE void await_turn() {
+  await_earlier_kernels();
+  let_next_kernel_start();
+}
 
 template <class Layout>
 PLAIT_DEVICE Layout& shared() {
@@ -35,6 +43,10 @@ PLAIT_DEVICE void for_each_column(int64_t width, const Body& body) {
 }
 
 inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+PLAIT_DEVICE float from_lane(float value, int64_t lane) {
+  return __shfl_sync(kWholeWarp, value, static_cast<int>(lane), kWarp);
+}
 
 // Every lane of each group of kLanes gets the group's sum, with the same bits.
 template <int kLanes = kWarp>

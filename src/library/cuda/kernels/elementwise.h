@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     if (job.y) get_all(job.post, token, n, stream_count<1>(0), weights.post);
     if (job.comb) get_all(job.comb, token, n, n, weights.comb);
-    blend_four(job, weights, widen(y, job.y.dtype), streams);
+    blend_four(job, weights, job.y ? widen(y, job.y.dtype) : empty_sum<kCount>(), streams);
     PLAIT_UNROLL
     for (int j = 0; j < kGroupStreams; ++j) store(job.out.at<T>(token, j, column), streams[j]);
   });
@@ -71,13 +71,14 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 2) post_kernel(const __grid_constant__ PostJob job) {
   constexpr int kCount = kColumnsOf<T>;
   for_each_pack<kCount>(job.extent, [&](int64_t token, int64_t column) {
-    const auto post = [&](int64_t j) { return get(job.post, token, j); };
+    const auto post = [&](int64_t j) { return job.y ? get(job.post, token, j) : 0; };
     const auto comb = [&](int64_t i, int64_t j) { return get(job.comb, token, i, j); };
     const auto x = [&](int64_t i) { return widen(load<kCount>(job.x.at<T>(token, i, column))); };
-    const Floats<kCount> y = job.y ? read<kCount>(job.y, token, 0, column) : Floats<kCount>{};
+    const Floats<kCount> y = job.y ? read<kCount>(job.y, token, 0, column) : empty_sum<kCount>();
     for (int64_t j = 0; j < job.extent.streams; ++j) {
-      store(job.out.at<T>(token, j, column),
-            narrow<T>(blend(job, job.extent.streams, j, post, comb, y, x)));
+      Floats<kCount> sum[1];
+      blend(job, job.extent.streams, j, post, comb, y, x, sum);
+      store(job.out.at<T>(token, j, column), narrow<T>(sum[0]));
     }
   });
 }

@@ -10,7 +10,7 @@ namespace plait::cuda {
 
 template <int kFixed>
 struct FinishShared {
-  float comb_logits[kMostStreams<kFixed> * kMostStreams<kFixed>][kWarp];
+  float sums[1 + kMostStreams<kFixed> * (kMostStreams<kFixed> + 2)][kWarp];  // and then logits
   float pre[kMostStreams<kFixed>];
   float slots[kWarps];
 };
@@ -27,11 +27,6 @@ PLAIT_INLINE int64_t finish_blocks(const PreJob& job) {
   return gate_blocks(job) + (is_mix_left(job) || job.norm.weight ? job.extent.tokens : 0);
 }
 
-PLAIT_DEVICE Projection projection_of(const PreJob& job, int64_t token, int row) {
-  const float* const squares = job.sums.at(token / kTileTokens, 0) + token % kTileTokens;
-  return total_parts(job, squares, squares + (1 + row) * kTileTokens, job.sums.part_stride());
-}
-
 template <int kFixed>
 PLAIT_DEVICE void sinkhorn_token(float* matrix, int64_t streams, const core::Variant& variant,
                                  const Numbers& comb, int64_t token) {
@@ -45,39 +40,39 @@ PLAIT_DEVICE void finish_gates(const PreJob& job, int64_t first, FinishShared<kF
   const int n = static_cast<int>(stream_count<kFixed>(job.extent.streams));
   const int tokens = static_cast<int>(core::min(job.extent.tokens - first, kWarp));
   const core::Variant& variant = job.gates.variant;
-  for (int k = thread_index(); k < job.gates.logits * tokens; k += kThreads) {
-    const int row = k / tokens;
-    const int64_t token = first + k % tokens;
-    const Affine affine(job.gates, n, row);
-    const Projection projection = projection_of(job, token, row);
-    const float logit = affine(projection.value);
-    if (job.saved) *job.saved.at<float>(token, row, 0) = projection.value;
-    if (job.saved && row == 0) {
-      *job.saved.at<float>(token, job.gates.logits, 0) = projection.inverse_rms;
-    }
-    if (row >= 2 * n) {
-      memory.comb_logits[row - 2 * n][k % tokens] = logit;
-    } else if (row >= n) {
-      *job.post.at<float>(token, row - n, 0) = post_gate(logit, variant);
-    } else if (job.pre) {
-      *job.pre.at<float>(token, row, 0) = pre_gate(logit, variant);
-    }
+  const int64_t token = first + lane_index();
+  for (int k = thread_index(); k < (1 + job.gates.logits) * tokens; k += kThreads) {
+    memory.sums[k / tokens][k % tokens] = total_parts(job.sums, first + k % tokens, k / tokens);
   }
   __syncthreads();
-  if (!job.comb || thread_index() >= tokens) return;
+  const bool exists = lane_index() < tokens;
+  const float factor = streams_inverse_rms(job, exists ? memory.sums[0][lane_index()] : 1);
+  for (int row = warp_index(); exists && row < job.gates.logits; row += kWarps) {
+    float& entry = memory.sums[1 + row][lane_index()];
+    if (job.saved) *job.saved.at<float>(token, row, 0) = entry * factor;
+    entry = Affine(job.gates, n, row)(entry * factor);
+    if (row < n && job.pre) *job.pre.at<float>(token, row, 0) = pre_gate(entry, variant);
+    if (row >= n && row < 2 * n) *job.post.at<float>(token, row - n, 0) = post_gate(entry, variant);
+  }
+  __syncthreads();
+  if (thread_index() >= tokens) return;
+  if (job.saved) *job.saved.at<float>(token, job.gates.logits, 0) = factor;
+  if (!job.comb) return;
   float matrix[kMostStreams<kFixed> * kMostStreams<kFixed>];
-  for (int k = 0; k < n * n; ++k) matrix[k] = memory.comb_logits[k][thread_index()];
-  sinkhorn_token<kFixed>(matrix, n, variant, job.comb, first + thread_index());
+  for (int k = 0; k < n * n; ++k) matrix[k] = memory.sums[1 + 2 * n + k][lane_index()];
+  sinkhorn_token<kFixed>(matrix, n, variant, job.comb, token);
 }
 
 template <class T, int kFixed>
 PLAIT_DEVICE void finish_row(const PreJob& job, int64_t token, FinishShared<kFixed>& memory) {
   const auto n = stream_count<kFixed>(job.extent.streams);
   const bool mixes = is_mix_left(job);
-  if (mixes && thread_index() < n) {
-    const Affine affine(job.gates, n, thread_index());
-    memory.pre[thread_index()] =
-        pre_gate(affine(projection_of(job, token, thread_index()).value), job.gates.variant);
+  if (mixes && warp_index() == 0) {
+    const int row = static_cast<int>(core::min(lane_index(), n - 1));
+    const Affine affine(job.gates, n, row);
+    const float sum = total_parts(job.sums, token, lane_index() < n ? 1 + row : 0);
+    const float factor = streams_inverse_rms(job, from_lane(sum, n));
+    if (lane_index() < n) memory.pre[row] = pre_gate(affine(sum * factor), job.gates.variant);
   }
   __syncthreads();
   T* const u = job.u.at<T>(token, 0, 0);
@@ -101,7 +96,7 @@ PLAIT_DEVICE void finish_row(const PreJob& job, int64_t token, FinishShared<kFix
 template <class T, int kFixed>
 __global__ void __launch_bounds__(kThreads, 3) finish_kernel(const __grid_constant__ PreJob job) {
   auto& memory = shared<FinishShared<kFixed>>();
-  await_earlier_kernels();
+  await_turn();
   if (block_index() < gate_blocks(job)) {
     finish_gates(job, int64_t{block_index()} * kWarp, memory);
   } else {

@@ -2,113 +2,99 @@
 //
 // A token's pre needs the partial sums of all its chunks, and those belong to a set of blocks on
 // different multiprocessors. Each block writes its sums to a mailbox in global memory, keeps its
-// columns in shared memory, and goes on. Two tiles later it reads the others' sums, which by then
+// columns in shared memory, and goes on. A few tiles later it reads the others' sums, which by then
 // need no wait, and mixes its own columns.
 //
 // A message is one value and its step's number in eight bytes, so it needs no fence and no flag.
 #pragma once
 
 #include "cuda/kernels/gates.h"
-#include "cuda/kernels/tile.h"
+#include "cuda/kernels/tile_ring.h"
 
 namespace plait::cuda {
 
-inline constexpr int kMixLag = 2;
+inline constexpr int kLongestMixLag = 3;
 inline constexpr int kMostFusedChunks = 32;
-// For each tile: the sums of squares, and the four rows of pre.
-inline constexpr int kMessages = (1 + kGroupStreams) * kTileTokens;
-// A block that posts step s has read everyone's s - kMixLag, so all have read s - 2 * kMixLag.
-inline constexpr int kMailboxSteps = 2 * kMixLag;
+// For each token and chunk: the sum of squares, the four rows of pre, and padding.
+inline constexpr int kMessages = 1 + kGroupStreams;
+inline constexpr int kMessagePitch = kWarp / kPartClasses;
+// A block that posts step s has read everyone's s - lag, so all have read s - 2 * lag.
+inline constexpr int kMailboxSteps = 8;
+static_assert(kMailboxSteps >= 2 * kLongestMixLag);
 
-PLAIT_INLINE int64_t mailbox_messages(int64_t block_sets, int64_t chunks) {
-  return block_sets * kMailboxSteps * chunks * kMessages;
-}
+// The mailbox is [block set][step][token][chunk][message].
+inline constexpr int kTokenMessages = kMostFusedChunks * kMessagePitch;
+inline constexpr int kSetMessages = kMailboxSteps * kTileTokens * kTokenMessages;
 
-template <class T>
+// A warp mixes one token. Each lane adds up one of its sums over one class of the chunks.
 class FusedMix {
  public:
-  struct Shared {
-    Pack<T> kept[kMixLag][kGroupStreams][kThreads];
-    float sums[2][kMostFusedChunks * kMessages];
-  };
-
-  PLAIT_DEVICE FusedMix(const PreJob& job, int block_set, int chunk, const LaneCoords& coords,
-                        Shared& shared)
+  PLAIT_DEVICE FusedMix(const PreJob& job, int block_set, int chunk)
       : job_(job),
-        coords_(coords),
-        shared_(shared),
-        chunk_(chunk),
-        count_(job.sums.parts * kMessages),
-        mailbox_(job.mailbox + mailbox_messages(block_set, job.sums.parts)),
-        affine_(job.gates, job.extent.streams, job.mailbox == nullptr ? 0 : coords.quarter) {}
+        outgoing_(mailbox_of(job, block_set, thread_index() % kTileTokens) + chunk * kMessagePitch + thread_index() / kTileTokens),
+        incoming_(mailbox_of(job, block_set, warp_index()) + lane_index()),
+        count_(entry() < kMessages ? (job.sums.parts + kPartClasses - 1 - lane_index() / kMessagePitch) / kPartClasses : 0),
+        affine_(job.gates, job.extent.streams,
+                job.mailbox == nullptr ? 0 : (entry() + kGroupStreams - 1) % kGroupStreams) {}
 
   // Thread k posts entry k of the block's sums.
   PLAIT_DEVICE void post(int step, float sum) const {
-    if (thread_index() >= kMessages) return;
-    store_relaxed(slot(step) + chunk_ * kMessages + thread_index(),
-                  uint64_t{stamp(step)} << 32 | __float_as_uint(sum));
+    if (thread_index() >= kMessages * kTileTokens) return;
+    store_relaxed(outgoing_ + offset_of(step), uint64_t{stamp(step)} << 32 | __float_as_uint(sum));
   }
 
-  PLAIT_DEVICE void keep(int step, const Pack<T> (&streams)[kGroupStreams]) const {
-    PLAIT_UNROLL
-    for (int i = 0; i < kGroupStreams; ++i) {
-      shared_.kept[step % kMixLag][i][thread_index()] = streams[i];
-    }
-  }
-
-  // Starts reading the block set's messages. `collect` waits for them, and a barrier later `mix`
-  // uses them.
+  // Starts reading the messages for this warp's token.
   PLAIT_DEVICE void peek(int step) {
-    for_each_message([&](int k, int index) { messages_[k] = load_relaxed(slot(step) + index); });
-  }
-
-  PLAIT_DEVICE void collect(int step) {
-    for_each_message([&](int k, int index) {
-      while (messages_[k] >> 32 != stamp(step)) messages_[k] = load_relaxed(slot(step) + index);
-      shared_.sums[step % 2][index] = __uint_as_float(static_cast<uint32_t>(messages_[k]));
-    });
-  }
-
-  // A token's four lanes work out one of its weights each.
-  PLAIT_DEVICE void mix(int step, int64_t token) const {
-    const float* const squares = shared_.sums[step % 2] + coords_.token;
-    const Projection projection =
-        total_parts(job_, squares, squares + (1 + coords_.quarter) * kTileTokens, kMessages);
-    const float own = pre_gate(affine_(projection.value), job_.gates.variant);
-    const Floats<> u = mix_streams(
-        stream_count<kGroupStreams>(0),
-        [&](int64_t i) { return __shfl_sync(kWholeWarp, own, static_cast<int>(i), 4); },
-        [&](int64_t i) { return shared_.kept[step % kMixLag][i][thread_index()]; });
-    if (token < job_.extent.tokens && coords_.column < job_.extent.width) {
-      store(job_.u.at<T>(token, 0, coords_.column), narrow<T>(u));
+    const uint64_t* const own = incoming_ + offset_of(step);
+    PLAIT_UNROLL
+    for (int k = 0; k < kLaneMessages; ++k) {
+      load_relaxed_if(k < count_, own + k * kWarp, messages_[k]);
     }
+  }
+
+  // Waits for the messages, and returns this lane's pack of u.
+  template <class T>
+  PLAIT_DEVICE Pack<T> mix(int step, const TileSlot<T>& tile) {
+    while (!have_arrived(step)) peek(step);
+    float sum = 0;
+    PLAIT_UNROLL
+    for (const uint64_t message : messages_) sum += __uint_as_float(static_cast<uint32_t>(message));
+    sum += __shfl_xor_sync(kWholeWarp, sum, kMessagePitch);
+    sum += __shfl_xor_sync(kWholeWarp, sum, 2 * kMessagePitch);
+    const float factor = streams_inverse_rms(job_, from_lane(sum, 0));
+    const float gate = pre_gate(affine_(sum * factor), job_.gates.variant);
+    return narrow<T>(mix_streams(
+        stream_count<kGroupStreams>(0), [&](int64_t i) { return from_lane(gate, 1 + i); },
+        [&](int64_t i) { return load(tile.tokens[warp_index()].streams[i] + lane_column()); }));
   }
 
  private:
-  static constexpr int kMessagesPerThread = kMostFusedChunks * kMessages / kThreads;
+  static constexpr int kLaneMessages = kMostFusedChunks / kPartClasses;
 
+  PLAIT_DEVICE static int entry() { return lane_index() % kMessagePitch; }
   PLAIT_DEVICE static uint32_t stamp(int step) { return step + 1; }  // the mailbox starts as zeros
 
-  [[nodiscard]] PLAIT_DEVICE uint64_t* slot(int step) const {
-    return mailbox_ + step % kMailboxSteps * count_;
+  PLAIT_DEVICE static unsigned offset_of(unsigned step) {
+    return step % kMailboxSteps * kTileTokens * kTokenMessages;
+  }
+  PLAIT_DEVICE static uint64_t* mailbox_of(const PreJob& job, int block_set, int token) {
+    return job.mailbox + int64_t{block_set} * kSetMessages + token * kTokenMessages;
   }
 
-  template <class Body>
-  PLAIT_DEVICE void for_each_message(const Body& body) const {
+  // An old message has a lower stamp.
+  [[nodiscard]] PLAIT_DEVICE bool have_arrived(int step) const {
+    uint32_t stamps = 0;
     PLAIT_UNROLL
-    for (int k = 0; k < kMessagesPerThread; ++k) {
-      if (const int index = k * kThreads + thread_index(); index < count_) body(k, index);
-    }
+    for (const uint64_t message : messages_) stamps += message >> 32;
+    return stamps == count_ * stamp(step);
   }
 
   const PreJob& job_;
-  const LaneCoords& coords_;
-  Shared& shared_;
-  int chunk_;
-  int count_;
-  uint64_t* mailbox_;
+  uint64_t* outgoing_;
+  const uint64_t* incoming_;
+  int count_;  // of this lane's messages
   Affine affine_;
-  uint64_t messages_[kMessagesPerThread] = {};
+  uint64_t messages_[kLaneMessages] = {};
 };
 
 }  // namespace plait::cuda

@@ -22,38 +22,29 @@ PLAIT_DEVICE float post_gate(float logit, const core::Variant& variant) {
   return fma(variant.post_gain, sigmoid(logit), variant.post_eps);
 }
 
-// One row of a token's projection, normalised.
-struct Projection {
-  float value, inverse_rms;
-};
+// What makes a token's sums into its projection.
+PLAIT_DEVICE float streams_inverse_rms(const PreJob& job, float sum_of_squares) {
+  return inverse_rms(sum_of_squares, job.extent.streams * job.extent.true_width,
+                     job.gates.variant.rms_eps);
+}
 
-// Adds up the parts in order. `squares` and `products` point into the first, and the next is
-// `stride` further on.
-PLAIT_DEVICE Projection total_parts(const PreJob& job, const float* squares, const float* products,
-                                    int stride) {
-  constexpr int kBatch = 16;  // loads in flight
-  float sum_of_squares = 0;
-  float sum = 0;
-  for (int first = 0; first < job.sums.parts; first += kBatch) {
-    float some_squares[kBatch];
-    float some_products[kBatch];
+// The tree of sums over a token's parts: those that are equal modulo this are added in order, and
+// the classes then in pairs. One thread can do that, and so can four lanes.
+inline constexpr int kPartClasses = 4;
+
+// `entry` is 0 for the sum of squares, and then a row of fn.
+PLAIT_DEVICE float total_parts(const PartialSums& sums, int64_t token, int entry) {
+  constexpr int kBatch = 32;  // loads in flight
+  const float* from = sums.at(token / kTileTokens, 0) + entry * kTileTokens + token % kTileTokens;
+  float classes[kPartClasses] = {};
+  for (int left = sums.parts; left > 0; left -= kBatch) {
+    float parts[kBatch];
     PLAIT_UNROLL
-    for (int k = 0; k < kBatch; ++k) {
-      const bool exists = first + k < job.sums.parts;
-      some_squares[k] = exists ? squares[k * stride] : 0;
-      some_products[k] = exists ? products[k * stride] : 0;
-    }
+    for (int k = 0; k < kBatch; ++k, from += sums.part_stride()) parts[k] = k < left ? *from : 0;
     PLAIT_UNROLL
-    for (int k = 0; k < kBatch; ++k) {
-      sum_of_squares += some_squares[k];
-      sum += some_products[k];
-    }
-    squares += kBatch * stride;
-    products += kBatch * stride;
+    for (int k = 0; k < kBatch; ++k) classes[k % kPartClasses] += parts[k];
   }
-  const float factor = inverse_rms(sum_of_squares, job.extent.streams * job.extent.true_width,
-                                   job.gates.variant.rms_eps);
-  return {sum * factor, factor};
+  return (classes[0] + classes[1]) + (classes[2] + classes[3]);
 }
 
 }  // namespace plait::cuda

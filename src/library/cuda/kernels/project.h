@@ -8,8 +8,6 @@
 
 namespace plait::cuda {
 
-inline constexpr int kPrefetchSteps = 3;
-
 // Which block does what. A block set is the neighbouring blocks that share tokens.
 struct ProjectShare {
   PLAIT_DEVICE explicit ProjectShare(const PreJob& job) {
@@ -74,23 +72,28 @@ using WarpSums = float[(1 + kGroupRows) * kTileTokens];
 
 template <class T>
 PLAIT_DEVICE void project_tile(const HeldWeights& weights, const LaneCoords& coords,
-                               const Pack<T> (&streams)[kGroupStreams], WarpSums& result) {
+                               const TileSlot<T>& slot, WarpSums& result) {
   float sums[kRowTiles][4] = {};
-  float squares[2] = {};
+  float products[4] = {};  // of the tokens with each other: the diagonal has the sums of squares
+  float squares = 0;
   PLAIT_UNROLL
   for (int i = 0; i < kGroupStreams; ++i) {
-    const Floats<> values = widen(streams[i]);
-    accumulate(squares[i % 2], values, values);
+    const Pack<T> x = load(slot.tokens[coords.token].streams[i] + coords.within_chunk);
     if constexpr (std::is_same_v<T, core::BFloat16>) {
-      weights.multiply(i, streams[i], sums);
+      weights.multiply(i, x, sums);
+      const uint32_t* const words = x.words;
+      mma(T{}, products, {words[0], 0, words[1], 0}, {words[0], words[1]});
+      mma(T{}, products, {words[2], 0, words[3], 0}, {words[2], words[3]});
     } else {
-      const auto [high, low] = split(values);
+      const auto [high, low] = split(widen(x));
       weights.multiply(i, high, sums);
       weights.multiply(i, low, sums);
+      accumulate(squares, widen(x), widen(x));
     }
   }
-  const float sum_of_squares = sum_lanes<4>(squares[0] + squares[1]);
-  if (coords.quarter == 0) result[coords.token] = sum_of_squares;
+  squares = std::is_same_v<T, core::BFloat16> ? (coords.token % 2 == 0 ? products[0] : products[1])
+                                              : sum_lanes<4>(squares);
+  if (coords.quarter == coords.token / 2) result[coords.token] = squares;
   PLAIT_UNROLL
   for (int tile = 0; tile < kRowTiles; ++tile) {
     const float* const sum = sums[tile];
@@ -99,26 +102,23 @@ PLAIT_DEVICE void project_tile(const HeldWeights& weights, const LaneCoords& coo
   }
 }
 
-// What a thread reads of one tile. Beyond the arrays' ends it is zero.
+// The fused post of this lane's pack, in place. `out` is where stream 0 goes.
 template <class T>
-struct TileInput {
-  AnyPack<> y;
+PLAIT_DEVICE void post_in_place(const PostJob& job, const PostWeights& weights,
+                                typename TileSlot<T>::Token& token, T* out) {
+  Floats<> y;
+  core::with_type(job.y.dtype, [&]<class Y>() {
+    y = widen(load(reinterpret_cast<const Y*>(token.y) + lane_column()));
+  });
   Pack<T> streams[kGroupStreams];
-};
-
-template <class T>
-PLAIT_DEVICE TileInput<T> load_tile(const PreJob& job, const ProjectShare& share, int64_t token,
-                                    int64_t column) {
-  TileInput<T> input = {};
-  if (token >= job.extent.tokens || column >= job.extent.width) return input;
-  const Rows& x = job.first.out ? job.first.x : job.x;
   PLAIT_UNROLL
-  for (int i = 0; i < kGroupStreams; ++i) {
-    const int stream = share.first_stream + i;
-    if (stream < job.extent.streams) input.streams[i] = load(x.at<T>(token, stream, column));
+  for (int i = 0; i < kGroupStreams; ++i) streams[i] = load(token.streams[i] + lane_column());
+  blend_four(job, weights, y, streams);
+  PLAIT_UNROLL
+  for (int j = 0; j < kGroupStreams; ++j) {
+    store(token.streams[j] + lane_column(), streams[j]);
+    store(out + j * job.out.stream_stride, streams[j]);
   }
-  if (job.first.out) input.y = load_any(job.first.y, token, 0, column);
-  return input;
 }
 
 // Thread k adds up entry k of the warps' sums, in order, and stores and returns it.
@@ -134,64 +134,56 @@ PLAIT_DEVICE float total_warps(const PreJob& job, const ProjectShare& share, int
   return total;
 }
 
-template <class T>
 struct ProjectShared {
   WarpSums warps[2][kWarps];  // by turns, so that a step needs only one barrier
   PostWeightsFeed::Shared feed;
-  typename FusedMix<T>::Shared fused_mix;  // last: without a mailbox, the launch leaves it out
+  // The ring's slots follow.
 };
 
 // A fused post, and a mailbox, need exactly four streams.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_constant__ PreJob job) {
-  let_next_kernel_start();
-  auto& memory = shared<ProjectShared<T>>();
+  auto& memory = shared<ProjectShared>();
   const ProjectShare share(job);
   const LaneCoords coords(share.chunk);
   const TileIterator tiles(job.extent.tokens, share.block_set, job.block_sets);
-  const auto token_at = [&](int step) { return tiles.first_token(step) + coords.token; };
-
-  TileInput<T> next = load_tile<T>(job, share, token_at(0), coords.column);
+  const int64_t column = int64_t{share.chunk} * kChunk + lane_column();
+  const int own_steps =
+      column < job.extent.width ? tiles.steps_with(warp_index(), job.extent.tokens) : 0;
+  RowIterator out(job.x, tiles, 0, column);
+  RowIterator u(job.u, tiles, 0, column);
+  await_turn();
+  TileRing<T> ring(job, tiles, share.chunk, share.first_stream,
+                   reinterpret_cast<TileSlot<T>*>(&memory + 1));
+  FusedMix fused_mix(job, share.block_set, share.chunk);
   PostWeightsFeed feed(job.first, tiles, memory.feed);
   const HeldWeights weights(job, share, coords);
-  FusedMix<T> fused_mix(job, share.block_set, share.chunk, coords, memory.fused_mix);
-  const int lag = job.mailbox != nullptr ? kMixLag : 0;
   __syncthreads();
 
-  for (int step = 0; step < tiles.steps + lag; ++step) {
+  // A tile's sums are totalled in the step after its own, and it is mixed `lag` steps after.
+  const int lag = job.ring.lag;
+  for (int step = 0; step < tiles.steps + std::max(lag, 1); ++step, ring.advance()) {
     const bool mixes = lag > 0 && step >= lag;
-    const bool projects = step < tiles.steps;
     if (mixes) fused_mix.peek(step - lag);
-    TileInput<T> now = next;
-    if (projects) {
-      if (job.first.out) {
-        blend_four(job.first, feed.of(step, coords.token), widen(now.y, job.first.y.dtype),
-                   now.streams);
+    ring.await();
+    if (job.first.out) {
+      if (step < own_steps) {
+        post_in_place(job.first, feed.of(step, warp_index()), ring.tile().tokens[warp_index()],
+                      out.take<T>());
       }
-      next = load_tile<T>(job, share, token_at(step + 1), coords.column);
-      if (job.extent.streams == kGroupStreams) {
-        const int64_t ahead = tiles.first_token(step + kPrefetchSteps);
-        prefetch_tile(job.first.out ? job.first.x : job.x, job.extent, kGroupStreams, ahead,
-                      share.chunk);
-        prefetch_tile(job.first.y, job.extent, 1, ahead, share.chunk);
-      }
-      if (job.first.out && token_at(step) < job.extent.tokens && coords.column < job.extent.width) {
-        PLAIT_UNROLL
-        for (int j = 0; j < kGroupStreams; ++j) {
-          store(job.x.at<T>(token_at(step), j, coords.column), now.streams[j]);
-        }
-      }
-      project_tile(weights, coords, now.streams, memory.warps[step % 2][warp_index()]);
       feed.advance(step);
     }
-    if (mixes) fused_mix.collect(step - lag);
     __syncthreads();
-    if (projects) {
-      const float total = total_warps(job, share, tiles.tile(step), memory.warps[step % 2]);
-      if (lag > 0) fused_mix.post(step, total);
+    ring.refill();
+    if (step > 0 && step <= tiles.steps) {
+      const float total = total_warps(job, share, tiles.tile(step - 1), memory.warps[~step & 1]);
+      if (lag > 0) fused_mix.post(step - 1, total);
     }
-    if (mixes) fused_mix.mix(step - lag, token_at(step - lag));
-    if (lag > 0) fused_mix.keep(step, now.streams);
+    if (step < tiles.steps) project_tile(weights, coords, ring.tile(), memory.warps[step & 1][warp_index()]);
+    if (mixes) {
+      const Pack<T> mixed = fused_mix.mix(step - lag, ring.tile(lag));
+      if (step - lag < own_steps) store(u.take<T>(), mixed);
+    }
   }
 }
 

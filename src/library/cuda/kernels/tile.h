@@ -20,10 +20,11 @@ inline int block_sets_for(int64_t tokens, int64_t set_blocks, int multiprocessor
 // choose, so it holds one pack, and values go from memory to the cores with no shuffling.
 struct LaneCoords {
   PLAIT_DEVICE explicit LaneCoords(int chunk)
-      : column(int64_t{chunk} * kChunk + (warp_index() * 4 + quarter) * kPack) {}
+      : column(int64_t{chunk} * kChunk + within_chunk) {}
 
   int token = lane_index() / 4;  // within the tile
   int quarter = lane_index() % 4;
+  int within_chunk = (warp_index() * 4 + quarter) * kPack;
   int64_t column;
 };
 
@@ -40,7 +41,33 @@ struct TileIterator {
     return tile(step) * kTileTokens;
   }
 
+  // The steps in which the tile has this token: all, or all but the last.
+  [[nodiscard]] PLAIT_DEVICE int steps_with(int token, int64_t tokens) const {
+    return first_token(steps - 1) + token < tokens ? steps : steps - 1;
+  }
+
   int first, stride, steps;
+};
+
+// An element of this warp's token in each of a block's tiles.
+class RowIterator {
+ public:
+  PLAIT_DEVICE RowIterator(const Rows& rows, const TileIterator& tiles, int stream, int64_t column)
+      : next_(rows.data + size_of(rows) * ((tiles.first_token(0) + warp_index()) * rows.token_stride +
+                                           stream * rows.stream_stride + column)),
+        step_(size_of(rows) * kTileTokens * tiles.stride * rows.token_stride) {}
+
+  template <class T>
+  PLAIT_DEVICE T* take() {
+    next_ += step_;
+    return reinterpret_cast<T*>(next_ - step_);
+  }
+
+ private:
+  PLAIT_DEVICE static int64_t size_of(const Rows& rows) { return rows.dtype == PLAIT_FP32 ? 4 : 2; }
+
+  std::byte* next_;
+  int64_t step_;
 };
 
 // Asks the L2 cache for one tile of one chunk of `streams` streams. Each thread takes a line or so.
@@ -68,8 +95,22 @@ class PostWeightsFeed {
 
   // A barrier must come between this and the first `of`.
   PLAIT_DEVICE PostWeightsFeed(const PostJob& job, const TileIterator& tiles, Shared& shared)
-      : job_(job), tiles_(tiles), shared_(shared) {
-    fetch(0);
+      : shared_(shared) {
+    const int row = thread_index() % kPostEntries / kGroupStreams;
+    const int column = thread_index() % kGroupStreams;
+    const Numbers& numbers = row == 0 ? job.post : job.comb;
+    const int64_t token = tiles.first_token(0) + thread_index() / kPostEntries;
+    const int64_t apart = int64_t{tiles.stride} * kTileTokens;
+    dtype_ = numbers.dtype;
+    const int64_t halves = dtype_ == PLAIT_FP32 ? 2 : 1;
+    next_ = reinterpret_cast<const uint16_t*>(numbers.data) +
+            halves * (row == 0 ? numbers.offset(token, column, 0)
+                               : numbers.offset(token, row - 1, column));
+    step_ = halves * numbers.offset(apart, 0, 0);
+    if (is_feeder() && numbers && token < job.extent.tokens) {
+      left_ = static_cast<int>(core::divide_up(job.extent.tokens - token, apart));
+    }
+    fetch();
     advance(-1);
   }
 
@@ -79,27 +120,31 @@ class PostWeightsFeed {
 
   // Once in each step, before its barrier.
   PLAIT_DEVICE void advance(int step) {
-    if (thread_index() < kTileTokens * kPostEntries) {
-      reinterpret_cast<float*>(shared_.weights[(step + 1) & 1])[thread_index()] = fetched_;
+    if (is_feeder()) {
+      const float wide = __uint_as_float(dtype_ == PLAIT_FP32 ? second_ << 16 | first_ : first_ << 16);
+      reinterpret_cast<float*>(shared_.weights[(step + 1) & 1])[thread_index()] =
+          dtype_ == PLAIT_FP16 ? widen_half(first_) : wide;
     }
-    fetch(step + 2);
+    fetch();
   }
 
  private:
-  PLAIT_DEVICE void fetch(int step) {
-    const int64_t token = tiles_.first_token(step) + thread_index() / kPostEntries;
-    const int row = thread_index() % kPostEntries / kGroupStreams;
-    const int column = thread_index() % kGroupStreams;
-    fetched_ = 0;
-    if (thread_index() >= kTileTokens * kPostEntries || token >= job_.extent.tokens) return;
-    if (row == 0 && job_.post) fetched_ = get(job_.post, token, column);
-    if (row > 0 && job_.comb) fetched_ = get(job_.comb, token, row - 1, column);
+  PLAIT_DEVICE static bool is_feeder() { return thread_index() < kTileTokens * kPostEntries; }
+
+  // In halves of a float, which need no test of the type that would wait for them.
+  PLAIT_DEVICE void fetch() {
+    first_ = left_ > 0 ? next_[0] : 0;
+    second_ = left_ > 0 && dtype_ == PLAIT_FP32 ? next_[1] : 0;
+    next_ += step_;
+    --left_;
   }
 
-  const PostJob& job_;
-  const TileIterator& tiles_;
   Shared& shared_;
-  float fetched_ = 0;
+  plait_dtype dtype_;
+  const uint16_t* next_;
+  int64_t step_;
+  int left_ = 0;
+  uint32_t first_ = 0, second_ = 0;
 };
 
 }  // namespace plait::cuda

@@ -61,10 +61,34 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-PLAIT_DEVICE float* own_tape(float* tape, int64_t streams, const core::Variant& variant) {
-  return tape + (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) *
-                    lanes::tape_length(streams, variant.iterations);
+PLAIT_INLINE int64_t workspace_floats(int64_t n, const core::Variant& variant) {
+  return 3 * n * n + lanes::tape_length(n, variant.iterations);
 }
+
+// What one thread needs to take a token back through Sinkhorn. Matrices of a fixed size are in
+// registers. Others are in the workspace, as the driver would reserve a stack that large for every
+// thread that the GPU can hold.
+template <int kFixed>
+class SinkhornWorkspace {
+ public:
+  PLAIT_DEVICE SinkhornWorkspace(float* all, int64_t n, const core::Variant& variant)
+      : own_(all + (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * workspace_floats(n, variant)),
+        entries_(kFixed > 0 ? kFixed * kFixed : n * n) {}
+
+  PLAIT_DEVICE float* logits() { return kFixed > 0 ? held_ : own_; }
+  PLAIT_DEVICE float* gradient() { return logits() + entries_; }
+
+  // Turns comb's gradient into the logits'.
+  PLAIT_DEVICE void run(auto n, const core::Variant& variant) {
+    sinkhorn_backward_in_place(logits(), gradient(), n, variant, gradient() + entries_,
+                               own_ + 3 * entries_);
+  }
+
+ private:
+  float* own_;
+  int64_t entries_;
+  float held_[kFixed > 0 ? 3 * kFixed * kFixed : 1];
+};
 
 PLAIT_DEVICE float get_or_zero(const Numbers& numbers, int64_t token, int i, int j = 0) {
   return numbers ? *numbers.at<float>(token, i, j) : 0;
@@ -73,7 +97,6 @@ PLAIT_DEVICE float get_or_zero(const Numbers& numbers, int64_t token, int i, int
 // One thread for each token.
 template <int kFixed>
 __global__ void gates_backward_kernel(const __grid_constant__ GatesGradJob job) {
-  constexpr int kEntries = kMostStreams<kFixed> * kMostStreams<kFixed>;
   const auto streams = stream_count<kFixed>(job.extent.streams);
   const int n = static_cast<int>(streams);
   const Gates& gates = job.gates;
@@ -101,7 +124,8 @@ __global__ void gates_backward_kernel(const __grid_constant__ GatesGradJob job) 
     };
     const auto slope = [&](int row) { return sigmoid(logit(row)) * sigmoid(-logit(row)); };
 
-    float gradient[kEntries];
+    SinkhornWorkspace<kFixed> workspace(job.workspace, n, gates.variant);
+    float* const gradient = workspace.gradient();
     for (int i = 0; i < n; ++i) {
       gradient[i] =
           (get_or_zero(job.grad_pre, token, i) + get_or_zero(job.mix_dots, token, i)) * slope(i);
@@ -114,14 +138,11 @@ __global__ void gates_backward_kernel(const __grid_constant__ GatesGradJob job) 
       project_back(1, n, gradient);
     }
     if (gates.logits > 2 * n) {
-      float logits[kEntries];
-      float matrix[kEntries];
       for (int k = 0; k < n * n; ++k) {
-        logits[k] = logit(2 * n + k);
+        workspace.logits()[k] = logit(2 * n + k);
         gradient[k] = get_or_zero(job.grad_comb, token, k / n, k % n);
       }
-      sinkhorn_backward_in_place(logits, gradient, streams, gates.variant, matrix,
-                                 own_tape(job.tape, n, gates.variant));
+      workspace.run(streams, gates.variant);
       project_back(2, n * n, gradient);
     }
     job.terms.shrink(token) =
@@ -131,17 +152,14 @@ __global__ void gates_backward_kernel(const __grid_constant__ GatesGradJob job) 
 
 template <int kFixed>
 __global__ void sinkhorn_backward_kernel(const __grid_constant__ SinkhornGradJob job) {
-  constexpr int kEntries = kMostStreams<kFixed> * kMostStreams<kFixed>;
   const auto n = stream_count<kFixed>(job.forward.streams);
   const core::Variant& variant = job.forward.variant;
   for_each_item(job.forward.tokens, [&](int64_t token) {
-    float logits[kEntries];
-    float gradient[kEntries];
-    float matrix[kEntries];
-    get_all(job.forward.logits, token, n, n, logits);
+    SinkhornWorkspace<kFixed> workspace(job.workspace, n, variant);
+    float* const gradient = workspace.gradient();
+    get_all(job.forward.logits, token, n, n, workspace.logits());
     get_all(job.grad_comb, token, n, n, gradient);
-    sinkhorn_backward_in_place(logits, gradient, n, variant, matrix,
-                               own_tape(job.tape, n, variant));
+    workspace.run(n, variant);
     for (int k = 0; k < n * n; ++k) put(job.grad_logits, token, k / n, k % n, gradient[k]);
   });
 }

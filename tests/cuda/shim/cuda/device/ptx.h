@@ -88,9 +88,10 @@ inline void prefetch_to_l2(const void* line) {
   static_cast<void>(*static_cast<const volatile char*>(line));
 }
 
-inline uint64_t load_relaxed(const uint64_t* from) {
+inline void load_relaxed_if(bool is_wanted, const uint64_t* from, uint64_t& value) {
+  if (!is_wanted) return;
   shim::yield();
-  return *from;
+  value = *from;
 }
 
 inline void store_relaxed(uint64_t* to, uint64_t value) { *to = value; }
@@ -117,6 +118,7 @@ inline int64_t cycles_now() { return 2 * nanoseconds_now(); }
 inline void copy_async(void* to, const void* from, int bytes) {
   require_aligned(to, 16);
   require_aligned(from, 16);
+  if (bytes == 0) from = to;  // it may point anywhere
   std::memset(to, 0xff, 16);  // from here on, the old values cannot be relied on
   shim::defer([=] { std::memcpy(std::memset(to, 0, 16), from, bytes); });
 }
