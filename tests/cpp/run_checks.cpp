@@ -1,5 +1,5 @@
 // Runs the cases of `plait check` on the instruction-set level that the argument names, or on
-// "cuda". A second argument, "matmul", leaves the other operators out.
+// "cuda". A second argument, such as "matmul", names the only group of cases to run.
 #include <cstdio>
 #include <exception>
 #include <string_view>
@@ -9,14 +9,14 @@
 
 namespace {
 
-int run(const char* level, bool is_matmul_alone) {
+int run(const char* level, const char* only) {
   const bool is_cuda = std::string_view(level) == "cuda";
   if (!is_cuda && !use_level(level)) return kSkipped;
   if (is_cuda && plait::cuda_info().devices == 0) {
     std::printf("skipped: %s\n", plait::cuda_info().problem);
     return kSkipped;
   }
-  const auto results = plait::check::run(is_cuda ? PLAIT_CUDA : PLAIT_CPU, is_matmul_alone);
+  const auto results = plait::check::run(is_cuda ? PLAIT_CUDA : PLAIT_CPU, only);
   int passed = 0;
   int failed = 0;
   for (const auto& [subject, label, error] : results) {
@@ -24,15 +24,14 @@ int run(const char* level, bool is_matmul_alone) {
     if (error > 1) std::printf("FAILED %s, %s: %g\n", subject.c_str(), label.c_str(), error);
   }
   std::printf("%s: %d passed, %d failed\n", level, passed, failed);
-  return failed == 0 ? 0 : 1;
+  return failed == 0 && passed > 0 ? 0 : 1;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
   try {
-    return run(argc > 1 ? argv[1] : plait::cpu_info().isa,
-               argc > 2 && std::string_view(argv[2]) == "matmul");
+    return run(argc > 1 ? argv[1] : plait::cpu_info().isa, argc > 2 ? argv[2] : "");
   } catch (const std::exception& error) {
     std::printf("FAILED %s\n", error.what());
     return 1;

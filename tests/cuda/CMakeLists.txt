@@ -17,13 +17,15 @@ target_link_libraries(plait_emulated PUBLIC Threads::Threads)
 
 plait_test_program(run_checks_emulated ../cpp/run_checks.cpp plait_check plait_emulated)
 set_target_properties(run_checks_emulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-# Only the matmul has other kernels before sm_90.
-add_test(NAME checks_emulated_sm_80 COMMAND run_checks_emulated cuda matmul)
-add_test(NAME checks_emulated_sm_90 COMMAND run_checks_emulated cuda)
-foreach(architecture 80 90)
-  set_tests_properties(checks_emulated_sm_${architecture}
-                       PROPERTIES ENVIRONMENT SHIM_ARCHITECTURE=${architecture} TIMEOUT 600 COST 100)
-endforeach()
+function(plait_emulated_checks name setting)
+  add_test(NAME checks_emulated_${name} COMMAND run_checks_emulated cuda ${ARGN})
+  set_tests_properties(checks_emulated_${name} PROPERTIES ENVIRONMENT ${setting} TIMEOUT 600 COST 100)
+endfunction()
+plait_emulated_checks(sm_90 SHIM_ARCHITECTURE=90)
+# Before sm_90 the matmul has other kernels, and the projection a shorter ring.
+plait_emulated_checks(sm_80_matmul SHIM_ARCHITECTURE=80 matmul)
+plait_emulated_checks(sm_80_ring SHIM_ARCHITECTURE=80 same_bits)
+plait_emulated_checks(partitioned SHIM_USABLE_SMS=8 same_bits)
 
 add_test(NAME checks_cuda COMMAND run_checks cuda)
 set_tests_properties(checks_cuda PROPERTIES SKIP_RETURN_CODE 77)

@@ -86,6 +86,14 @@ def test_a_graph_replays_matmul(shape):
     torch.testing.assert_close(got.double(), a.double() @ b.double(), rtol=2**-8, atol=0.01)
 
 
+@pytest.mark.parametrize("k", [4096, 100_000])
+def test_a_wide_matmul_of_one_sign_is_within_its_bound(k):
+    a, b = (torch.rand(size, device="cuda").half() for size in ((8, k), (k, 1032)))
+    bound = (1.25 * min(k, 32768) + k / 32768) * 2**-24
+    got = pt.matmul(a, b, out_dtype=torch.float32)
+    torch.testing.assert_close(got.double(), a.double() @ b.double(), rtol=bound, atol=0)
+
+
 def test_large_calls_on_several_streams_at_once():
     arguments = arguments_for(BATCHES[1])
     expected = pt.mhc_post_pre(*arguments)

@@ -14,10 +14,10 @@ CUtensorMap map_of(const Operand& operand, int64_t depth, int tile_lines) {
   const cuuint32_t box[] = {kBox, static_cast<cuuint32_t>(box_lines(operand, tile_lines))};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
-  const CUresult status = kEncode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<std::byte*>(operand.data), sizes, &stride,
-      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<std::byte*>(operand.data), sizes,
+              &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     core::fail(PLAIT_RUNTIME_ERROR, "CUDA failed while describing a matrix: error ", status);
   }

@@ -4,15 +4,23 @@
 
 namespace plait::check {
 
-std::vector<Result> run(plait_device device, bool is_matmul_alone) {
+int64_t multiprocessors() {
+  return device_in_use->kind() == PLAIT_CUDA ? gpu_info(0).multiprocessors : 0;
+}
+
+std::vector<Result> run(plait_device device, std::string_view only) {
   device_in_use = &devices::device(device);
   Report report;
-  if (!is_matmul_alone) {
-    for (const auto check : {check_rounding, check_static, check_dynamic, check_gradients,
-                             check_same_bits, check_norm})
-      check(report);
+  for (const auto& [name, check] :
+       {std::pair<std::string_view, void (*)(Report&)>{"rounding", check_rounding},
+        {"static", check_static},
+        {"dynamic", check_dynamic},
+        {"gradients", check_gradients},
+        {"same_bits", check_same_bits},
+        {"norm", check_norm},
+        {"matmul", check_matmul}}) {
+    if (only.empty() || only == name) check(report);
   }
-  check_matmul(report);
   return report.results;
 }
 

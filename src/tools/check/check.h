@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "plait/plait.h"
@@ -15,6 +16,6 @@ struct Result {
   double error;         // as a share of what is allowed: at most 1 passes
 };
 
-std::vector<Result> run(plait_device device, bool is_matmul_alone = false);
+std::vector<Result> run(plait_device device, std::string_view only = {});
 
 }  // namespace plait::check

@@ -185,7 +185,8 @@ void check_sinkhorn(Report& report, const Setup& setup, Random& random) {
 
 void check_gradients(Report& report) {
   Random random(4);
-  for (const Setup& setup : {Setup{13, 4, 549, PLAIT_FP32}, Setup{201, 4, 19, PLAIT_FP32, "paper"},
+  const int64_t many = std::max<int64_t>(201, 14 * multiprocessors() + 5);
+  for (const Setup& setup : {Setup{13, 4, 549, PLAIT_FP32}, Setup{many, 4, 19, PLAIT_FP32, "paper"},
                              Setup{27, 3, 70, PLAIT_FP32, "hy4"}, Setup{2, 9, 33, PLAIT_FP32},
                              Setup{26, 4, 100, PLAIT_BF16}, Setup{5, 2, 65, PLAIT_FP16}}) {
     check_fused(report, setup, random);

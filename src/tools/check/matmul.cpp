@@ -61,8 +61,7 @@ struct Problem {
     return out;
   }
 
-  // The results are of order one.
-  void expect_right(Report& report, const Array& out) const {
+  [[nodiscard]] Values expected() const {
     const auto [m, n, k] = sizes;
     const auto [left, right, added] = std::tuple(a.values(), b.values(), bias.values());
     Values expected(m * n);
@@ -72,7 +71,12 @@ struct Problem {
         for (int64_t j = 0; j < n; ++j) expected[i * n + j] += left[i * k + at] * right[at * n + j];
       }
     }
-    report.expect_close("matmul", out.values(), expected, one_rounding(out.dtype(), 2e-5));
+    return expected;
+  }
+
+  // The results are of order one.
+  void expect_right(Report& report, const Array& out) const {
+    report.expect_close("matmul", out.values(), expected(), one_rounding(out.dtype(), 2e-5));
   }
 
   Sizes sizes;
@@ -117,6 +121,20 @@ void check_same_bits(Report& report, const Problem& problem) {
   }
 }
 
+// Terms of one sign, whose roundings all err the same way. The bounds are those of the manual.
+void check_long_sum(Report& report, Problem problem) {
+  const auto [m, n, k] = problem.sizes;
+  for (Array* const operand : {&problem.a, &problem.b, &problem.bias}) {
+    const Values values = operand->values();
+    for (int64_t i = 0; i < std::ssize(values); ++i)
+      operand->set(i, static_cast<float>(std::abs(values[i])));
+  }
+  const auto depth = static_cast<double>(k);
+  const double roundings = multiprocessors() > 0 ? 640 + depth / 512 : 512 + depth / 256;
+  report.expect_close("matmul", problem.product(problem.a, problem.b).values(), problem.expected(),
+                      {roundings * 0x1p-24, 0});
+}
+
 // Each touches its own row or column, and not the padding of a last tile.
 void check_non_finite(Report& report, Problem problem) {
   const auto [m, n, k] = problem.sizes;
@@ -145,13 +163,15 @@ void check_matmul(Report& report) {
     }
     check_same_bits(report,
                     Problem(report, {20, dtype == PLAIT_FP16 ? 40 : 64, 2100}, dtype, random));
+    check_long_sum(report, Problem(report, {1, 2, 1 << 15}, dtype, random));
     check_non_finite(report, Problem(report, {3, 19, 1027}, dtype, random));
     check_non_finite(report, Problem(report, {35, 21, 33}, dtype, random));
   }
   // Wide and tall enough for the largest tiles and for several blocks, with one chunk or more.
-  const bool is_gpu = device_in_use->kind() == PLAIT_CUDA;
-  const Sizes wide = is_gpu ? Sizes{260, 1030, 70} : Sizes{100, 270, 70};
-  const Sizes deep = is_gpu ? Sizes{450, 250, 1030} : Sizes{110, 64, 1300};
+  const int64_t units = multiprocessors();
+  const Sizes wide =
+      units > 0 ? Sizes{std::max<int64_t>(units / 5, 1) * 128 - 60, 1030, 70} : Sizes{100, 270, 70};
+  const Sizes deep = units > 0 ? Sizes{32 * units + 2, 250, 1030} : Sizes{110, 64, 1300};
   check_layouts(report, Problem(report, wide, PLAIT_BF16, random));
   check_same_bits(report, Problem(report, deep, PLAIT_FP16, random));
 }

@@ -46,6 +46,9 @@ class Report {
   std::string label_;
 };
 
+// Of the GPU that is checked, or 0. Its largest kernels are reached only by cases that fill it.
+int64_t multiprocessors();
+
 void check_rounding(Report& report);
 void check_static(Report& report);
 void check_dynamic(Report& report);

@@ -1,4 +1,5 @@
 // A token's result depends on nothing but the token.
+#include <algorithm>
 #include <cmath>
 
 #include "check/layer.h"
@@ -18,8 +19,10 @@ void check_same_bits_of(Report& report, const Setup& setup, Random& random) {
   const State whole = post_pre(setup, in, params);
 
   for (const int64_t count : {1, 2, 3, 5, 8, 17}) {
-    report.expect("same bits in any batch",
-                  post_pre(setup, in.slice(count, count), params) == whole.slice(count, count));
+    for (const int64_t first : {count, setup.tokens - count}) {
+      report.expect("same bits in any batch",
+                    post_pre(setup, in.slice(first, count), params) == whole.slice(first, count));
+    }
   }
 
   for (const int32_t threads : {1, 3, 64}) {
@@ -47,8 +50,10 @@ void check_same_bits_of(Report& report, const Setup& setup, Random& random) {
 
 void check_same_bits(Report& report) {
   Random random(3);
-  check_same_bits_of(report, {100, 4, 1536}, random);
-  check_same_bits_of(report, {100, 4, 1061, PLAIT_FP32, "hy4", PLAIT_BF16, PLAIT_BF16}, random);
+  // On a GPU, more than a quarter of the cache, and more steps than the mailbox has.
+  const int64_t tokens = std::max<int64_t>(100, 20 * multiprocessors());
+  check_same_bits_of(report, {tokens, 4, 1536}, random);
+  check_same_bits_of(report, {tokens, 4, 1061, PLAIT_FP32, "hy4", PLAIT_BF16, PLAIT_BF16}, random);
   check_same_bits_of(report, {100, 3, 777, PLAIT_FP16, "paper", PLAIT_FP16, PLAIT_FP16}, random);
 }
 

@@ -31,9 +31,13 @@ class FusedMix {
  public:
   PLAIT_DEVICE FusedMix(const PreJob& job, int block_set, int chunk)
       : job_(job),
-        outgoing_(mailbox_of(job, block_set, thread_index() % kTileTokens) + chunk * kMessagePitch + thread_index() / kTileTokens),
+        outgoing_(mailbox_of(job, block_set, thread_index() % kTileTokens) + chunk * kMessagePitch +
+                  thread_index() / kTileTokens),
         incoming_(mailbox_of(job, block_set, warp_index()) + lane_index()),
-        count_(entry() < kMessages ? (job.sums.parts + kPartClasses - 1 - lane_index() / kMessagePitch) / kPartClasses : 0),
+        count_(entry() < kMessages
+                   ? (job.sums.parts + kPartClasses - 1 - lane_index() / kMessagePitch) /
+                         kPartClasses
+                   : 0),
         affine_(job.gates, job.extent.streams,
                 job.mailbox == nullptr ? 0 : (entry() + kGroupStreams - 1) % kGroupStreams) {}
 

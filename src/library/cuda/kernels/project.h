@@ -179,7 +179,8 @@ __global__ void __launch_bounds__(kThreads, 1) project_kernel(const __grid_const
       const float total = total_warps(job, share, tiles.tile(step - 1), memory.warps[~step & 1]);
       if (lag > 0) fused_mix.post(step - 1, total);
     }
-    if (step < tiles.steps) project_tile(weights, coords, ring.tile(), memory.warps[step & 1][warp_index()]);
+    if (step < tiles.steps)
+      project_tile(weights, coords, ring.tile(), memory.warps[step & 1][warp_index()]);
     if (mixes) {
       const Pack<T> mixed = fused_mix.mix(step - lag, ring.tile(lag));
       if (step - lag < own_steps) store(u.take<T>(), mixed);

@@ -19,8 +19,7 @@ inline int block_sets_for(int64_t tokens, int64_t set_blocks, int multiprocessor
 // The tensor cores give four lanes to each of eight tokens. Which columns a lane holds is ours to
 // choose, so it holds one pack, and values go from memory to the cores with no shuffling.
 struct LaneCoords {
-  PLAIT_DEVICE explicit LaneCoords(int chunk)
-      : column(int64_t{chunk} * kChunk + within_chunk) {}
+  PLAIT_DEVICE explicit LaneCoords(int chunk) : column(int64_t{chunk} * kChunk + within_chunk) {}
 
   int token = lane_index() / 4;  // within the tile
   int quarter = lane_index() % 4;
@@ -53,8 +52,9 @@ struct TileIterator {
 class RowIterator {
  public:
   PLAIT_DEVICE RowIterator(const Rows& rows, const TileIterator& tiles, int stream, int64_t column)
-      : next_(rows.data + size_of(rows) * ((tiles.first_token(0) + warp_index()) * rows.token_stride +
-                                           stream * rows.stream_stride + column)),
+      : next_(rows.data +
+              size_of(rows) * ((tiles.first_token(0) + warp_index()) * rows.token_stride +
+                               stream * rows.stream_stride + column)),
         step_(size_of(rows) * kTileTokens * tiles.stride * rows.token_stride) {}
 
   template <class T>
@@ -121,7 +121,8 @@ class PostWeightsFeed {
   // Once in each step, before its barrier.
   PLAIT_DEVICE void advance(int step) {
     if (is_feeder()) {
-      const float wide = __uint_as_float(dtype_ == PLAIT_FP32 ? second_ << 16 | first_ : first_ << 16);
+      const float wide =
+          __uint_as_float(dtype_ == PLAIT_FP32 ? second_ << 16 | first_ : first_ << 16);
       reinterpret_cast<float*>(shared_.weights[(step + 1) & 1])[thread_index()] =
           dtype_ == PLAIT_FP16 ? widen_half(first_) : wide;
     }

@@ -28,7 +28,8 @@ PLAIT_DEVICE void start_row_copy(void* to, const T* from, int columns) {
   const int own = lane_index() * kColumnsOf<T>;
   PLAIT_UNROLL
   for (int first = 0; first < kChunk; first += kWarp * kColumnsOf<T>) {
-    copy_async(static_cast<T*>(to) + own + first, from + own + first, own + first < columns ? 16 : 0);
+    copy_async(static_cast<T*>(to) + own + first, from + own + first,
+               own + first < columns ? 16 : 0);
   }
 }
 

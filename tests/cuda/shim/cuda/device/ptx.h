@@ -4,7 +4,9 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
@@ -42,13 +44,22 @@ float half_of(uint32_t word, int index) {
   return core::to_float(T{static_cast<uint16_t>(word >> 16 * index)});
 }
 
-// The manual leaves the rounding open. Hardware adds the 16 products at once and truncates.
-inline float add_products(float sum, double products) {
-  const double exact = sum + products;
-  const auto nearest = static_cast<float>(exact);
-  return std::abs(nearest) > std::abs(exact) && std::isfinite(nearest)
-             ? std::nextafter(nearest, 0.0F)
-             : nearest;
+// The manual leaves the rounding open. Hopper aligns the sum and 16 products to the largest of
+// them, truncates each to two bits more than a float has, adds them, and truncates again.
+inline float add_products(float sum, const std::array<double, 16>& products) {
+  double largest = std::abs(sum);
+  double total = sum;
+  for (const double product : products) {
+    largest = std::max(largest, std::abs(product));
+    total += product;
+  }
+  if (!std::isfinite(total) || largest == 0) return static_cast<float>(total);
+  const double unit = std::bit_cast<double>(std::bit_cast<uint64_t>(largest) >> 52 << 52) * 0x1p-25;
+  const double inverse = 1 / unit;
+  auto units = static_cast<int32_t>(sum * inverse);
+  for (const double product : products) units += static_cast<int32_t>(product * inverse);
+  const double exact = units * unit;
+  return static_cast<float>(std::bit_cast<double>(std::bit_cast<uint64_t>(exact) >> 29 << 29));
 }
 
 template <class T>
@@ -57,11 +68,11 @@ void mma(T /*type*/, float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[
   for (int entry = 0; entry < 4; ++entry) {
     const int row = shim::lane() / 4 + entry / 2 * 8;
     const int column = shim::lane() % 4 * 2 + entry % 2;
-    double products = 0;
+    std::array<double, 16> products{};
     for (int k = 0; k < 16; ++k) {
       const uint32_t left = lanes[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2];
       const uint32_t right = lanes[column * 4 + k % 8 / 2][4 + k / 8];
-      products += double{half_of<T>(left, k % 2)} * half_of<T>(right, k % 2);
+      products[k] = double{half_of<T>(left, k % 2)} * half_of<T>(right, k % 2);
     }
     c[entry] = add_products(c[entry], products);
   }
@@ -216,8 +227,8 @@ void wgmma(T /*type*/, float (&c)[kTiles][4], uint64_t a, uint64_t b, bool adds)
     for (int j = 0; j < 2 * kTiles; ++j) {
       const auto column = described_line<T, kBTransposed>(b, j / 2 * 8 + pair + j % 2);
       for (int i = 0; i < 2; ++i) {
-        double products = 0;
-        for (int k = 0; k < 16; ++k) products += double{rows[i][k]} * column[k];
+        std::array<double, 16> products{};
+        for (int k = 0; k < 16; ++k) products[k] = double{rows[i][k]} * column[k];
         float& sum = c[j / 2][2 * i + j % 2];
         sum = add_products(adds ? sum : 0, products);
       }
