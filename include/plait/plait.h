@@ -50,6 +50,14 @@ typedef PLAIT_ENUM(plait_dtype){
     PLAIT_FP32 = 1,
     PLAIT_FP16 = 2,
     PLAIT_BF16 = 3,
+    /* Those are the storage types, which any operand may have. These go only where one says so. */
+    PLAIT_FP8_E4M3 = 4, /* with a NaN and no infinities */
+    PLAIT_E8M0 = 5,     /* 2^(byte - 127); 255 is NaN */
+    PLAIT_UINT8 = 6,
+    PLAIT_INT8 = 7,
+    PLAIT_INT32 = 8,
+    PLAIT_INT64 = 9,
+    PLAIT_BOOL = 10, /* one byte */
 } plait_dtype;
 
 typedef PLAIT_ENUM(plait_device){
@@ -262,6 +270,29 @@ PLAIT_API plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b
                                     const plait_tensor* bias, const plait_tensor* out,
                                     int64_t split_k, const plait_context* context);
 
+/* ---- Linear layers, on the CPU only ---------------------------------------------------------- */
+
+/* out[..., N] = x[..., K] * weight[N, K]^T + bias[N]. x, bias and out may each have any storage
+ * type. The weight has one of those and no `scales`, or else is quantised: PLAIT_FP8_E4M3 [N, K]
+ *   PLAIT_UINT8 or PLAIT_INT8  [N, K / 2] pairs of MXFP4's e2m1 codes, the low four bits first
+ * `scales` multiply it, one for each block: [ceil(N / block_rows), ceil(K / block_columns)], of
+ * PLAIT_FP32, PLAIT_E8M0 or its bytes as PLAIT_UINT8. Last axes of size 1 may be left out.
+ * `block_columns` is a multiple of 32, or at least K. A size of 0 follows from the shapes: the
+ * power of two that fits, or else an exact division. */
+PLAIT_API plait_status plait_linear(const plait_tensor* x, const plait_tensor* weight,
+                                    const plait_tensor* bias, const plait_tensor* scales,
+                                    int64_t block_rows, int64_t block_columns,
+                                    const plait_tensor* out, const plait_context* context);
+
+/* The same for a mixture of experts. weights, bias and scales have a first axis of E experts, and
+ * `experts` [..., k], of PLAIT_INT32 or PLAIT_INT64, names one for each row of out [..., k, N], or
+ * -1 for a row of zeros. x is [..., k, K], or [..., 1, K] if a token's experts share its row. */
+PLAIT_API plait_status plait_grouped_linear(const plait_tensor* x, const plait_tensor* weights,
+                                            const plait_tensor* experts, const plait_tensor* bias,
+                                            const plait_tensor* scales, int64_t block_rows,
+                                            int64_t block_columns, const plait_tensor* out,
+                                            const plait_context* context);
+
 /* ---- Groups -----------------------------------------------------------------------------------
  * Ranks that call collectives together, in the same order, from one thread at a time. Those on one
  * host share memory, and an engine carries the rest. plait/mpi.h makes a group from a communicator.
@@ -431,6 +462,19 @@ PLAIT_API plait_status plait_rms_norm_backward(const plait_tensor* grad_out, con
                                                const plait_tensor* grad_x,
                                                const plait_tensor* grad_weight,
                                                const plait_context* context);
+/* grad_out may have any storage type. A quantised weight has no gradient. */
+PLAIT_API plait_status plait_linear_backward(const plait_tensor* grad_out, const plait_tensor* x,
+                                             const plait_tensor* weight, const plait_tensor* bias,
+                                             const plait_tensor* scales, int64_t block_rows,
+                                             int64_t block_columns, const plait_tensor* grad_x,
+                                             const plait_tensor* grad_weight,
+                                             const plait_tensor* grad_bias,
+                                             const plait_context* context);
+PLAIT_API plait_status plait_grouped_linear_backward(
+    const plait_tensor* grad_out, const plait_tensor* x, const plait_tensor* weights,
+    const plait_tensor* experts, const plait_tensor* bias, const plait_tensor* scales,
+    int64_t block_rows, int64_t block_columns, const plait_tensor* grad_x,
+    const plait_tensor* grad_weights, const plait_tensor* grad_bias, const plait_context* context);
 
 /* ---- Tuning -----------------------------------------------------------------------------------
  * A search times plans for one problem, and keeps the fastest in the tuning file. Later calls on

@@ -255,6 +255,26 @@ inline void matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
   detail::call(plait_matmul, a, b, bias, out, split_k, context);
 }
 
+// What multiplies a quantised weight. A size of 0 follows from the shapes.
+struct Scales {
+  OptionalTensor values = std::nullopt;
+  int64_t block_rows = 0;
+  int64_t block_columns = 0;
+};
+
+inline void linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                   const Tensor& out, const Scales& scales = {}, const Context& context = {}) {
+  detail::call(plait_linear, x, weight, bias, scales.values, scales.block_rows,
+               scales.block_columns, out, context);
+}
+
+inline void grouped_linear(const Tensor& x, const Tensor& weights, const Tensor& experts,
+                           const OptionalTensor& bias, const Tensor& out, const Scales& scales = {},
+                           const Context& context = {}) {
+  detail::call(plait_grouped_linear, x, weights, experts, bias, scales.values, scales.block_rows,
+               scales.block_columns, out, context);
+}
+
 inline void all_reduce(const Tensor& x, const Tensor& out, const Group& group,
                        const Context& context = {}) {
   detail::call(plait_all_reduce, x, out, group.get(), context);
@@ -390,6 +410,24 @@ inline void rms_norm_backward(const Tensor& grad_out, const Tensor& x, const Opt
                               double eps, const OptionalTensor& grad_x,
                               const OptionalTensor& grad_weight, const Context& context = {}) {
   detail::call(plait_rms_norm_backward, grad_out, x, weight, eps, grad_x, grad_weight, context);
+}
+
+inline void linear_backward(const Tensor& grad_out, const Tensor& x, const Tensor& weight,
+                            const OptionalTensor& bias, const OptionalTensor& grad_x,
+                            const OptionalTensor& grad_weight, const OptionalTensor& grad_bias,
+                            const Scales& scales = {}, const Context& context = {}) {
+  detail::call(plait_linear_backward, grad_out, x, weight, bias, scales.values, scales.block_rows,
+               scales.block_columns, grad_x, grad_weight, grad_bias, context);
+}
+
+inline void grouped_linear_backward(const Tensor& grad_out, const Tensor& x, const Tensor& weights,
+                                    const Tensor& experts, const OptionalTensor& bias,
+                                    const OptionalTensor& grad_x,
+                                    const OptionalTensor& grad_weights,
+                                    const OptionalTensor& grad_bias, const Scales& scales = {},
+                                    const Context& context = {}) {
+  detail::call(plait_grouped_linear_backward, grad_out, x, weights, experts, bias, scales.values,
+               scales.block_rows, scales.block_columns, grad_x, grad_weights, grad_bias, context);
 }
 
 }  // namespace plait

@@ -25,6 +25,8 @@ Signature::Signature(const char* operand_names, const Parameters& parameters,
   };
   std::istringstream names(operand_names);
   for (std::string name; names >> name;) operands.push_back(find(name));
+  const bool is_linear = find("scales").argument >= 0;
+  for (Slot& slot : operands) slot.is_product_weights = slot.name == (is_linear ? "weight" : "b");
   for (Slot* const slot :
        {&fn, &scale, &base, &norm_weight, &norm_eps, &saved, &variant, &grad_fn, &grad_scale,
         &grad_base, &grad_norm_weight, &group, &plan, &out_dtype, &wanted}) {
@@ -42,12 +44,12 @@ nb::handle Call::value_of(const Slot& slot) const {
 const plait_tensor* Call::borrow(const Slot& slot, Access access) {
   const nb::handle array = value_of(slot);
   Borrowed& borrowed = borrowed_.at(borrowed_count_++);
-  const bool may_be_prepared = slot.name == "fn" || slot.name == "b";
+  const bool may_be_prepared = slot.name == "fn" || slot.is_product_weights;
   if (may_be_prepared && nb::isinstance<Prepared>(array)) {
     borrowed = {nb::cast<const Prepared&>(array).tensor(), nb::borrow(array)};
   } else {
-    borrowed =
-        frontend_.borrow(slot.name.c_str(), array, slot.name == "b" ? Access::kWeights : access);
+    borrowed = frontend_.borrow(slot.name.c_str(), array,
+                                slot.is_product_weights ? Access::kWeights : access);
   }
   return &borrowed.tensor;
 }

@@ -20,6 +20,7 @@ struct Slot {
   bool is_optional = false;
   int result = -1;
   int flag = -1;  // the argument `return_<name>`, which says whether that result is wanted
+  bool is_product_weights = false;  // which may be prepared, and in panels
 };
 
 // A Python function's parameters and results, matched once to a C function's by their names.

@@ -10,7 +10,7 @@ std::string describe(nb::handle array, const char* attribute) {
 }
 
 plait_dtype dtype_of(const char* name, nb::handle array, nb::dlpack::dtype dtype) {
-  for (const core::TypeInfo& type : core::kTypes) {
+  for (const core::TypeInfo& type : core::kAllTypes) {
     if (dtype.code == type.dlpack_code && dtype.bits == 8 * core::size_of(type.dtype) &&
         dtype.lanes == 1)
       return type.dtype;

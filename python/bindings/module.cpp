@@ -18,9 +18,9 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-nb::list storage_types() {
+nb::list describe_types(const auto& table) {
   nb::list types;
-  for (const core::TypeInfo& type : core::kTypes) {
+  for (const core::TypeInfo& type : table) {
     types.append(nb::make_tuple(static_cast<int32_t>(type.dtype), type.name, type.full_name,
                                 core::size_of(type.dtype)));
   }
@@ -36,7 +36,8 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_error);
   module.attr("MAX_STREAMS") = PLAIT_MAX_STREAMS;
   module.attr("HAS_CUDA") = PLAIT_HAS_CUDA != 0;
-  module.attr("STORAGE_TYPES") = storage_types();
+  module.attr("STORAGE_TYPES") = describe_types(plait::core::kTypes);
+  module.attr("ALL_TYPES") = describe_types(plait::core::kAllTypes);
   module.def("stop_other_threads", &stop_other_threads);
   module.def("variant_named", &variant_named);
 

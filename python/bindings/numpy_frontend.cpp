@@ -1,5 +1,6 @@
 // Takes NumPy arrays and any DLPack array, and returns NumPy arrays.
 #include <array>
+#include <cstring>
 
 #include "dlpack.h"
 
@@ -51,8 +52,11 @@ class NumpyFrontend final : public Frontend {
   }
 
  private:
-  static bool is_numpys_own(const core::TypeInfo& type) {
-    return type.dlpack_code == static_cast<uint8_t>(nb::dlpack::dtype_code::Float);
+  // NumPy's letter for one of its own types, or else 0.
+  static char kind_of(const core::TypeInfo& type) {
+    using enum nb::dlpack::dtype_code;
+    const auto code = static_cast<nb::dlpack::dtype_code>(type.dlpack_code);
+    return code == Float ? 'f' : code == Int ? 'i' : code == UInt ? 'u' : code == Bool ? 'b' : '\0';
   }
 
   // The others come from ml_dtypes, which can take seconds to load, so it waits until one is
@@ -61,16 +65,17 @@ class NumpyFrontend final : public Frontend {
     nb::object& known = dtypes_.at(core::index_of(dtype));
     if (known) return known;
     const core::TypeInfo& type = *core::find_type(dtype);
-    if (!is_numpys_own(type)) nb::module_::import_("ml_dtypes");
+    if (kind_of(type) == 0) nb::module_::import_("ml_dtypes");
     return known = nb::module_::import_("numpy").attr("dtype")(type.full_name);
   }
 
   plait_dtype dtype_of(const char* name, nb::handle array, const ArrayInterface& view) const {
-    for (const core::TypeInfo& type : core::kTypes) {
+    for (const core::TypeInfo& type : core::kAllTypes) {
       if ((view.flags & kNativeByteOrder) == 0 || view.item_size != core::size_of(type.dtype))
         continue;
-      if (is_numpys_own(type) ? view.kind == 'f'
-                              : numpy_dtype(type.dtype).equal(array.attr("dtype")))
+      if (kind_of(type) != 0 ? view.kind == kind_of(type)
+                             : std::strchr("iub", view.kind) == nullptr &&
+                                   numpy_dtype(type.dtype).equal(array.attr("dtype")))
         return type.dtype;
     }
     refuse_dtype(name, array);
@@ -118,7 +123,7 @@ class NumpyFrontend final : public Frontend {
 
   nb::object ndarray_;
   nb::object empty_;
-  mutable std::array<nb::object, core::kTypes.size()> dtypes_;
+  mutable std::array<nb::object, core::kAllTypes.size()> dtypes_;
 };
 
 }  // namespace

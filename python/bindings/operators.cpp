@@ -48,6 +48,14 @@ constexpr std::array kOperations = {
     PLAIT_OPERATION(rms_norm, "x weight eps out"),
     PLAIT_OPERATION(rms_norm_backward, "grad_out x weight eps grad_x grad_weight"),
     PLAIT_OPERATION(matmul, "a b bias out split_k"),
+    PLAIT_OPERATION(linear, "x weight bias scales block_rows block_columns out"),
+    PLAIT_OPERATION(
+        linear_backward,
+        "grad_out x weight bias scales block_rows block_columns grad_x grad_weight grad_bias"),
+    PLAIT_OPERATION(grouped_linear, "x weights experts bias scales block_rows block_columns out"),
+    PLAIT_OPERATION(grouped_linear_backward,
+                    "grad_out x weights experts bias scales block_rows block_columns "
+                    "grad_x grad_weights grad_bias"),
     PLAIT_OPERATION(all_reduce, "x out"),
     PLAIT_OPERATION(reduce_scatter, "x out"),
     PLAIT_OPERATION(all_gather, "x total_rows out"),

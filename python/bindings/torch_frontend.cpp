@@ -165,10 +165,12 @@ class TorchFrontend final : public Frontend {
       return false;
     }
     const int32_t device = tensor.device.device_type;
+    const bool is_integer = tensor.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Int);
     // A tensor without memory may still have values, as autograd's lazy zeros do.
     return (device == nb::device::cpu::value ||
             (device == nb::device::cuda::value && has_cuda_kernel)) &&
-           tensor.dtype.bits <= 32 && tensor.data != nullptr && !is_neg_(value).is(Py_True);
+           (tensor.dtype.bits <= 32 || is_integer) && tensor.data != nullptr &&
+           !is_neg_(value).is(Py_True);
   }
 
   // Two spinning pools on the same cores would ruin both.

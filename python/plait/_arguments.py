@@ -32,6 +32,15 @@ def split_of(split_k: int | None) -> int:
     return min(operator.index(split_k), 2**31)
 
 
+def block_of(block: Any) -> tuple[int, int]:
+    """As the C interface has it: 0 for a size that follows from the shapes."""
+    if block is None:
+        return 0, 0
+    if not isinstance(block, (tuple, list)) or len(block) != 2:
+        raise TypeError(f"block is {block!r}; expected (rows, columns)")
+    return whole_number("block[0]", block[0], least=1), whole_number("block[1]", block[1], least=1)
+
+
 def total_of(total_rows: int | None) -> int:
     """As the C interface has it: -1 for equal shares."""
     return -1 if total_rows is None else whole_number("total_rows", total_rows, 2**48)

@@ -15,7 +15,7 @@ from plait._prepared import Prepared
 from plait._schema import Schema
 from plait._types import TYPES
 
-__all__ = ["counted", "define", "factors", "total_of", "unwrap"]
+__all__ = ["code_of", "constant", "counted", "define", "factors", "total_of", "unwrap"]
 
 FRONTEND = _core.NumpyFrontend()
 
@@ -27,13 +27,21 @@ def define(schema: str, *, on_cuda: bool = True) -> Callable[..., Any]:
     return Schema(schema).bind(FRONTEND)
 
 
+def code_of(out_dtype: Any, expected: str = "float32, float16 or bfloat16") -> int:
+    try:
+        return 0 if out_dtype is None else _CODES.get(out_dtype) or _CODES[_name_of(out_dtype)]
+    except (KeyError, TypeError):
+        raise TypeError(f"out_dtype is {out_dtype!r}; expected {expected}") from None
+
+
 def factors(a: Any, b: Any, bias: Any, out_dtype: Any, out: Any) -> tuple[Any, Any, Any, int]:
     """A product's a, b and bias, and the number of its `out_dtype`."""
-    try:
-        code = 0 if out_dtype is None else _CODES.get(out_dtype) or _CODES[_name_of(out_dtype)]
-    except (KeyError, TypeError):
-        raise TypeError(f"out_dtype is {out_dtype!r}; expected a's dtype or float32") from None
-    return a, unwrap(b), bias, code
+    return a, unwrap(b), bias, code_of(out_dtype, "a's dtype or float32")
+
+
+def constant(array: Any) -> Any:
+    """An operand that no gradient reaches."""
+    return array
 
 
 def prepare(w: Any) -> Prepared:

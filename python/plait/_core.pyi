@@ -38,6 +38,7 @@ class TorchFrontend(Frontend):
 HAS_CUDA: bool
 OPERANDS: dict[str, list[str]]
 STORAGE_TYPES: list[tuple[int, str, str, int]]
+ALL_TYPES: list[tuple[int, str, str, int]]
 MAX_STREAMS: int
 MAX_LINK_BLOCKS: int
 DEFAULT_TIMEOUT: float

@@ -17,17 +17,19 @@ from __future__ import annotations
 import sys
 from typing import Any, TypeVar
 
-from plait._arguments import real_number, split_of
+from plait._arguments import block_of, real_number, split_of
 from plait._group import Group, Plan, place_of
 from plait._prepared import Prepared
 from plait._variant import Variant, epsilon_of, fields_of
 
-from ._arrays import counted, define, factors, total_of, unwrap
+from ._arrays import code_of, constant, counted, define, factors, total_of, unwrap
 
 __all__ = [
     "all_gather",
     "all_gather_matmul",
     "all_reduce",
+    "grouped_linear",
+    "linear",
     "matmul",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
@@ -55,6 +57,7 @@ _POST = "Tensor y, Tensor x, Tensor post, Tensor? comb"
 _PARAMS = "Tensor fn, Tensor scale, Tensor base, float[] variant"
 _NORM = "Tensor? norm_weight, float? norm_eps"
 _FACTORS = "Tensor a, Tensor b, Tensor? bias"
+_SCALED = "Tensor? bias, Tensor? scales, int block_rows, int block_columns, int out_dtype"
 _PLACE = "int group, int[] plan"
 
 STATIC_PRE = define("static_pre(Tensor x, Tensor h) -> out")
@@ -73,6 +76,10 @@ MHC_HEAD = define(
 SINKHORN = define("sinkhorn(Tensor logits, float[] variant) -> comb")
 RMS_NORM = define("rms_norm(Tensor x, Tensor? weight, float eps) -> out", on_cuda=False)
 MATMUL = define(f"matmul({_FACTORS}, int out_dtype, int split_k) -> out")
+LINEAR = define(f"linear(Tensor x, Tensor weight, {_SCALED}) -> out", on_cuda=False)
+GROUPED_LINEAR = define(
+    f"grouped_linear(Tensor x, Tensor weights, Tensor experts, {_SCALED}) -> out", on_cuda=False
+)
 ALL_REDUCE = define(f"all_reduce(Tensor x, {_PLACE}) -> out")
 REDUCE_SCATTER = define(f"reduce_scatter(Tensor x, {_PLACE}) -> out")
 ALL_GATHER = define(f"all_gather(Tensor x, {_PLACE}, SymInt total_rows) -> out")
@@ -210,6 +217,57 @@ def matmul(
         split_k: The most shares that K is cut into. It changes no bit of the result.
     """
     return MATMUL(*factors(a, b, bias, out_dtype, out), split_of(split_k), out)
+
+
+def linear(
+    x: Array,
+    weight: Array | Prepared,
+    bias: Array | None = None,
+    *,
+    scales: Array | None = None,
+    block: tuple[int, int] | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """Returns `x @ weight.T + bias`, where x is [..., K], reading the weight as it is stored.
+
+    The operands' types may differ. Sums are held in float32 and rounded once.
+
+    Args:
+        weight: [N, K] of 32 or 16 bits, or float8_e4m3fn. Or MXFP4, as [N, K / 2] of uint8 or int8
+            with the low four bits first. No gradient reaches a quantised weight, or its scales.
+        scales: Of a quantised weight, one for each block: float32, float8_e8m0fnu or its bytes.
+        block: The rows and columns that a scale covers. By default, the powers of two that fit the
+            shapes, or else an exact division. Columns are a multiple of 32, or all.
+        out_dtype: The default is `out`'s, or else x's.
+    """
+    weight = unwrap(weight) if scales is None else constant(weight)
+    return LINEAR(x, weight, bias, constant(scales), *block_of(block), code_of(out_dtype), out)
+
+
+def grouped_linear(
+    x: Array,
+    weights: Array,
+    experts: Array,
+    bias: Array | None = None,
+    *,
+    scales: Array | None = None,
+    block: tuple[int, int] | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """`linear` for a mixture of experts: `out[t, j] = linear(x[t, j], weights[experts[t, j]])`.
+
+    weights, bias and scales have a first axis of experts. Rows need not be sorted.
+
+    Args:
+        x: [..., k, K], or [..., 1, K] if a token's experts share its row.
+        experts: [..., k], of int32 or int64. -1 gives a row of zeros.
+    """
+    weights = weights if scales is None else constant(weights)
+    return GROUPED_LINEAR(
+        x, weights, experts, bias, constant(scales), *block_of(block), code_of(out_dtype), out
+    )
 
 
 @counted

@@ -23,3 +23,5 @@ class StorageType(NamedTuple):
 
 
 TYPES = {fields[1]: StorageType(*fields) for fields in _core.STORAGE_TYPES}
+# Those, and then the types of codes, indices and masks.
+ALL_TYPES = [StorageType(*fields) for fields in _core.ALL_TYPES]

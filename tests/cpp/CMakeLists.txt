@@ -27,6 +27,7 @@ target_link_libraries(plait_without_cuda PUBLIC Threads::Threads)
 
 plait_test_program(run_checks run_checks.cpp plait_check plait_devices plait::plait)
 get_target_property(levels plait PLAIT_LEVELS)
+list(REMOVE_ITEM levels avx512_vbmi) # it is part of avx512_bf16
 foreach(level ${levels})
   add_test(NAME checks_${level} COMMAND run_checks ${level})
   set_tests_properties(checks_${level} PROPERTIES SKIP_RETURN_CODE 77)

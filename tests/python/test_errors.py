@@ -174,7 +174,7 @@ def test_numpy_arrays_that_cannot_be_used():
 )
 def test_a_call_without_a_kernel_is_refused_in_the_same_words(place, changes, error, words):
     if words == "float64":
-        changes, words = {"post": Z(3, 4).long()}, "post has dtype torch.int64"
+        changes, words = {"post": Z(3, 4).long()}, "post has dtype int64"
     arguments = {
         name: value.to(**place if value.is_floating_point() else {"device": place.get("device")})
         if torch.is_tensor(value)

@@ -14,7 +14,7 @@ from plait.torch._prepare import unwrap
 from plait.torch._private import autocast_dtype
 from plait.torch._routes import DTYPES
 
-__all__ = ["counted", "define", "factors", "total_of", "unwrap"]
+__all__ = ["code_of", "constant", "counted", "define", "factors", "total_of", "unwrap"]
 
 
 def counted(function: Function) -> Function:
@@ -23,6 +23,16 @@ def counted(function: Function) -> Function:
 
 def total_of(total_rows: int | None) -> int:
     return total_rows if isinstance(total_rows, torch.SymInt) else _arguments.total_of(total_rows)
+
+
+def code_of(out_dtype: Any) -> int:
+    if out_dtype not in DTYPES:
+        raise TypeError(f"out_dtype is {out_dtype!r}; expected one of {DTYPES[1:]}")
+    return DTYPES.index(out_dtype)
+
+
+def constant(array: Any) -> Any:
+    return array.detach() if getattr(array, "requires_grad", False) else array
 
 
 def autocast(*operands: Any) -> tuple[Any, ...]:

@@ -13,9 +13,9 @@ from plait import _core
 from plait._prepared import unpack
 from plait._schema import Schema
 from plait._variant import variant_of
-from plait.torch import _plain, _plain_collectives, _private
+from plait.torch import _plain, _plain_collectives, _plain_layers, _private
 from plait.torch._library import Results, as_tuple
-from plait.torch._routes import DTYPES
+from plait.torch._routes import ALL_DTYPES, DTYPES
 
 _SHAPES = _core.ShapeFrontend()
 
@@ -36,7 +36,9 @@ class Definition:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         is_local, name = "group" not in schema.names, schema.name.lstrip("_")
-        self._function = getattr(_plain if is_local else _plain_collectives, name)
+        local = _plain if hasattr(_plain, name) else _plain_layers
+        self._function = getattr(local if is_local else _plain_collectives, name)
+        self._panels = "weight" if name == "linear" else "b"  # the argument that may be in panels
         # A collective's own checks would count as a call on its group.
         self._checks = None
         if is_local or "b" in schema.names:
@@ -60,13 +62,13 @@ class Definition:
             if not isinstance(value, Tensor):
                 continue
             dtype = torch.float32 if value.dtype == torch.float64 else value.dtype
-            if dtype not in DTYPES:
+            if dtype not in ALL_DTYPES:
                 raise TypeError(f"{name} has dtype {dtype}; expected one of {DTYPES[1:]}")
             shape = [_private.example_of(size) for size in value.shape]
             is_known = is_known and None not in shape
-            if is_known and name == "b" and len(shape) == 3:
+            if is_known and name == self._panels and len(shape) == 3:
                 shape = [shape[1], shape[0] * shape[2]]  # type: ignore[operator]
-            described[index] = DTYPES.index(dtype), shape
+            described[index] = ALL_DTYPES.index(dtype), shape
         if self._checks is not None and is_known:
             self._checks(*described)
 

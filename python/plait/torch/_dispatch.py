@@ -130,8 +130,11 @@ class Operator:
     def _for_out(self, arguments: Sequence[Any], out: Tensor | None) -> list[Any]:
         """A product's type is out's, unless it is given."""
         is_fp32 = out is not None and out.dtype == torch.float32
+        code = int(is_fp32)
+        if "scales" in self._schema.names and out is not None and out.dtype in _routes.DTYPES:
+            code = _routes.DTYPES.index(out.dtype)
         return [
-            (value or int(is_fp32)) if name == "out_dtype" else value
+            (value or code) if name == "out_dtype" else value
             for name, value in zip(self._schema.names, arguments, strict=True)
         ]
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from plait import _core
-from plait._types import TYPES
+from plait._types import ALL_TYPES, TYPES
 from plait.torch import _private
 
 # By plait_dtype's numbers.
 DTYPES = (None, *(getattr(torch, each.full_name) for each in TYPES.values()))
+ALL_DTYPES = (None, *(getattr(torch, each.full_name) for each in ALL_TYPES))
 # AMD's GPUs go by the name "cuda" too.
 HAS_CUDA = _core.HAS_CUDA and torch.version.hip is None
 

@@ -92,6 +92,38 @@ struct MatmulCall {
   int64_t whole_columns = 0;  // where b is part of a wider matrix, whose bits are wanted, its N
 };
 
+enum class WeightFormat : uint8_t { kFp32, kFp16, kBf16, kFp8, kFp4 };
+inline constexpr size_t kWeightFormats = 5;
+
+PLAIT_INLINE constexpr int bits_of(WeightFormat format) {
+  using enum WeightFormat;
+  return format == kFp32 ? 32 : format == kFp8 ? 8 : format == kFp4 ? 4 : 16;
+}
+
+// A block of a quantised weight is made of whole runs of this many columns.
+inline constexpr int64_t kRun = 32;
+
+// A matrix [N, K] for each expert, as it is stored.
+struct Weight {
+  View codes;   // [E, N, K], or [E, N, K / 2] bytes
+  View scales;  // [E, blocks down, blocks across], unless the codes are values
+  WeightFormat format{};
+  int64_t depth = 0;  // K
+  int64_t block_rows = INT32_MAX, block_columns = INT32_MAX;
+};
+
+// out = x * weight^T + bias [E, N]. Without `experts` there is one, which has every row.
+struct LinearCall {
+  View x;
+  Weight weight;
+  View experts, bias, out;
+};
+
+struct LinearGradCall {
+  LinearCall forward;
+  View grad_out, grad_x, grad_weight, grad_bias;
+};
+
 enum class Pattern : uint8_t { kAllReduce, kReduceScatter, kAllGather };
 
 // With b, the matmul of x and b is fused in. Shares are of x's first axis.
@@ -129,6 +161,8 @@ struct Backend {
   Prepared (*prepare)(const View& weights, bool may_use_panels, const Context& context) = nullptr;
   Entry<const NormCall&> rms_norm = nullptr;
   Entry<const NormGradCall&> rms_norm_backward = nullptr;
+  Entry<const LinearCall&> linear = nullptr;
+  Entry<const LinearGradCall&> linear_backward = nullptr;
 };
 
 }  // namespace plait::core

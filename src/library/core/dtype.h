@@ -32,31 +32,43 @@ struct TypeInfo {
   plait_dtype dtype;
   const char* name;       // in messages, flags and the tuning file
   const char* full_name;  // NumPy's and torch's
-  int significand_bits;
-  int least_exponent;  // of a normal value
   uint8_t dlpack_code;
-  int32_t torch_code;  // in torch's stable C interface
+  int32_t torch_code = 0;  // in torch's stable C interface
+  int significand_bits = 0;
+  int least_exponent = 0;  // of a normal value
 };
 
 // In the order of plait_dtype. The bindings, the Python package and the tools all read this.
-inline constexpr std::array<TypeInfo, 3> kTypes = {{
-    {PLAIT_FP32, "fp32", "float32", 24, -126, 2, 6},
-    {PLAIT_FP16, "fp16", "float16", 11, -14, 2, 5},
-    {PLAIT_BF16, "bf16", "bfloat16", 8, -126, 4, 15},
+inline constexpr std::array<TypeInfo, 10> kAllTypes = {{
+    {PLAIT_FP32, "fp32", "float32", 2, 6, 24, -126},
+    {PLAIT_FP16, "fp16", "float16", 2, 5, 11, -14},
+    {PLAIT_BF16, "bf16", "bfloat16", 4, 15, 8, -126},
+    {PLAIT_FP8_E4M3, "e4m3", "float8_e4m3fn", 10},
+    {PLAIT_E8M0, "e8m0", "float8_e8m0fnu", 14},
+    {PLAIT_UINT8, "uint8", "uint8", 1},
+    {PLAIT_INT8, "int8", "int8", 0},
+    {PLAIT_INT32, "int32", "int32", 0},
+    {PLAIT_INT64, "int64", "int64", 0},
+    {PLAIT_BOOL, "bool", "bool", 6},
 }};
+// The storage types, which the kernels compute on. The rest are codes, indices and masks.
+inline constexpr std::array kTypes = {kAllTypes[0], kAllTypes[1], kAllTypes[2]};
+
+PLAIT_INLINE constexpr bool is_storage_type(plait_dtype dtype) {
+  return dtype >= PLAIT_FP32 && dtype <= PLAIT_BF16;
+}
 
 PLAIT_INLINE constexpr size_t index_of(plait_dtype dtype) { return dtype - PLAIT_FP32; }
 
 // Null for any other number.
 constexpr const TypeInfo* find_type(plait_dtype dtype) {
-  return dtype >= PLAIT_FP32 && index_of(dtype) < kTypes.size() ? &kTypes[index_of(dtype)]
-                                                                : nullptr;
+  return dtype >= PLAIT_FP32 && index_of(dtype) < kAllTypes.size() ? &kAllTypes[index_of(dtype)]
+                                                                   : nullptr;
 }
 
-constexpr const char* name_of(plait_dtype dtype) { return kTypes.at(index_of(dtype)).name; }
+constexpr const char* name_of(plait_dtype dtype) { return kAllTypes.at(index_of(dtype)).name; }
 
-// Calls `body.operator()<T>()` with the C++ type T that `dtype` names. It has no default, so the
-// compiler reports a type that is missing.
+// Calls `body.operator()<T>()` with the C++ type T of a storage type.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable  // `body` may be the host's or the device's
 #endif
@@ -70,14 +82,14 @@ PLAIT_INLINE constexpr void with_type(plait_dtype dtype, const Body& body) {
     case PLAIT_NO_DTYPE:  // that of an absent operand, which has no elements
     case PLAIT_BF16:
       return body.template operator()<BFloat16>();
+    default:
+      __builtin_unreachable();
   }
-  __builtin_unreachable();
 }
 
 PLAIT_INLINE constexpr int64_t size_of(plait_dtype dtype) {
-  int64_t size = 0;
-  with_type(dtype, [&]<class T>() __attribute__((always_inline)) { size = sizeof(T); });
-  return size;
+  if (dtype == PLAIT_FP32 || dtype == PLAIT_INT32) return 4;
+  return dtype <= PLAIT_BF16 ? 2 : dtype == PLAIT_INT64 ? 8 : 1;
 }
 
 PLAIT_INLINE float to_float(float value) { return value; }

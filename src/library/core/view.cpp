@@ -24,7 +24,8 @@ View View::with_unit_axis(int position) const {
           dtype,
           shape.first(position) + Shape{1} + shape.from(position),
           strides.first(position) + Shape{0} + strides.from(position),
-          device};
+          device,
+          panel_stride};
 }
 
 std::byte* View::locate(int64_t index, int axes) const {

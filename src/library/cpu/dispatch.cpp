@@ -101,6 +101,9 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
   const auto add_bf16_level = [&](const char* name, const MatmulKernels& matmul) {
     levels.push_back({name, avx512::kKernels});
     levels.back().kernels.matmul[core::index_of(PLAIT_BF16)] = matmul;
+    if (__builtin_cpu_supports("avx512vbmi")) {
+      levels.back().kernels.bf16_linear = avx512_vbmi::kBFloat16Linear;
+    }
   };
   if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
   add_bf16_level("avx512_bf16", avx512_bf16::kBFloat16Matmul);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/jobs.h"
+#include "cpu/linear_job.h"
 #include "cpu/matmul_job.h"
 
 namespace plait::cpu {
@@ -67,6 +68,8 @@ struct Kernels {
   void (*add_terms)(const Rows& terms, int64_t tokens, Range columns, float* total);
 
   std::array<MatmulKernels, core::kTypes.size()> matmul;
+  LinearKernelTable linear;
+  LinearKernelTable bf16_linear;  // for bf16 activations, where there are faster ones
 
   // `bias`, unless null, starts at the first of `values`.
   void (*sum_ranks)(const SumJob& job, Range values, const float* bias);
@@ -101,6 +104,11 @@ extern const MatmulKernels kBFloat16Matmul;
 }
 namespace amx {
 extern const MatmulKernels kBFloat16Matmul;
+}
+
+// kernels/bf16_linear.cpp.
+namespace avx512_vbmi {
+extern const LinearKernelTable kBFloat16Linear;
 }
 
 }  // namespace plait::cpu

@@ -1,5 +1,5 @@
 # The CUDA back end. The tests build the same sources again, over an emulator.
-set(sources backend.cpp exchange.cu linear.cu matmul.cu matmul_hopper.cu mhc.cu mhc_backward.cu
+set(sources backend.cpp elementwise.cu exchange.cu matmul.cu matmul_hopper.cu mhc.cu mhc_backward.cu
             peers.cu prepare.cpp queue.cpp staging.cu totals.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_target_properties(plait PROPERTIES PLAIT_CUDA_SOURCES "${sources}")

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "cuda/backend.h"
+#include "cuda/elementwise.h"
 #include "cuda/kernels/finish.h"
 #include "cuda/kernels/project.h"
-#include "cuda/linear.h"
 #include "cuda/parameters.h"
 
 namespace plait::cuda {

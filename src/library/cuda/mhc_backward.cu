@@ -1,9 +1,9 @@
 // Launches the backward kernels.
 #include "cuda/backend.h"
+#include "cuda/elementwise.h"
 #include "cuda/kernels/backward/fn.h"
 #include "cuda/kernels/backward/gates.h"
 #include "cuda/kernels/backward/streams.h"
-#include "cuda/linear.h"
 #include "cuda/parameters.h"
 #include "cuda/totals.h"
 

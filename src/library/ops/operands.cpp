@@ -37,9 +37,9 @@ void require_sound_extents(const View& view) {
 }
 
 // A tensor whose type, device, sizes and strides are sound.
-View view_of(const char* name, const plait_tensor* tensor) {
+View view_of(const char* name, const plait_tensor* tensor, Dtypes allowed = kStorageTypes) {
   require_struct(name, tensor, offsetof(plait_tensor, panel_stride));
-  require_dtype(name, tensor->dtype);
+  require_dtype(name, tensor->dtype, allowed);
   require(tensor->rank >= 0 && tensor->rank <= PLAIT_MAX_RANK, name, " has ", tensor->rank,
           " dimensions; the limit is ", PLAIT_MAX_RANK);
   View view{name,
@@ -62,7 +62,8 @@ View view_of(const char* name, const plait_tensor* tensor) {
 // The elements of a matrix in panels, as the plain array [row, panel, column].
 View by_panel(const View& matrix) {
   require(matrix.rank() == 2 && matrix.strides[1] == 1 && matrix.device.kind == PLAIT_CPU &&
-              matrix.shape[1] % PLAIT_PANEL_COLUMNS == 0 && matrix.is_aligned(),
+              matrix.shape[1] % PLAIT_PANEL_COLUMNS == 0 && matrix.is_aligned() &&
+              core::is_storage_type(matrix.dtype),
           matrix.name, ".panel_stride is ", matrix.panel_stride, ", but it has shape ",
           matrix.shape, " and strides ", matrix.strides, "; expected a matrix from plait_prepare");
   const View panels = {
@@ -109,9 +110,19 @@ plait_context fields_of(const plait_context* given) {
 
 }  // namespace
 
-void require_dtype(const char* name, plait_dtype dtype) {
-  if (core::find_type(dtype) != nullptr) return;
-  core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", dtype, "; expected a plait_dtype");
+void require_dtype(const char* name, plait_dtype dtype, Dtypes allowed) {
+  const core::TypeInfo* const type = core::find_type(dtype);
+  if (type == nullptr) {
+    core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", dtype, "; expected a plait_dtype");
+  }
+  if (allowed.has(dtype)) return;
+  std::string names;
+  for (const core::TypeInfo& each : core::kAllTypes) {
+    if (allowed.has(each.dtype)) names.append(names.empty() ? "" : ", ").append(each.full_name);
+  }
+  if (const size_t last = names.rfind(','); last != std::string::npos)
+    names.replace(last, 1, " or");
+  core::fail(PLAIT_INVALID_TYPE, name, " has dtype ", type->full_name, "; expected ", names);
 }
 
 core::Device device_of(const char* name, plait_device kind, int32_t index) {
@@ -152,8 +163,8 @@ View Operands::add(const View& view, bool is_output, const View& in_place) {
   return view;
 }
 
-View Operands::input(const char* name, const plait_tensor* tensor) {
-  const View view = view_of(name, tensor);
+View Operands::input(const char* name, const plait_tensor* tensor, Dtypes allowed) {
+  const View view = view_of(name, tensor, allowed);
   if (view.panel_stride == 0) return add(view, false);
   const bool is_transposed = view.rank() == 2 && view.strides[1] != 1;
   const View matrix = is_transposed ? view.transposed() : view;
@@ -172,10 +183,10 @@ View Operands::input(const char* name, const plait_tensor* tensor, const Expecte
   return view;
 }
 
-View Operands::weights(const char* name, const plait_tensor* tensor) {
-  const View view = view_of(name, tensor);
+View Operands::weights(const char* name, const plait_tensor* tensor, Dtypes allowed) {
+  const View view = view_of(name, tensor, allowed);
   if (view.panel_stride == 0) return add(view, false);
-  if (view.rank() != 2 || view.strides[1] != 1) return input(name, tensor);
+  if (view.rank() != 2 || view.strides[1] != 1) return input(name, tensor, allowed);
   add(by_panel(view), false);
   return view;
 }

@@ -26,7 +26,20 @@ void require_struct(const char* name, const Struct* value, size_t first_size = s
           "; expected ", sizeof(Struct));
 }
 
-void require_dtype(const char* name, plait_dtype dtype);
+// The types that an operand may have.
+class Dtypes {
+ public:
+  constexpr Dtypes(std::initializer_list<plait_dtype> dtypes) {
+    for (const plait_dtype dtype : dtypes) bits_ |= 1U << dtype;
+  }
+  [[nodiscard]] bool has(plait_dtype dtype) const { return (bits_ >> dtype & 1) != 0; }
+
+ private:
+  uint32_t bits_ = 0;
+};
+inline constexpr Dtypes kStorageTypes = {PLAIT_FP32, PLAIT_FP16, PLAIT_BF16};
+
+void require_dtype(const char* name, plait_dtype dtype, Dtypes allowed = kStorageTypes);
 
 // One that this machine has.
 core::Device device_of(const char* name, plait_device kind, int32_t index);
@@ -47,14 +60,14 @@ class Operands {
  public:
   explicit Operands(const plait_context* callers);
 
-  View input(const char* name, const plait_tensor* tensor);
+  View input(const char* name, const plait_tensor* tensor, Dtypes allowed = kStorageTypes);
   View input(const char* name, const plait_tensor* tensor, const Expected& expected);
   // Absent if `tensor` is null.
   View optional(const char* name, const plait_tensor* tensor, const Expected& expected) {
     return tensor == nullptr ? View{} : input(name, tensor, expected);
   }
   // An input that the kernels can read in panels. Any other in panels is copied out of them.
-  View weights(const char* name, const plait_tensor* tensor);
+  View weights(const char* name, const plait_tensor* tensor, Dtypes allowed = kStorageTypes);
 
   // It may be exactly `in_place`, if that is given.
   View output(const char* name, const plait_tensor* tensor, const Expected& expected,

@@ -39,7 +39,9 @@ void copy_typed_row(Strided from, Strided to, int64_t count) {
     copy_bytes(from.data, to.data, count * int64_t{sizeof(To)});
   } else if (is_adjacent && reinterpret_cast<uintptr_t>(from.data) % sizeof(From) == 0 &&
              reinterpret_cast<uintptr_t>(to.data) % sizeof(To) == 0) {
-    convert(reinterpret_cast<const From*>(from.data), reinterpret_cast<To*>(to.data), count);
+    if constexpr (!std::is_same_v<From, To>) {
+      convert(reinterpret_cast<const From*>(from.data), reinterpret_cast<To*>(to.data), count);
+    }
   } else {
     for (int64_t i = 0; i < count; ++i) {
       From value;
@@ -55,7 +57,9 @@ void copy_typed_row(Strided from, Strided to, int64_t count) {
   }
 }
 
+// Codes, which take a byte each, are only moved.
 inline void copy_row(Strided from, Strided to, int64_t count) {
+  if (!core::is_storage_type(from.dtype)) return copy_typed_row<uint8_t, uint8_t>(from, to, count);
   core::with_type(from.dtype, [&]<class From>() {
     core::with_type(to.dtype, [&]<class To>() { copy_typed_row<From, To>(from, to, count); });
   });

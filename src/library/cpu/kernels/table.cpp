@@ -1,4 +1,5 @@
 // Compiled once for each instruction-set level, into the namespace that PLAIT_ISA names.
+#include "cpu/kernels/linear/table.h"
 #include "cpu/kernels.h"
 #include "cpu/kernels/backward/blend.h"
 #include "cpu/kernels/backward/outer.h"
@@ -56,6 +57,10 @@ const Kernels kKernels = {
     .rms_norm_backward = rms_norm_backward,
     .add_terms = add_terms,
     .matmul = matmul_for_each_type(),
+    .linear = {linear_kernels<WeightFormat::kFp32, 1>(), linear_kernels<WeightFormat::kFp16, 1>(),
+               linear_kernels<WeightFormat::kBf16, 1>(), linear_kernels<WeightFormat::kFp8, 1>(),
+               linear_kernels<WeightFormat::kFp4, 1>()},
+    .bf16_linear = {},
     .sum_ranks = sum_ranks,
     .copy_bytes = copy_bytes,
     .copy_row = copy_row,

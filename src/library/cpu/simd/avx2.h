@@ -175,6 +175,19 @@ PLAIT_INLINE void store_even_odd(core::BFloat16* to, Pair pair) {
                        _mm256_blend_epi16(even, _mm256_slli_epi32(odd, 16), 0xaa)));
 }
 
+using Bytes = uint8_t __attribute__((vector_size(32)));
+
+PLAIT_INLINE __m256i bits_in(auto vector) { return reinterpret_cast<__m256i>(vector); }
+
+PLAIT_INLINE Bytes look_up(Bytes table, Bytes indices) {
+  return reinterpret_cast<Bytes>(_mm256_shuffle_epi8(bits_in(table), bits_in(indices)));
+}
+
+PLAIT_INLINE Pair zip_bytes(Bytes a, Bytes b) {
+  return {_mm256_castsi256_ps(_mm256_unpacklo_epi8(bits_in(a), bits_in(b))),
+          _mm256_castsi256_ps(_mm256_unpackhi_epi8(bits_in(a), bits_in(b)))};
+}
+
 PLAIT_INLINE void finish_bypassing() { _mm_sfence(); }
 
 }  // namespace plait::cpu::PLAIT_ISA

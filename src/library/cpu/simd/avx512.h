@@ -127,7 +127,7 @@ PLAIT_INLINE void store_even_odd(core::BFloat16* to, Pair pair) {
 
 #define PLAIT_HAS_TRANSPOSE
 
-// FullAccess cache lines, as sixteen rows often compete for one set of eight.
+// Whole cache lines, as sixteen rows often compete for one set of eight.
 inline constexpr int kTransposedWords = 16;
 
 // The load unit crosses the halves of a vector, which leaves three shuffles for each.
@@ -178,6 +178,34 @@ PLAIT_INLINE void accumulate_pairs(Vec& sum, Vec a, Vec b) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+#endif
+
+using Bytes = uint8_t __attribute__((vector_size(64)));
+
+PLAIT_INLINE __m512i bits_in(auto vector) { return reinterpret_cast<__m512i>(vector); }
+
+PLAIT_INLINE Bytes look_up(Bytes table, Bytes indices) {
+  return reinterpret_cast<Bytes>(_mm512_shuffle_epi8(bits_in(table), bits_in(indices)));
+}
+
+PLAIT_INLINE Pair zip_bytes(Bytes a, Bytes b) {
+  return {_mm512_castsi512_ps(_mm512_unpacklo_epi8(bits_in(a), bits_in(b))),
+          _mm512_castsi512_ps(_mm512_unpackhi_epi8(bits_in(a), bits_in(b)))};
+}
+
+#define PLAIT_HAS_HALF_TABLES
+
+using Halves = uint16_t __attribute__((vector_size(64)));
+
+PLAIT_INLINE Vec look_up(Halves table, Halves indices) {
+  return _mm512_castsi512_ps(_mm512_permutexvar_epi16(bits_in(indices), bits_in(table)));
+}
+
+#ifdef __AVX512VBMI__
+PLAIT_INLINE Bytes look_up(Bytes first, Bytes second, Bytes indices) {
+  return reinterpret_cast<Bytes>(
+      _mm512_permutex2var_epi8(bits_in(first), bits_in(indices), bits_in(second)));
+}
 #endif
 
 PLAIT_INLINE void finish_bypassing() { _mm_sfence(); }

@@ -67,6 +67,14 @@ PLAIT_INLINE Pair widen_even_odd(Vec bits, core::Half /*type*/) {
 
 PLAIT_INLINE Pair interleave(Vec a, Vec b) { return {vzip1q_f32(a, b), vzip2q_f32(a, b)}; }
 
+using Bytes = uint8x16_t;
+
+PLAIT_INLINE Bytes look_up(Bytes table, Bytes indices) { return vqtbl1q_u8(table, indices & 0x8f); }
+
+PLAIT_INLINE Pair zip_bytes(Bytes a, Bytes b) {
+  return {vreinterpretq_f32_u8(vzip1q_u8(a, b)), vreinterpretq_f32_u8(vzip2q_u8(a, b))};
+}
+
 PLAIT_INLINE void finish_bypassing() {}
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -60,6 +60,22 @@ PLAIT_INLINE Pair interleave(Vec a, Vec b) {
   return {Vec{a[0], b[0], a[1], b[1]}, Vec{a[2], b[2], a[3], b[3]}};
 }
 
+using Bytes = uint8_t __attribute__((vector_size(16)));
+
+[[gnu::noinline]] inline Bytes look_up(Bytes table, Bytes indices) {
+  Bytes found;
+  for (int k = 0; k < 16; ++k) found[k] = indices[k] < 0x80 ? table[indices[k] % 16] : 0;
+  return found;
+}
+
+[[gnu::noinline]] inline Pair zip_bytes(Bytes a, Bytes b) {
+  uint8_t bytes[32];
+  for (int k = 0; k < 32; ++k) bytes[k] = k % 2 == 0 ? a[k / 2] : b[k / 2];
+  Pair pair;
+  std::memcpy(&pair, bytes, sizeof pair);
+  return pair;
+}
+
 PLAIT_INLINE void finish_bypassing() {}
 
 }  // namespace plait::cpu::PLAIT_ISA

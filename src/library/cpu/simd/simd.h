@@ -11,6 +11,9 @@
 //   finish_bypassing()        orders such stores before later ones
 //   widen_even_odd(bits, T)   a vector of 16-bit values, as its even and its odd elements
 //   interleave(a, b)          a0, b0, a1, b1, ...
+//   Bytes                     a Vec's bytes, with the usual operators
+//   look_up(table, indices)   within each 16 bytes, by an index's low four bits; 0 if its top is
+//   set zip_bytes(a, b)           within each 16 bytes: a0, b0, ... a7, b7, and then a8, b8, ...
 //
 // Optionally:
 //
@@ -19,6 +22,8 @@
 //   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed, in place of interleave
 //   PLAIT_HAS_HALF_TRANSPOSE  for_each_transposed_half, where that beats widening first
 //   PLAIT_HAS_MASKED_LOADS    a faster load_first
+//   PLAIT_HAS_HALF_TABLES     look_up of 16-bit values, by an index's low five bits
+//   __AVX512VBMI__            look_up of bytes in two vectors, by an index's low seven bits
 //   __AVX512BF16__            as_pairs, store_one and accumulate_pairs, for bf16 dot products
 //
 // The build defines PLAIT_ISA, a namespace for each level, and PLAIT_ISA_HEADER.

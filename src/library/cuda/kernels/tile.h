@@ -52,10 +52,10 @@ struct TileIterator {
 class RowIterator {
  public:
   PLAIT_DEVICE RowIterator(const Rows& rows, const TileIterator& tiles, int stream, int64_t column)
-      : next_(rows.data +
-              size_of(rows) * ((tiles.first_token(0) + warp_index()) * rows.token_stride +
+      : next_(rows.data + core::size_of(rows.dtype) *
+                              ((tiles.first_token(0) + warp_index()) * rows.token_stride +
                                stream * rows.stream_stride + column)),
-        step_(size_of(rows) * kTileTokens * tiles.stride * rows.token_stride) {}
+        step_(core::size_of(rows.dtype) * kTileTokens * tiles.stride * rows.token_stride) {}
 
   template <class T>
   PLAIT_DEVICE T* take() {
@@ -64,8 +64,6 @@ class RowIterator {
   }
 
  private:
-  PLAIT_DEVICE static int64_t size_of(const Rows& rows) { return rows.dtype == PLAIT_FP32 ? 4 : 2; }
-
   std::byte* next_;
   int64_t step_;
 };

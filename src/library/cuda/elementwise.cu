@@ -1,4 +1,4 @@
-#include "cuda/linear.h"
+#include "cuda/elementwise.h"
 
 #include "cuda/kernels/elementwise.h"
 

@@ -1,0 +1,54 @@
+// Deals the rows of a `linear` to the matrices that multiply them, and describes those.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/executor.h"
+#include "core/memory.h"
+#include "cpu/linear_job.h"
+
+namespace plait::cpu {
+
+// A plain `linear` has one expert, with every row.
+class ExpertRows {
+ public:
+  explicit ExpertRows(const core::LinearCall& call);
+
+  [[nodiscard]] int64_t experts() const { return std::ssize(ends_) - 1; }
+  // The numbers of the result's rows, in order. Those of expert -1 are zero.
+  [[nodiscard]] std::span<const int64_t> of(int64_t expert) const {
+    return {rows_.data() + (expert < 0 ? 0 : ends_[expert]), rows_.data() + ends_[expert + 1]};
+  }
+  // The row of x that a row of the result comes from.
+  [[nodiscard]] int64_t source_of(int64_t row) const { return row / uses_; }
+
+ private:
+  std::vector<int64_t> rows_, ends_;
+  int64_t uses_;
+};
+
+// An array whose last axis is adjacent and aligned: the given one, or else a copy.
+class AdjacentRows {
+ public:
+  AdjacentRows(const core::View& given, const core::Executor& executor, bool is_input = true);
+
+  core::View view;
+
+ private:
+  core::Buffer copy_;
+};
+
+class ExpertWeights {
+ public:
+  ExpertWeights(const core::Weight& weight, const core::Executor& executor)
+      : weight_(weight), codes_(weight.codes, executor), scales_(weight.scales, executor) {}
+
+  [[nodiscard]] StoredWeight of(int64_t expert) const;
+
+ private:
+  const core::Weight& weight_;
+  AdjacentRows codes_, scales_;
+};
+
+}  // namespace plait::cpu

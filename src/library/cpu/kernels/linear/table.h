@@ -1,0 +1,108 @@
+// The entry points of `linear` for one format: packing, the choice of a product, and widening.
+#pragma once
+
+#include "cpu/kernels/copy.h"
+#include "cpu/kernels/linear/gemm.h"
+
+namespace plait::cpu::PLAIT_ISA {
+
+template <class F>
+bool pack_activations(const std::byte* const* rows, plait_dtype dtype, int64_t height,
+                      int64_t depth, float* packed) {
+  using Element = std::conditional_t<F::kPerWord == 1, float, core::BFloat16>;
+  using Bits = std::conditional_t<F::kPerWord == 1, uint32_t, uint16_t>;
+  const int64_t runs = padded_runs(depth);
+  const auto pack_row = [&]<class T>(const T* from, Bits* to) {
+    for (int64_t k = 0; k < runs * kRun; k += kRun, to += height * kRun) {
+      T padded[kRun];
+      const T* values = from + k;
+      if (k + kRun > depth) {
+        std::copy_n(from + core::min(k, depth), std::max<int64_t>(depth - k, 0),
+                    static_cast<T*>(std::memset(padded, 0, sizeof padded)));
+        values = padded;
+      }
+      Bits run[kRun];
+      if constexpr (std::is_same_v<T, Element>) {
+        std::memcpy(run, values, sizeof run);
+      } else {
+        convert(values, reinterpret_cast<Element*>(run), kRun);
+      }
+      PLAIT_UNROLL
+      for (int place = 0; place < kRun; ++place) to[place] = run[F::source_of(place)];
+    }
+  };
+  for (int64_t r = 0; r < height; ++r) {
+    Bits* const to = reinterpret_cast<Bits*>(packed) + r * kRun;
+    if constexpr (F::kPerWord == 1) {
+      core::with_type(dtype, [&]<class T>() { pack_row(reinterpret_cast<const T*>(rows[r]), to); });
+    } else {
+      pack_row(reinterpret_cast<const Element*>(rows[r]), to);
+    }
+  }
+  SmallestMagnitude smallest;
+  for (int64_t k = 0; k < runs * height * F::kRunWords && F::kPerWord == 2; k += kLanes) {
+    smallest.see(load(packed + k));
+  }
+  return smallest.is_at_least(kLeastActivationExponent);
+}
+
+template <class F, int kHeight = kMostGemvRows>
+bool multiply_stored(const LinearJob& job, int64_t rows, Range columns, float* workspace) {
+  if (rows == kHeight) return Gemv<F, kHeight>(job).run(columns);
+  if constexpr (kHeight > 1) {
+    return multiply_stored<F, kHeight - 1>(job, rows, columns, workspace);
+  } else {
+    return Gemm<F>(job, rows, workspace).run(columns);
+  }
+}
+
+// Here the lanes run along K, and each vector of words gives its codes in the decoders' order.
+template <class F>
+void widen_stored(const StoredWeight& weight, Range rows, Range k, const Rows& to,
+                  float* workspace) {
+  constexpr int kValues = kLanes * F::kCodesPerWord;
+  static_assert(kValues <= kWidenedSpare);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const std::byte* from = weight.data + row * weight.row_bytes + k.begin / kRun * F::kRunBytes;
+    for (int64_t done = 0; done < length(k); done += kValues, from += sizeof(Vec)) {
+      Vec word = {};
+      done + kValues <= length(k)
+          ? std::memcpy(&word, from, sizeof word)
+          : std::memcpy(&word, from, (length(k) - done) * F::kRunBytes / kRun);
+      float values[F::kCodesPerWord][kLanes];
+      const auto decoded = F::decode(word);
+      PLAIT_UNROLL
+      for (int step = 0; step < F::kCodesPerWord; ++step)
+        store_one(values[F::source_of(step)], F::factors(decoded, step));
+      for (int i = 0; i < kLanes; ++i) {
+        PLAIT_UNROLL
+        for (int j = 0; j < F::kCodesPerWord; ++j)
+          workspace[done + i * F::kCodesPerWord + j] = values[j][i];
+      }
+    }
+    const int64_t block_columns = weight.block_runs * kRun;
+    for (int64_t first = k.begin, block = first / block_columns; first < k.end; ++block) {
+      const Vec scale = splat(scale_at(weight.scales, row / weight.block_rows, block));
+      const Range some = {first, core::min((block + 1) * block_columns, k.end)};
+      core::with_type(to.dtype, [&]<class T>() {
+        for_each_pair({some.begin - k.begin, some.end - k.begin},
+                      [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+                        access.write(to.at<T>(row) + column,
+                                     scale * access.read(workspace + column));
+                      });
+      });
+      first = some.end;
+    }
+  }
+}
+
+template <WeightFormat kFormat, int kPerWord>
+consteval LinearKernels linear_kernels() {
+  using F = Format<kFormat, kPerWord>;
+  LinearKernels kernels = {kLinearTileRows,     F::kRunWords,       Gemm<F>::workspace_floats,
+                           pack_activations<F>, multiply_stored<F>, nullptr};
+  if constexpr (F::kIsQuantised && kPerWord == 1) kernels.widen = widen_stored<F>;
+  return kernels;
+}
+
+}  // namespace plait::cpu::PLAIT_ISA

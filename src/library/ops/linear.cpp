@@ -1,0 +1,193 @@
+// `linear`, `grouped_linear` and their backward passes: check the arguments, then launch.
+#include <bit>
+
+#include "ops/operands.h"
+
+using namespace plait;
+using namespace plait::ops;
+
+namespace {
+
+struct LinearArguments {
+  const plait_tensor *x, *weight, *experts, *bias, *scales;
+  int64_t block_rows, block_columns;
+  bool is_grouped;
+};
+
+core::WeightFormat format_of(plait_dtype dtype) {
+  using enum core::WeightFormat;
+  return dtype == PLAIT_FP32       ? kFp32
+         : dtype == PLAIT_FP16     ? kFp16
+         : dtype == PLAIT_BF16     ? kBf16
+         : dtype == PLAIT_FP8_E4M3 ? kFp8
+                                   : kFp4;
+}
+
+// The length that cuts `size` into `count` blocks: the power of two that does, of which there is at
+// most one, or else an exact division. 0 if there is none.
+int64_t block_length(int64_t size, int64_t count) {
+  if (count == 1 || size == 0) return count <= 1 ? std::max<int64_t>(size, 1) : 0;
+  if (count == 0) return 0;
+  const auto power = static_cast<int64_t>(std::bit_ceil<uint64_t>(core::divide_up(size, count)));
+  return core::divide_up(size, power) == count ? power : size % count == 0 ? size / count : 0;
+}
+
+void add_scales(Operands& operands, const LinearArguments& given, core::Weight& weight) {
+  const View& codes = weight.codes;
+  const bool is_quantised = core::bits_of(weight.format) <= 8;
+  if (given.scales == nullptr) {
+    require(!is_quantised, "scales is missing, but ", codes.name, " has dtype ",
+            core::name_of(codes.dtype));
+    require(given.block_rows == 0 && given.block_columns == 0, "block is (", given.block_rows, ", ",
+            given.block_columns, "), but there are no scales");
+    return;
+  }
+  require(is_quantised, "scales was given, but ", codes.name, " has dtype ",
+          core::name_of(codes.dtype), ", which takes none");
+  const View scales = operands.input("scales", given.scales, {PLAIT_FP32, PLAIT_E8M0, PLAIT_UINT8});
+  const int axis = codes.rank() - 2;
+  const Shape matrix = {codes.shape[axis], weight.depth};
+  require(scales.rank() >= axis && scales.rank() <= codes.rank() &&
+              scales.shape.first(axis) == codes.shape.first(axis),
+          "scales has shape ", scales.shape, "; expected [", given.is_grouped ? "E, " : "",
+          "blocks down, blocks across], as ", codes.name, " has shape ", codes.shape);
+  weight.scales = scales;
+  while (weight.scales.rank() < codes.rank())
+    weight.scales = weight.scales.with_unit_axis(weight.scales.rank());
+  Shape block = {given.block_rows, given.block_columns};
+  require(block[0] >= 0 && block[1] >= 0, "block is (", block[0], ", ", block[1],
+          "); expected positive sizes");
+  for (int k = 0; k < 2; ++k) {
+    const int64_t count = weight.scales.shape[axis + k];
+    if (block[k] == 0) block[k] = block_length(matrix[k], count);
+    require(block[k] > 0, "scales has shape ", scales.shape,
+            ", which does not cut weights of shape ", matrix, " into blocks");
+    const int64_t length = core::min(block[k], std::max<int64_t>(matrix[k], 1));
+    require(matrix[k] == 0 || core::divide_up(matrix[k], length) == count, "scales has shape ",
+            scales.shape, ", but weights of shape ", matrix, " have ",
+            core::divide_up(matrix[k], length), " blocks of ", block[k],
+            k == 0 ? " rows" : " columns");
+    (k == 0 ? weight.block_rows : weight.block_columns) = length;
+  }
+  require(block[1] % core::kRun == 0 || block[1] >= weight.depth, "scales has shape ", scales.shape,
+          ", for blocks of ", block[1], " columns; expected a multiple of ", core::kRun,
+          ", or all ", weight.depth);
+}
+
+// Checks all but `out`, of which it sets the shape. Views keep the ranks that they were given with.
+core::LinearCall linear_inputs(Operands& operands, const LinearArguments& given,
+                               bool reads_panels) {
+  const Dtypes formats = {PLAIT_FP32,     PLAIT_FP16,  PLAIT_BF16,
+                          PLAIT_FP8_E4M3, PLAIT_UINT8, PLAIT_INT8};
+  const char* const name = given.is_grouped ? "weights" : "weight";
+  core::LinearCall call;
+  const View& x = call.x = operands.input("x", given.x);
+  const View& codes = call.weight.codes = reads_panels
+                                              ? operands.weights(name, given.weight, formats)
+                                              : operands.input(name, given.weight, formats);
+  require(x.rank() >= 1, "x has shape []; expected [..., K]");
+  call.weight.format = format_of(codes.dtype);
+  call.weight.depth = x.shape[-1];
+  const bool is_fp4 = call.weight.format == core::WeightFormat::kFp4;
+  require(codes.rank() == (given.is_grouped ? 3 : 2) &&
+              codes.shape[-1] * (is_fp4 ? 2 : 1) == x.shape[-1],
+          name, " has shape ", codes.shape, "; expected [", given.is_grouped ? "E, N, " : "N, ",
+          x.shape[-1], is_fp4 ? " / 2] bytes of MXFP4" : "]", ", as x has shape ", x.shape);
+  Shape rows = x.shape.first(x.rank() - 1);
+  if (given.is_grouped) {
+    const View& experts = call.experts =
+        operands.input("experts", given.experts, {PLAIT_INT32, PLAIT_INT64});
+    if (rows.size() > 0 && rows.size() == experts.rank() && rows[-1] == 1)
+      rows[-1] = experts.shape[-1];
+    require(rows.size() > 0 && experts.shape == rows, "experts has shape ", experts.shape,
+            ", but x has shape ", x.shape, "; expected [..., k], and [..., k, K] or [..., 1, K]");
+  }
+  require(std::max({rows.product(), codes.shape[0], codes.shape[-2], x.shape[-1]}) <=
+              PLAIT_MAX_MATMUL_SIZE,
+          "x has shape ", x.shape, " and ", name, " has shape ", codes.shape,
+          "; the limit of each size, and of all rows, is ", PLAIT_MAX_MATMUL_SIZE);
+  call.bias = operands.optional("bias", given.bias, {codes.shape.first(codes.rank() - 1), codes});
+  add_scales(operands, given, call.weight);
+  call.out.shape = rows + Shape{codes.shape[-2]};
+  return call;
+}
+
+// The back ends take a plain weight as one expert's.
+void add_expert_axis(std::initializer_list<View*> views) {
+  for (View* const view : views) {
+    if (*view) *view = view->with_unit_axis(0);
+  }
+}
+
+void run_linear(Operands& operands, const LinearArguments& given, const plait_tensor* out) {
+  core::LinearCall call = linear_inputs(operands, given, true);
+  require_struct("out", out, offsetof(plait_tensor, panel_stride));
+  const plait_dtype dtype =
+      is_request(out) && out->dtype == PLAIT_NO_DTYPE ? call.x.dtype : out->dtype;
+  require_dtype(is_request(out) ? "out_dtype" : "out", dtype);
+  call.out = operands.output("out", out, {call.out.shape, call.x, dtype});
+  if (!given.is_grouped) add_expert_axis({&call.weight.codes, &call.weight.scales, &call.bias});
+  operands.launch(&Backend::linear, call);
+}
+
+void run_linear_backward(Operands& operands, const LinearArguments& given,
+                         const plait_tensor* grad_out, const plait_tensor* grad_x,
+                         const plait_tensor* grad_weight, const plait_tensor* grad_bias) {
+  core::LinearGradCall call;
+  core::LinearCall& inputs = call.forward = linear_inputs(operands, given, false);
+  View& codes = inputs.weight.codes;
+  inputs.out = call.grad_out = operands.input("grad_out", grad_out, {inputs.out.shape, inputs.x});
+  require(grad_weight == nullptr || !inputs.weight.scales, codes.name, " has dtype ",
+          core::name_of(codes.dtype), ", and a quantised weight has no gradient");
+  call.grad_x = operands.gradient("grad_x", grad_x, inputs.x);
+  call.grad_weight =
+      operands.gradient(given.is_grouped ? "grad_weights" : "grad_weight", grad_weight, codes);
+  call.grad_bias = operands.gradient("grad_bias", grad_bias, inputs.bias);
+  if (!given.is_grouped)
+    add_expert_axis({&codes, &inputs.weight.scales, &call.grad_weight, &call.grad_bias});
+  operands.launch(&Backend::linear_backward, call);
+}
+
+}  // namespace
+
+plait_status plait_linear(const plait_tensor* x, const plait_tensor* weight,
+                          const plait_tensor* bias, const plait_tensor* scales, int64_t block_rows,
+                          int64_t block_columns, const plait_tensor* out,
+                          const plait_context* context) {
+  return run_operator(
+      "linear", context, run_linear,
+      LinearArguments{x, weight, nullptr, bias, scales, block_rows, block_columns, false}, out);
+}
+
+plait_status plait_grouped_linear(const plait_tensor* x, const plait_tensor* weights,
+                                  const plait_tensor* experts, const plait_tensor* bias,
+                                  const plait_tensor* scales, int64_t block_rows,
+                                  int64_t block_columns, const plait_tensor* out,
+                                  const plait_context* context) {
+  return run_operator(
+      "grouped_linear", context, run_linear,
+      LinearArguments{x, weights, experts, bias, scales, block_rows, block_columns, true}, out);
+}
+
+plait_status plait_linear_backward(const plait_tensor* grad_out, const plait_tensor* x,
+                                   const plait_tensor* weight, const plait_tensor* bias,
+                                   const plait_tensor* scales, int64_t block_rows,
+                                   int64_t block_columns, const plait_tensor* grad_x,
+                                   const plait_tensor* grad_weight, const plait_tensor* grad_bias,
+                                   const plait_context* context) {
+  return run_operator(
+      "linear_backward", context, run_linear_backward,
+      LinearArguments{x, weight, nullptr, bias, scales, block_rows, block_columns, false}, grad_out,
+      grad_x, grad_weight, grad_bias);
+}
+
+plait_status plait_grouped_linear_backward(
+    const plait_tensor* grad_out, const plait_tensor* x, const plait_tensor* weights,
+    const plait_tensor* experts, const plait_tensor* bias, const plait_tensor* scales,
+    int64_t block_rows, int64_t block_columns, const plait_tensor* grad_x,
+    const plait_tensor* grad_weights, const plait_tensor* grad_bias, const plait_context* context) {
+  return run_operator(
+      "grouped_linear_backward", context, run_linear_backward,
+      LinearArguments{x, weights, experts, bias, scales, block_rows, block_columns, true}, grad_out,
+      grad_x, grad_weights, grad_bias);
+}
