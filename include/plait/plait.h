@@ -16,6 +16,7 @@
 #define PLAIT_MAX_ITERATIONS 1000
 #define PLAIT_MAX_THREADS 1024
 #define PLAIT_MAX_MATMUL_SIZE 0x7fff0000 /* of M, N and K */
+#define PLAIT_MAX_POSITIONS (1 << 21) /* of attention's queries, and of its keys */
 #define PLAIT_MAX_RANKS 1024
 #define PLAIT_PANEL_COLUMNS 32
 
@@ -265,6 +266,7 @@ PLAIT_API plait_status plait_rms_norm(const plait_tensor* x, const plait_tensor*
 
 /* out[..., N] = a[..., K] * b[K, N] + bias[N]. Transposes and padded rows are a matter of strides.
  * a and b have one type; out, and bias unless it is NULL, have that type or fp32.
+ * A batch b[..., K, N] takes a[..., M, K], with leading axes that broadcast as in NumPy.
  * `split_k` is the most shares that K is cut into, or 0 for automatic. It changes no bit. */
 PLAIT_API plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b,
                                     const plait_tensor* bias, const plait_tensor* out,
@@ -292,6 +294,31 @@ PLAIT_API plait_status plait_grouped_linear(const plait_tensor* x, const plait_t
                                             const plait_tensor* scales, int64_t block_rows,
                                             int64_t block_columns, const plait_tensor* out,
                                             const plait_context* context);
+
+/* ---- Attention and activations, on the CPU only ---------------------------------------------- */
+
+/* out[B, H, Q, E] = softmax(scale * q * k^T + mask) * v, where q is [B, H, Q, D], k is [B, G, T, D] and
+ * v is [B, G, T, E], all of one type. Query head h uses head h / (H / G) of k and v.
+ * `mask` is [B, H, Q, T], with 1 for any size but the last, or NULL. One of PLAIT_BOOL shows the keys
+ * where it is true; one of a storage type hides them where it is that type's lowest value, or -inf.
+ * The last query stands at the last key. With `causal`, a query sees no later key; with a `window`
+ * above 0, only keys fewer than that many positions away. A query that sees none gets zeros.
+ * `sinks` is [H], or NULL: one more logit for each head, whose value is zero. */
+PLAIT_API plait_status plait_attention(const plait_tensor* q, const plait_tensor* k, const plait_tensor* v,
+                             const plait_tensor* mask, const plait_tensor* sinks, int32_t causal, int64_t window,
+                             double scale, const plait_tensor* out, const plait_context* context);
+
+typedef PLAIT_ENUM(plait_activation_function){
+    PLAIT_SIGMOID = 0,
+    PLAIT_SILU = 1,
+    PLAIT_GELU_TANH = 2, /* GELU's approximation by tanh */
+    PLAIT_SOFTPLUS = 3,
+    PLAIT_EXP = 4,
+} plait_activation_function;
+
+/* Of each element, with the same bits wherever it lies. `out` has x's type, and may be x itself. */
+PLAIT_API plait_status plait_activation(const plait_tensor* x, plait_activation_function function,
+                                        const plait_tensor* out, const plait_context* context);
 
 /* ---- Groups -----------------------------------------------------------------------------------
  * Ranks that call collectives together, in the same order, from one thread at a time. Those on one

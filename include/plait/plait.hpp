@@ -275,6 +275,22 @@ inline void grouped_linear(const Tensor& x, const Tensor& weights, const Tensor&
                scales.block_columns, out, context);
 }
 
+struct AttentionOptions {
+  OptionalTensor mask = std::nullopt;
+  OptionalTensor sinks = std::nullopt;
+  bool causal = false;
+  int64_t window = 0;
+};
+
+inline void attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale, const Tensor& out,
+                      const AttentionOptions& options = {}, const Context& context = {}) {
+  detail::call(plait_attention, q, k, v, options.mask, options.sinks, int32_t{options.causal}, options.window, scale, out, context);
+}
+
+inline void activation(const Tensor& x, plait_activation_function function, const Tensor& out, const Context& context = {}) {
+  detail::call(plait_activation, x, function, out, context);
+}
+
 inline void all_reduce(const Tensor& x, const Tensor& out, const Group& group,
                        const Context& context = {}) {
   detail::call(plait_all_reduce, x, out, group.get(), context);

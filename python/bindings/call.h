@@ -72,7 +72,8 @@ class Call {
   template <class Number>
   Number take(As<Number> /*type*/) {
     const nb::handle value = value_of(next_operand());
-    return value.is_none() ? 0 : nb::cast<Number>(value);
+    using Read = std::conditional_t<std::is_enum_v<Number>, int32_t, Number>;
+    return static_cast<Number>(value.is_none() ? 0 : nb::cast<Read>(value));
   }
   const plait_variant* take(As<const plait_variant*> type);
   const plait_mhc_params* take(As<const plait_mhc_params*> type);

@@ -38,6 +38,9 @@ NB_MODULE(_core, module) {
   module.attr("HAS_CUDA") = PLAIT_HAS_CUDA != 0;
   module.attr("STORAGE_TYPES") = describe_types(plait::core::kTypes);
   module.attr("ALL_TYPES") = describe_types(plait::core::kAllTypes);
+  module.def("advise_huge_pages", [](uintptr_t address, size_t bytes) {
+    plait_advise_huge_pages(std::bit_cast<void*>(address), bytes);
+  });
   module.def("stop_other_threads", &stop_other_threads);
   module.def("variant_named", &variant_named);
 

@@ -56,6 +56,8 @@ constexpr std::array kOperations = {
     PLAIT_OPERATION(grouped_linear_backward,
                     "grad_out x weights experts bias scales block_rows block_columns "
                     "grad_x grad_weights grad_bias"),
+    PLAIT_OPERATION(attention, "q k v mask sinks causal window scale out"),
+    PLAIT_OPERATION(activation, "x function out"),
     PLAIT_OPERATION(all_reduce, "x out"),
     PLAIT_OPERATION(reduce_scatter, "x out"),
     PLAIT_OPERATION(all_gather, "x total_rows out"),

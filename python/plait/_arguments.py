@@ -32,6 +32,16 @@ def split_of(split_k: int | None) -> int:
     return min(operator.index(split_k), 2**31)
 
 
+# In the order of plait_activation_function.
+FUNCTIONS = ("sigmoid", "silu", "gelu_tanh", "softplus", "exp")
+
+
+def function_of(function: str) -> int:
+    if function not in FUNCTIONS:
+        raise ValueError(f"function is {function!r}; expected one of {', '.join(FUNCTIONS)}")
+    return FUNCTIONS.index(function)
+
+
 def block_of(block: Any) -> tuple[int, int]:
     """As the C interface has it: 0 for a size that follows from the shapes."""
     if block is None:

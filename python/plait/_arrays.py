@@ -15,7 +15,7 @@ from plait._prepared import Prepared
 from plait._schema import Schema
 from plait._types import TYPES
 
-__all__ = ["code_of", "constant", "counted", "define", "factors", "total_of", "unwrap"]
+__all__ = ["code_of", "constant", "counted", "define", "factors", "looks_packed", "total_of", "unwrap"]
 
 FRONTEND = _core.NumpyFrontend()
 
@@ -37,6 +37,11 @@ def code_of(out_dtype: Any, expected: str = "float32, float16 or bfloat16") -> i
 def factors(a: Any, b: Any, bias: Any, out_dtype: Any, out: Any) -> tuple[Any, Any, Any, int]:
     """A product's a, b and bias, and the number of its `out_dtype`."""
     return a, unwrap(b), bias, code_of(out_dtype, "a's dtype or float32")
+
+
+def looks_packed(b: Any) -> bool:
+    """Whether a batch of matrices could be taken for the panels of a prepared one."""
+    return False
 
 
 def constant(array: Any) -> Any:

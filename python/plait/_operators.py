@@ -17,17 +17,19 @@ from __future__ import annotations
 import sys
 from typing import Any, TypeVar
 
-from plait._arguments import block_of, real_number, split_of
+from plait._arguments import block_of, function_of, real_number, split_of, whole_number
 from plait._group import Group, Plan, place_of
 from plait._prepared import Prepared
 from plait._variant import Variant, epsilon_of, fields_of
 
-from ._arrays import code_of, constant, counted, define, factors, total_of, unwrap
+from ._arrays import code_of, constant, counted, define, factors, looks_packed, total_of, unwrap
 
 __all__ = [
+    "activation",
     "all_gather",
     "all_gather_matmul",
     "all_reduce",
+    "attention",
     "grouped_linear",
     "linear",
     "matmul",
@@ -80,6 +82,12 @@ LINEAR = define(f"linear(Tensor x, Tensor weight, {_SCALED}) -> out", on_cuda=Fa
 GROUPED_LINEAR = define(
     f"grouped_linear(Tensor x, Tensor weights, Tensor experts, {_SCALED}) -> out", on_cuda=False
 )
+ATTENTION = define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, int causal, int window, "
+    "float scale) -> out",
+    on_cuda=False,
+)
+ACTIVATION = define("activation(Tensor x, int function) -> out", on_cuda=False)
 ALL_REDUCE = define(f"all_reduce(Tensor x, {_PLACE}) -> out")
 REDUCE_SCATTER = define(f"reduce_scatter(Tensor x, {_PLACE}) -> out")
 ALL_GATHER = define(f"all_gather(Tensor x, {_PLACE}, SymInt total_rows) -> out")
@@ -210,12 +218,19 @@ def matmul(
 ) -> Array:
     """Returns `a @ b + bias`, where a is [..., K], b is [K, N] and bias is [N].
 
-    Sums are held in float32 and rounded once. Pass `w.T` for weights stored as [N, K].
+    Sums are held in float32 and rounded once. Pass `w.T` for weights stored as [N, K]. A batch b
+    of [..., K, N] takes a of [..., M, K], and their leading axes broadcast.
 
     Args:
         out_dtype: a's type or float32. The default is `out`'s, or else a's.
         split_k: The most shares that K is cut into. It changes no bit of the result.
     """
+    if looks_packed(b):
+        shape = getattr(a, "shape", ())
+        if len(shape) < 4:  # a leading axis tells it apart, and goes again
+            whole = matmul(a, b[None], bias, out_dtype=out_dtype, split_k=split_k, out=None if out is None else out[None])  # type: ignore[index]
+            return whole[0] if out is None else out  # type: ignore[index]
+        b = b[None]  # type: ignore[index]
     return MATMUL(*factors(a, b, bias, out_dtype, out), split_of(split_k), out)
 
 
@@ -241,6 +256,8 @@ def linear(
             shapes, or else an exact division. Columns are a multiple of 32, or all.
         out_dtype: The default is `out`'s, or else x's.
     """
+    if looks_packed(weight):
+        raise ValueError(f"linear: weight has shape {list(weight.shape)}; expected a matrix [N, K]")  # type: ignore[union-attr]
     weight = unwrap(weight) if scales is None else constant(weight)
     return LINEAR(x, weight, bias, constant(scales), *block_of(block), code_of(out_dtype), out)
 
@@ -268,6 +285,48 @@ def grouped_linear(
     return GROUPED_LINEAR(
         x, weights, experts, bias, constant(scales), *block_of(block), code_of(out_dtype), out
     )
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    sinks: Array | None = None,
+    scale: float | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Returns `softmax(scale * q @ k.mT + mask) @ v`. A query that sees no key gets zeros.
+
+    Its bits depend only on the keys that it sees. Those that it does not see may hold anything.
+
+    Args:
+        q: [B, H, Q, D].
+        k: [B, G, T, D], where G divides H. Neighbouring query heads share a head.
+        v: [B, G, T, E].
+        mask: [B, H, Q, T], with 1 for any size but the last. A bool mask shows the keys where it is
+            true. Any other is added, and hides them where it is -inf or its type's lowest value.
+        causal: A query sees no later key. The last query stands at the last key.
+        window: A query sees only keys fewer than this many positions away.
+        sinks: [H]: one more logit for each head, whose value is zero.
+        scale: The default is `D ** -0.5`.
+    """
+    if scale is None:
+        shape = getattr(q, "shape", ())
+        scale = float(max(int(shape[-1]), 1) ** -0.5) if shape else 1.0
+    reach = 0 if window is None else whole_number("window", window, 2**62, 1)
+    return ATTENTION(q, k, v, mask, sinks, int(bool(causal)), reach, real_number("scale", scale), out)
+
+
+def activation(x: Array, function: str, *, out: Array | None = None) -> Array:
+    """Applies "sigmoid", "silu", "gelu_tanh", "softplus" or "exp" to each element. `out` may be x.
+
+    An element has the same bits wherever it lies, which torch's own functions do not promise.
+    """
+    return ACTIVATION(x, function_of(function), out)
 
 
 @counted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 from plait import _core
@@ -32,9 +33,14 @@ class Prepared:
         return importlib.import_module("plait").prepare, (matrix,)
 
 
+def is_in_panels(shape: Sequence[Any]) -> bool:
+    """The shape [panel, K, column]."""
+    return len(shape) == 3 and bool(shape[2] == 32)
+
+
 def unpack(weights: Any) -> Any:
-    """The matrix, of an array that may hold it in panels: [panel, K, column]."""
-    if weights.ndim != 3:
+    """The matrix, of an array that may hold it in panels."""
+    if not is_in_panels(weights.shape):
         return weights
     panels, depth, width = weights.shape
     return weights.swapaxes(0, 1).reshape(depth, panels * width)

@@ -12,7 +12,9 @@ from plait.torch._modules import HyperConnection, Streams, collapse_streams, exp
 from plait.torch._operators import *  # noqa: F403
 from plait.torch._parallel import ColumnParallelLinear, RowParallelLinear
 from plait.torch._patch import patch, unpatch
+from plait.torch._patch.whole import left_to_torch
 from plait.torch._prepare import prepare
+from plait.torch._pretrained import from_pretrained
 from plait.torch._routes import count_routes
 
 __all__ = [
@@ -27,6 +29,8 @@ __all__ = [
     "collapse_streams",
     "count_routes",
     "expand_streams",
+    "from_pretrained",
+    "left_to_torch",
     "patch",
     "prepare",
     "unpatch",

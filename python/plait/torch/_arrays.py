@@ -9,12 +9,13 @@ from torch import Tensor
 
 from plait import _arguments, _group
 from plait._group import Function
+from plait._prepared import is_in_panels
 from plait.torch._dispatch import Operator as define
 from plait.torch._prepare import unwrap
 from plait.torch._private import autocast_dtype
 from plait.torch._routes import DTYPES
 
-__all__ = ["code_of", "constant", "counted", "define", "factors", "total_of", "unwrap"]
+__all__ = ["code_of", "constant", "counted", "define", "factors", "looks_packed", "total_of", "unwrap"]
 
 
 def counted(function: Function) -> Function:
@@ -29,6 +30,10 @@ def code_of(out_dtype: Any) -> int:
     if out_dtype not in DTYPES:
         raise TypeError(f"out_dtype is {out_dtype!r}; expected one of {DTYPES[1:]}")
     return DTYPES.index(out_dtype)
+
+
+def looks_packed(b: Any) -> bool:
+    return isinstance(b, Tensor) and is_in_panels(b.shape)
 
 
 def constant(array: Any) -> Any:
@@ -51,7 +56,7 @@ def factors(a: Any, b: Any, bias: Any, out_dtype: Any, out: Any) -> tuple[Any, .
     """
     if not isinstance(b, Tensor):
         b = unwrap(b)
-    elif b.dim() == 3:  # which would pass for panels
+    elif is_in_panels(b.shape):
         raise ValueError(f"b has shape {list(b.shape)}; expected a matrix [K, N]")
     if out is None and isinstance(a, Tensor) and isinstance(b, Tensor):
         dtype = a.dtype

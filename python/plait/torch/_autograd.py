@@ -62,6 +62,19 @@ def _pull_back(
     return tuple(next(found) if want else None for want in wanted)
 
 
+class ByDefinition:
+    """The gradient of an operator that has no backward kernel: its plain definition's."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _keep(ctx, inputs)
+
+    def run(self, ctx: Any, *gradients: Tensor | None) -> Results:
+        return _pull_back(self._definition.run, _kept(ctx), ctx.needs_input_grad, gradients)
+
+
 class Backward:
     """`torch.ops.plait.<name>_backward`, and the autograd formula that calls it.
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from plait import _core
-from plait._prepared import unpack
+from plait._prepared import is_in_panels, unpack
 from plait._schema import Schema
 from plait._variant import variant_of
 from plait.torch import _plain, _plain_collectives, _plain_layers, _private
@@ -66,7 +66,7 @@ class Definition:
                 raise TypeError(f"{name} has dtype {dtype}; expected one of {DTYPES[1:]}")
             shape = [_private.example_of(size) for size in value.shape]
             is_known = is_known and None not in shape
-            if is_known and name == self._panels and len(shape) == 3:
+            if is_known and name == self._panels and is_in_panels(shape):
                 shape = [shape[1], shape[0] * shape[2]]  # type: ignore[operator]
             described[index] = ALL_DTYPES.index(dtype), shape
         if self._checks is not None and is_known:

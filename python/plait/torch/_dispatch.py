@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from plait import _core
 from plait._schema import Parameter, Schema
 from plait.torch import _private, _routes
-from plait.torch._autograd import Backward, Gradient
+from plait.torch._autograd import Backward, ByDefinition, Gradient
 from plait.torch._between_hosts import routed
 from plait.torch._definition import Definition, require_out
 from plait.torch._library import FRONTEND, LIBRARY, Results, as_tuple, counting, or_none, register
@@ -57,6 +57,8 @@ class Operator:
         self._call = _private.in_order(LIBRARY, self._op) if self._is_collective else self._op
         if f"{name}_backward" in _core.OPERANDS:
             self.differentiate_by(Backward(parsed, self._definition))
+        elif not self._is_collective and "b" not in parsed.names:  # `_gradients` has the others
+            self.differentiate_by(ByDefinition(self._definition))
         if self._takes_out:
             # torch cannot order an operator that writes to an argument, so it sees two steps.
             self._out_op = register(

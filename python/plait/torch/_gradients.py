@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from plait._group import AUTOMATIC_PLAN
-from plait._prepared import unpack
+from plait._prepared import is_in_panels, unpack
 from plait.torch import _operators, _plain_collectives
 from plait.torch._dispatch import Operator
 from plait.torch._library import Results, or_none
@@ -34,13 +34,14 @@ class Factors:
     def keep(ctx: Any, inputs: Sequence[Any]) -> None:
         a, b, bias = inputs[:3]
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
-        ctx.a_shape, ctx.dtype = a.shape, a.dtype
+        ctx.a_shape, ctx.b_shape, ctx.dtype = a.shape, b.shape, a.dtype
         ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
 
     def __init__(self, ctx: Any) -> None:
         self.a, b = ctx.saved_tensors
         self.b = None if b is None else unpack(b)
         self.a_shape, self.dtype, self.bias_dtype = ctx.a_shape, ctx.dtype, ctx.bias_dtype
+        self.b_shape = ctx.b_shape
 
     def grad_a(self, gradient: Tensor) -> Tensor | None:
         if self.b is None:
@@ -107,8 +108,26 @@ def _scatter(x: Tensor, group: int, *_: int) -> Any:
 
 
 def _matmul_back(factors: Factors, _: int, gradient: Tensor) -> Results:
+    if len(factors.b_shape) > 2 and not is_in_panels(factors.b_shape):
+        return *_batch_back(factors, gradient), factors.grad_bias(gradient)
     grad_b = factors.grad_b(factors.a, gradient)
     return factors.grad_a(gradient), grad_b, factors.grad_bias(gradient)
+
+
+def _batch_back(factors: Factors, gradient: Tensor) -> Results:
+    """A factor that items share gets the sum of their gradients."""
+    is_vector = len(factors.a_shape) == 1
+    rows = gradient.unsqueeze(-2) if is_vector else gradient
+
+    def total(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
+        items = matmul(left.to(rows.dtype), right.to(rows.dtype), out_dtype=torch.float32)
+        return items.sum_to_size(shape).to(factors.dtype)
+
+    a, b = factors.a, factors.b
+    return (
+        None if b is None else total(rows, b.mT, factors.a_shape),
+        None if a is None else total(torch.atleast_2d(a).mT, rows, factors.b_shape),
+    )
 
 
 def _all_reduce_back(factors: Factors, group: int, gradient: Tensor) -> Results:

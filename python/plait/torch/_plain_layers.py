@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from plait._prepared import unpack
 from plait.torch._plain import epilogue, wide
 
+_ACTIVATIONS: tuple[Callable[[Tensor], Tensor], ...] = (
+    torch.sigmoid,
+    functional.silu,
+    lambda x: functional.gelu(x, approximate="tanh"),
+    functional.softplus,
+    torch.exp,
+)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def _block_length(size: int, count: int) -> int:
+def block_length(size: int, count: int) -> int:
     if count <= 1:
         return size
     power = 1 << ((size - 1) // count).bit_length()
@@ -36,7 +46,7 @@ def widen(
     factors = scales.to(dtype).reshape(*scales.shape, *[1] * (values.dim() - scales.dim()))
     for axis, given in zip((-2, -1), block, strict=True):
         size, count = int(values.shape[axis]), int(factors.shape[axis])
-        length = max(given or _block_length(size, count), 1)
+        length = max(given or block_length(size, count), 1)
         factors = factors.index_select(axis, torch.arange(size, device=weight.device) // length)
     return values * factors
 
@@ -74,3 +84,35 @@ def grouped_linear(
         product = linear(rows, weights[expert], *own, block_rows, block_columns)  # type: ignore[call-arg]
         total = torch.where(is_own, product, total)
     return total.to(out_dtype or x.dtype)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    causal: int = 0,
+    window: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
+    after = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
+    is_hidden = ((after > 0) & bool(causal)) | ((after.abs() >= window) & (window > 0))
+    if mask is not None:
+        is_hidden = is_hidden | (~mask if mask.dtype == torch.bool else mask <= torch.finfo(mask.dtype).min)
+    # Padding may hold anything, and must not reach a result or a gradient.
+    by_group = (batch, groups, heads // groups * queries)
+    is_unused = is_hidden.expand(batch, heads, queries, keys).reshape(*by_group, keys).all(2).unsqueeze(-1)
+    used_k, used_v = (wide(each).masked_fill(is_unused, 0) for each in (k, v))
+    scores = (wide(q).reshape(*by_group, width) @ used_k.mT).view(batch, heads, queries, keys) * scale
+    if mask is not None and mask.dtype != torch.bool:
+        scores = scores + mask
+    sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.to(scores.dtype)
+    sink = sink.clamp(min=torch.finfo(scores.dtype).min).view(heads, 1, 1).expand(batch, heads, queries, 1)
+    weights = torch.cat([scores.masked_fill(is_hidden, -torch.inf), sink], -1).softmax(-1)[..., :-1]
+    return (weights.reshape(*by_group, keys) @ used_v).view(batch, heads, queries, v.shape[-1]).to(q.dtype)
+
+
+def activation(x: Tensor, function: int) -> Tensor:
+    return _ACTIVATIONS[function](wide(x)).to(x.dtype)

@@ -124,6 +124,19 @@ struct LinearGradCall {
   View grad_out, grad_x, grad_weight, grad_bias;
 };
 
+// Arrays are [B, heads, positions, width]. The last query stands at the last key.
+struct AttentionCall {
+  View q, k, v, mask, sinks, out;
+  bool is_causal = false;
+  int64_t window = 0;  // none
+  float scale = 1;
+};
+
+struct ActivationCall {
+  View x, out;
+  plait_activation_function function;
+};
+
 enum class Pattern : uint8_t { kAllReduce, kReduceScatter, kAllGather };
 
 // With b, the matmul of x and b is fused in. Shares are of x's first axis.
@@ -163,6 +176,8 @@ struct Backend {
   Entry<const NormGradCall&> rms_norm_backward = nullptr;
   Entry<const LinearCall&> linear = nullptr;
   Entry<const LinearGradCall&> linear_backward = nullptr;
+  Entry<const AttentionCall&> attention = nullptr;
+  Entry<const ActivationCall&> activation = nullptr;
 };
 
 }  // namespace plait::core

@@ -76,6 +76,11 @@ struct View {
     return some;
   }
 
+  // What is left at `index`, in row-major order over the first `axes` axes.
+  [[nodiscard]] View item(int64_t index, int axes = 1) const {
+    return {name, locate(index, axes), dtype, shape.from(axes), strides.from(axes), device};
+  }
+
   // Where element `index`, in row-major order over the first `axes` axes, starts.
   [[nodiscard]] std::byte* locate(int64_t index, int axes) const;
 };

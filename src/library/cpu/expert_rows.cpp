@@ -3,8 +3,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "cpu/staging.h"
-
 namespace plait::cpu {
 
 ExpertRows::ExpertRows(const core::LinearCall& call)
@@ -30,15 +28,6 @@ ExpertRows::ExpertRows(const core::LinearCall& call)
   }
   std::exclusive_scan(ends_.begin(), ends_.end(), ends_.begin(), int64_t{0});
   for (int64_t row = 0; const int64_t expert : chosen) rows_[ends_[expert + 1]++] = row++;
-}
-
-AdjacentRows::AdjacentRows(const core::View& given, const core::Executor& executor, bool is_input)
-    : view(given) {
-  if (!given || given.count() == 0) return;
-  if (given.is_aligned() && (given.shape[-1] == 1 || given.strides[-1] == 1)) return;
-  copy_ = core::allocate(given.count() * core::size_of(given.dtype));
-  view = core::dense_view(copy_.get(), given.dtype, given.shape);
-  if (is_input) copy_array(given, view, executor);
 }
 
 StoredWeight ExpertWeights::of(int64_t expert) const {

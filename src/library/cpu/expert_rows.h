@@ -4,9 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "core/executor.h"
-#include "core/memory.h"
 #include "cpu/linear_job.h"
+#include "cpu/staging.h"
 
 namespace plait::cpu {
 
@@ -26,17 +25,6 @@ class ExpertRows {
  private:
   std::vector<int64_t> rows_, ends_;
   int64_t uses_;
-};
-
-// An array whose last axis is adjacent and aligned: the given one, or else a copy.
-class AdjacentRows {
- public:
-  AdjacentRows(const core::View& given, const core::Executor& executor, bool is_input = true);
-
-  core::View view;
-
- private:
-  core::Buffer copy_;
 };
 
 class ExpertWeights {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cpu/attention_job.h"
 #include "cpu/jobs.h"
 #include "cpu/linear_job.h"
 #include "cpu/matmul_job.h"
@@ -70,6 +71,10 @@ struct Kernels {
   std::array<MatmulKernels, core::kTypes.size()> matmul;
   LinearKernelTable linear;
   LinearKernelTable bf16_linear;  // for bf16 activations, where there are faster ones
+
+  void (*attend)(const AttentionJob& job, const QueryBlock& block, float* workspace);
+  int64_t (*attention_floats)(const AttentionJob& job, int64_t rows);
+  void (*activate)(const Rows& x, const Rows& out, plait_activation_function function, Range tokens, Range columns);
 
   // `bias`, unless null, starts at the first of `values`.
   void (*sum_ranks)(const SumJob& job, Range values, const float* bias);

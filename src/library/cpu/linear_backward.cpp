@@ -29,14 +29,6 @@ class Matrix {
   View view_;
 };
 
-// Item `index` of the first axis.
-View item_of(View view, int64_t index) {
-  view.data = view.locate(index, 1);
-  view.shape = view.shape.from(1);
-  view.strides = view.strides.from(1);
-  return view;
-}
-
 template <class RowOf>
 Matrix gather(const View& from, int64_t count, const RowOf& row_of, plait_dtype dtype,
               const core::Context& context) {
@@ -57,7 +49,7 @@ Matrix widened(const core::Weight& weight, const ExpertWeights& stored, int64_t 
   const int64_t rows = weight.codes.shape[1];
   Matrix slab(rows, length(k), dtype);
   if (!weight.scales) {
-    copy_array(item_of(weight.codes, expert).part(k), slab.view(), context.executor);
+    copy_array(weight.codes.item(expert).part(k), slab.view(), context.executor);
   } else if (rows > 0) {
     const auto widen = kernels().linear[static_cast<size_t>(weight.format)].widen;
     const Rows to = {slab.view().data, dtype, length(k)};
@@ -90,7 +82,7 @@ void find_grad_x(const core::LinearGradCall& call, const ExpertRows& dealt,
       const Range k = core::up_to(first, width, weight.depth);
       const Matrix product(std::ssize(rows), length(k), PLAIT_FP32);
       if (weight.codes.dtype == dtype) {
-        matmul({incoming.view(), item_of(weight.codes, expert).part(k), {}, product.view()},
+        matmul({incoming.view(), weight.codes.item(expert).part(k), {}, product.view()},
                context);
       } else {
         matmul({incoming.view(),
@@ -125,14 +117,14 @@ void linear_backward(const core::LinearGradCall& call, const core::Context& cont
     if (call.grad_weight) {
       const Matrix sources =
           gather(x, count, [&](int64_t r) { return dealt.source_of(rows[r]); }, dtype, context);
-      matmul({incoming.view().transposed(), sources.view(), {}, item_of(call.grad_weight, expert)},
+      matmul({incoming.view().transposed(), sources.view(), {}, call.grad_weight.item(expert)},
              context);
     }
     if (call.grad_bias) {
       float one = 1;
       const View repeated = {nullptr, reinterpret_cast<std::byte*>(&one), PLAIT_FP32, {count}, {0}};
       const Matrix ones = gather(repeated, 1, [](int64_t /*r*/) { return 0; }, dtype, context);
-      matmul({item_of(ones.view(), 0), incoming.view(), {}, item_of(call.grad_bias, expert)},
+      matmul({ones.view().item(0), incoming.view(), {}, call.grad_bias.item(expert)},
              context);
     }
   }

@@ -33,6 +33,18 @@ void store_totals(const std::vector<double>& totals, const View& to,
   copy_array(core::dense_view(rounded.data(), PLAIT_FP32, to.shape), to, executor);
 }
 
+AdjacentRows::AdjacentRows(const View& given, const core::Executor& executor, bool is_input)
+    : view(given) {
+  if (!given || given.count() == 0) return;
+  if (given.is_aligned() && (given.shape[-1] == 1 || given.strides[-1] == 1)) return;
+  copy_ = core::allocate(given.count() * size_of(given.dtype));
+  view = core::dense_view(copy_.get(), given.dtype, given.shape);
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.shape[axis] == 1) view.strides[axis] = 0;  // so that it still broadcasts
+  }
+  if (is_input) copy_array(given, view, executor);
+}
+
 Staging::Staging(const View& like, int token_axes, const core::Executor& executor)
     : token_axes_(token_axes),
       tokens_(like.shape.first(token_axes).product()),

@@ -32,6 +32,17 @@ const float* as_fp32(const core::View& view, core::Workspace& workspace,
 core::View weights_for(const core::View& weights, int64_t tokens, core::Workspace& workspace,
                        const core::Executor& executor);
 
+// An array whose last axis is adjacent and aligned: the given one, or else a copy of it all.
+class AdjacentRows {
+ public:
+  AdjacentRows(const core::View& given, const core::Executor& executor, bool is_input = true);
+
+  core::View view;
+
+ private:
+  core::Buffer copy_;
+};
+
 class Staging {
  public:
   // The first `token_axes` axes of `like`, and of every operand, are the tokens. One or two follow.

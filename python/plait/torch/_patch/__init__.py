@@ -1,4 +1,4 @@
-"""Moves transformers' mHC models onto Plait's kernels, and back."""
+"""Moves transformers' models onto Plait's kernels, and back."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from torch import nn
 
-from plait.torch._patch import classes
+from plait.torch._patch import attention, classes, parts
 from plait.torch._patch.connections import Connection, Head
 from plait.torch._patch.families import origin_of
 from plait.torch._patch.layers import Layer
 from plait.torch._patch.relay import has_known_loop, start_relay
+from plait.torch._patch.whole import adopt_parts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +22,7 @@ _REPLACEMENTS: dict[str, type[classes.Patched]] = {
 }
 
 
-def patch(model: Model, frozen: bool = False) -> Model:
+def patch(model: Model, frozen: bool = False, *, whole: bool = False) -> Model:
     """Makes a DeepSeek-V4, GLM-5 or Hy4 model run its mHC on Plait, in place, and returns it.
 
     Its parameters, state dict and outputs keep their names and shapes. Each module's numbers are
@@ -30,17 +31,21 @@ def patch(model: Model, frozen: bool = False) -> Model:
     Args:
         model: The model, or any module that holds its layers.
         frozen: Has no effect. The kernels read the live weights as fast as prepared ones.
+        whole: On the CPU, also its linears, experts, attention, norms, activations and routing.
+            Then it may be a Llama-like model too. `left_to_torch` lists what remains.
     """
     unpatch(model)
+    if whole:
+        adopt_parts(model)
     found = [
         (module, _REPLACEMENTS[origin.kind])
         for module in model.modules()
         if (origin := origin_of(type(module))) and origin.kind in _REPLACEMENTS
     ]
-    if not found:
+    if not found and not (whole and any(isinstance(each, parts.Part) for each in model.modules())):
         raise ValueError(
             f"model is a {type(model).__name__}, which has nothing to patch; expected a "
-            "DeepSeek-V4, GLM-5 or Hy4 model from transformers"
+            "DeepSeek-V4, GLM-5 or Hy4 model from transformers, or with whole=True a Llama-like one"
         )
     for module, replacement in found:
         classes.adopt(module, replacement)
@@ -55,12 +60,17 @@ def patch(model: Model, frozen: bool = False) -> Model:
 
 
 def unpatch(model: Model) -> Model:
-    """Undoes `patch`, in place, and returns the model. An unpatched model is left as it is."""
+    """Undoes `patch`, in place, and returns the model. An unpatched model is left as it is.
+
+    Modules with quantised weights stay with Plait, as torch could not run them.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
     for module in model.modules():
         if handle := vars(module).pop("_plait_hook", None):
             handle.remove()
-        if isinstance(module, classes.Patched):
+        attention.turn_off(module)
+        is_quantised = isinstance(module, parts.Product) and module._plait_is_quantised()
+        if isinstance(module, classes.Patched) and not is_quantised:
             classes.release(module)
     return model

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from plait.torch._patch import probes, watchers
 from plait.torch._patch.families import origin_of
+from plait.torch._patch.parts import Norm
 from plait.torch._routes import has_kernels
 
 
@@ -27,17 +28,15 @@ class KnownNorm(NamedTuple):
 
 
 def recognise(norm: nn.Module) -> KnownNorm | None:
+    if isinstance(norm, Norm):
+        is_usable = norm._plait_is_checked() and norm._plait_has_weight
+        return KnownNorm(type(norm).forward, norm._plait_keeps_dtype) if is_usable else None
     origin = origin_of(type(norm))
     if origin is None or origin.kind != "RMSNorm":
         return None
-    weight, eps, forward = probes.normal(probes.WIDTH, seed=5), 0.2, type(norm).forward
     base = next(each for each in type(norm).__mro__ if "forward" in vars(each))
-    probe = probes.stand_in(norm, base, weight=weight, eps=eps, variance_epsilon=eps)
-    x = probes.tokens(probes.WIDTH)
     try:
-        probes.require_same(
-            probe.forward, lambda x: torch.rms_norm(x, x.shape[-1:], weight, eps), x
-        )
+        keeps_dtype = probes.require_rms_norm(norm, base, probes.normal(probes.WIDTH, seed=5))
     except (AttributeError, ValueError):
         return None
-    return KnownNorm(forward, probe.forward(x.bfloat16()).dtype == torch.bfloat16)
+    return KnownNorm(type(norm).forward, keeps_dtype)

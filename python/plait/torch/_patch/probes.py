@@ -64,3 +64,12 @@ def require_same(theirs: Callable[[Tensor], Any], ours: Callable[[Tensor], Any],
         error = float((gap / size).max())
         if not error < 1e-4:
             raise ValueError(f"its numbers differ by {error:.1g} of their size")
+
+
+def require_rms_norm(norm: nn.Module, norm_class: type[nn.Module], weight: Tensor | None) -> bool:
+    """Returns whether its result has its input's type, whatever its weight's."""
+    eps = 0.2
+    probe = stand_in(norm, norm_class, weight=weight, eps=eps, variance_epsilon=eps)
+    x = tokens(WIDTH)
+    require_same(probe.forward, lambda x: torch.rms_norm(x, x.shape[-1:], weight, eps), x)
+    return bool(probe.forward(x.bfloat16()).dtype == torch.bfloat16)

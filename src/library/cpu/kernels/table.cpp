@@ -1,6 +1,8 @@
 // Compiled once for each instruction-set level, into the namespace that PLAIT_ISA names.
 #include "cpu/kernels/linear/table.h"
 #include "cpu/kernels.h"
+#include "cpu/kernels/activation.h"
+#include "cpu/kernels/attention.h"
 #include "cpu/kernels/backward/blend.h"
 #include "cpu/kernels/backward/outer.h"
 #include "cpu/kernels/backward/pre.h"
@@ -61,6 +63,9 @@ const Kernels kKernels = {
                linear_kernels<WeightFormat::kBf16, 1>(), linear_kernels<WeightFormat::kFp8, 1>(),
                linear_kernels<WeightFormat::kFp4, 1>()},
     .bf16_linear = {},
+    .attend = attend,
+    .attention_floats = BlockAttention::workspace_floats,
+    .activate = activate,
     .sum_ranks = sum_ranks,
     .copy_bytes = copy_bytes,
     .copy_row = copy_row,

@@ -52,6 +52,12 @@ class TransposedLoader {
     for (int i = 0; i < kLanes; ++i) rows_[i] = first + core::min(i, rows - 1) * stride;
   }
 
+  // Of the rows that row(lane) points to.
+  PLAIT_INLINE explicit TransposedLoader(const auto& row) {
+    PLAIT_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows_[i] = row(i);
+  }
+
   // Calls visit(j, vector) for each word j of the piece from `column` on.
   template <int kPerWord, class Visit>
   PLAIT_INLINE void read(int64_t column, const Visit& visit) const {

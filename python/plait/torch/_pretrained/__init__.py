@@ -1,0 +1,85 @@
+"""Loads a transformers model onto Plait, with its weights left as they are stored."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from plait.torch._patch import patch
+from plait.torch._routes import DTYPES
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
+
+@contextlib.contextmanager
+def _without_weights() -> Iterator[None]:
+    """Parameters that this thread makes take no memory. Buffers, such as rotary tables, are real."""
+    thread = threading.get_ident()
+
+    def blank(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if threading.get_ident() != thread or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(blank), torch.device("cpu"):
+        yield
+
+
+def _require_known_format(path: str, config: Any) -> None:
+    settings = getattr(config, "quantization_config", None) or {}
+    if settings and settings.get("quant_method") != "fp8":
+        raise ValueError(
+            f"{path} is quantised by {settings.get('quant_method')!r}, which Plait cannot read; "
+            "expected 'fp8', with or without MXFP4 experts, or no quantisation"
+        )
+    block = settings.get("weight_block_size") or ()
+    if any(size & (size - 1) for size in block):
+        raise ValueError(f"{path} has a weight_block_size of {block}; expected powers of two")
+
+
+def _dtype_of(given: Any, config: Any) -> torch.dtype:
+    dtype = (config.dtype or torch.bfloat16) if given in (None, "auto") else given
+    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype not in DTYPES[1:]:
+        raise TypeError(f"dtype is {dtype!r}; expected one of {DTYPES[1:]}")
+    return dtype  # type: ignore[no-any-return]
+
+
+def from_pretrained(path: str | os.PathLike[str], *, dtype: Any = None, **kwargs: Any) -> Any:
+    """Returns a transformers model on the CPU, as `patch(model, whole=True)` leaves one.
+
+    FP8 and MXFP4 weights stay quantised, so the model takes the memory that its files do.
+
+    Args:
+        path: A folder, or a model's name on the Hugging Face hub. Weights must be safetensors.
+        dtype: Of the activations and the weights that are not quantised. The default is the config's.
+        kwargs: The hub's options, such as `revision` and `token`; `attn_implementation`; and
+            changes to the config.
+    """
+    transformers = importlib.import_module("transformers")
+    from plait.torch._pretrained import files, weights  # these import transformers too
+
+    path = os.fspath(path)
+    hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+    config, unknown = transformers.AutoConfig.from_pretrained(path, return_unused_kwargs=True, **hub, **kwargs)
+    if unknown := sorted(set(unknown) & set(kwargs)):
+        raise TypeError(f"from_pretrained has no option {unknown[0]}, nor has {type(config).__name__}")
+    _require_known_format(path, config)
+    stored = files.list_tensors(path, hub)
+    is_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    builder = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    with _without_weights():
+        model = builder.from_config(config, dtype=_dtype_of(dtype, config))
+    with torch.no_grad():
+        weights.load(patch(model, whole=True), stored)
+    if files.find(path, "generation_config.json", hub):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(path, **hub)
+    return model.eval()

@@ -1,0 +1,86 @@
+"""A checkpoint's safetensors files, in a folder or on the hub."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# A file is mapped again after this much is read, so that its pages do not stay with the process.
+_MAPPED_BYTES = 16 << 20
+
+_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "BOOL": torch.bool,
+}
+
+
+class Stored(NamedTuple):
+    file: str
+    key: str
+    shape: tuple[int, ...]
+    format: str  # as safetensors names it
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.format not in _DTYPES:
+            raise ValueError(f"{self.key} is stored as {self.format}, which Plait cannot read")
+        return _DTYPES[self.format]
+
+    def read(self) -> Tensor:
+        with _open(self.file) as file:
+            return file.get_tensor(self.key).clone()  # type: ignore[no-any-return]
+
+
+def _open(file: str) -> Any:
+    try:
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged or incomplete: {error}") from None
+
+
+def find(path: str, name: str, hub: dict[str, Any]) -> str | None:
+    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def list_tensors(path: str, hub: dict[str, Any]) -> dict[str, Stored]:
+    if single := find(path, _SINGLE, hub):
+        files = [single]
+    elif index := find(path, _INDEX, hub):
+        names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        files = [str(cached_file(path, name, **hub)) for name in names]
+    else:
+        raise ValueError(f"{path} has neither {_SINGLE} nor {_INDEX}; Plait reads only safetensors")
+    tensors = {}
+    for name in files:
+        with _open(name) as file:
+            for key in file.keys():  # noqa: SIM118
+                part = file.get_slice(key)
+                tensors[key] = Stored(name, key, tuple(part.get_shape()), part.get_dtype())
+    return tensors
+
+
+def copy_all(copies: Iterable[tuple[Stored, Tensor]]) -> None:
+    """The largest go first, while the memory that they take twice is still free."""
+    file, name, mapped = None, None, 0
+    for stored, target in sorted(copies, key=lambda copy: (-copy[1].nbytes, copy[0].file)):
+        if stored.file != name or mapped > _MAPPED_BYTES:
+            file, name, mapped = _open(stored.file), stored.file, 0
+        target.copy_(file.get_tensor(stored.key).view(target.shape))  # type: ignore[union-attr]
+        mapped += target.nbytes
