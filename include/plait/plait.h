@@ -16,6 +16,7 @@
 #define PLAIT_MAX_ITERATIONS 1000
 #define PLAIT_MAX_THREADS 1024
 #define PLAIT_MAX_MATMUL_SIZE 0x7fff0000 /* of M, N and K */
+#define PLAIT_MAX_EXPERTS (1 << 20)
 #define PLAIT_MAX_POSITIONS (1 << 21) /* of attention's queries, and of its keys */
 #define PLAIT_MAX_RANKS 1024
 #define PLAIT_PANEL_COLUMNS 32
@@ -297,23 +298,22 @@ PLAIT_API plait_status plait_grouped_linear(const plait_tensor* x, const plait_t
 
 /* ---- Attention and activations, on the CPU only ---------------------------------------------- */
 
-/* out[B, H, Q, E] = softmax(scale * q * k^T + mask) * v, where q is [B, H, Q, D], k is [B, G, T, D] and
- * v is [B, G, T, E], all of one type. Query head h uses head h / (H / G) of k and v.
- * `mask` is [B, H, Q, T], with 1 for any size but the last, or NULL. One of PLAIT_BOOL shows the keys
- * where it is true; one of a storage type hides them where it is that type's lowest value, or -inf.
- * The last query stands at the last key. With `causal`, a query sees no later key; with a `window`
+/* out[B, H, Q, E] = softmax(scale * q * k^T + mask) * v, where q is [B, H, Q, D], k is [B, G, T, D]
+ * and v is [B, G, T, E], all of one type. Query head h uses head h / (H / G) of k and v. `mask` is
+ * [B, H, Q, T], with 1 for any size but the last, or NULL. One of PLAIT_BOOL shows the keys where
+ * it is true; one of a storage type hides them where it is that type's lowest value, or -inf. The
+ * last query stands at the last key. With `causal`, a query sees no later key; with a `window`
  * above 0, only keys fewer than that many positions away. A query that sees none gets zeros.
  * `sinks` is [H], or NULL: one more logit for each head, whose value is zero. */
-PLAIT_API plait_status plait_attention(const plait_tensor* q, const plait_tensor* k, const plait_tensor* v,
-                             const plait_tensor* mask, const plait_tensor* sinks, int32_t causal, int64_t window,
-                             double scale, const plait_tensor* out, const plait_context* context);
+PLAIT_API plait_status plait_attention(const plait_tensor* q, const plait_tensor* k,
+                                       const plait_tensor* v, const plait_tensor* mask,
+                                       const plait_tensor* sinks, int32_t causal, int64_t window,
+                                       double scale, const plait_tensor* out,
+                                       const plait_context* context);
 
 typedef PLAIT_ENUM(plait_activation_function){
-    PLAIT_SIGMOID = 0,
-    PLAIT_SILU = 1,
-    PLAIT_GELU_TANH = 2, /* GELU's approximation by tanh */
-    PLAIT_SOFTPLUS = 3,
-    PLAIT_EXP = 4,
+    PLAIT_SIGMOID = 0,  PLAIT_SILU = 1, PLAIT_GELU_TANH = 2, /* GELU's approximation by tanh */
+    PLAIT_SOFTPLUS = 3, PLAIT_EXP = 4,
 } plait_activation_function;
 
 /* Of each element, with the same bits wherever it lies. `out` has x's type, and may be x itself. */

@@ -282,12 +282,15 @@ struct AttentionOptions {
   int64_t window = 0;
 };
 
-inline void attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale, const Tensor& out,
-                      const AttentionOptions& options = {}, const Context& context = {}) {
-  detail::call(plait_attention, q, k, v, options.mask, options.sinks, int32_t{options.causal}, options.window, scale, out, context);
+inline void attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale,
+                      const Tensor& out, const AttentionOptions& options = {},
+                      const Context& context = {}) {
+  detail::call(plait_attention, q, k, v, options.mask, options.sinks, int32_t{options.causal},
+               options.window, scale, out, context);
 }
 
-inline void activation(const Tensor& x, plait_activation_function function, const Tensor& out, const Context& context = {}) {
+inline void activation(const Tensor& x, plait_activation_function function, const Tensor& out,
+                       const Context& context = {}) {
   detail::call(plait_activation, x, function, out, context);
 }
 

@@ -15,7 +15,16 @@ from plait._prepared import Prepared
 from plait._schema import Schema
 from plait._types import TYPES
 
-__all__ = ["code_of", "constant", "counted", "define", "factors", "looks_packed", "total_of", "unwrap"]
+__all__ = [
+    "code_of",
+    "constant",
+    "counted",
+    "define",
+    "factors",
+    "looks_packed",
+    "total_of",
+    "unwrap",
+]
 
 FRONTEND = _core.NumpyFrontend()
 

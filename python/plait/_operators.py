@@ -228,7 +228,14 @@ def matmul(
     if looks_packed(b):
         shape = getattr(a, "shape", ())
         if len(shape) < 4:  # a leading axis tells it apart, and goes again
-            whole = matmul(a, b[None], bias, out_dtype=out_dtype, split_k=split_k, out=None if out is None else out[None])  # type: ignore[index]
+            whole = matmul(
+                a,
+                b[None],
+                bias,
+                out_dtype=out_dtype,
+                split_k=split_k,
+                out=None if out is None else out[None],
+            )  # type: ignore[index]
             return whole[0] if out is None else out  # type: ignore[index]
         b = b[None]  # type: ignore[index]
     return MATMUL(*factors(a, b, bias, out_dtype, out), split_of(split_k), out)
@@ -318,7 +325,9 @@ def attention(
         shape = getattr(q, "shape", ())
         scale = float(max(int(shape[-1]), 1) ** -0.5) if shape else 1.0
     reach = 0 if window is None else whole_number("window", window, 2**62, 1)
-    return ATTENTION(q, k, v, mask, sinks, int(bool(causal)), reach, real_number("scale", scale), out)
+    return ATTENTION(
+        q, k, v, mask, sinks, int(bool(causal)), reach, real_number("scale", scale), out
+    )
 
 
 def activation(x: Array, function: str, *, out: Array | None = None) -> Array:

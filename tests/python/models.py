@@ -1,5 +1,7 @@
 """transformers' own mHC models, tiny, with random weights and unusual mHC settings."""
 
+import huggingface_hub
+import pytest
 import torch
 import transformers
 
@@ -33,8 +35,8 @@ _LATENT = {
 }
 
 
-def _build(family, layers, width):
-    common = {**_COMMON, "hidden_size": width, "num_hidden_layers": layers}
+def _build(family, layers, width, settings):
+    common = {**_COMMON, "hidden_size": width, "num_hidden_layers": layers, **settings}
     if family == "deepseek_v4":
         config = transformers.DeepseekV4Config(
             **common,
@@ -67,8 +69,39 @@ def _build(family, layers, width):
     return transformers.Glm5NextForConditionalGeneration(config)
 
 
-def tiny_model(family, layers=LAYERS, width=48):
-    model = _build(family, layers, width).eval()
+def tiny_llama(name, layers=2, **settings):
+    """Or another family that is like it, by the start of its classes' names."""
+    sizes = {"hidden_size": 64, "intermediate_size": 88, "head_dim": 16, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "num_hidden_layers": layers}
+    sizes |= (
+        {"sliding_window": 16} if name == "Mistral" else {"num_experts": 4} if "Moe" in name else {}
+    )
+    config = getattr(transformers, f"{name}Config")(**_COMMON | sizes | settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def smollm2():
+    """The folder of a real model."""
+    try:
+        files = ["*.json", "*.safetensors", "*.txt"]
+        return huggingface_hub.snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files
+        )
+    except OSError as error:
+        pytest.skip(f"SmolLM2 could not be downloaded: {error}")
+
+
+def decode(model, ids, prompt):
+    """The logits of a prompt, and of each later token alone."""
+    results = [model(ids[:, :prompt], use_cache=True)]
+    name = "cache" if "cache" in results[0] else "past_key_values"
+    for token in ids[:, prompt:].split(1, 1):
+        results.append(model(token, use_cache=True, **{name: results[-1][name]}))
+    return torch.cat([each.logits for each in results], 1)
+
+
+def tiny_model(family, layers=LAYERS, width=48, **settings):
+    model = _build(family, layers, width, settings).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith(("scale", "layernorm.weight")):

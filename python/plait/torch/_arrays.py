@@ -15,7 +15,16 @@ from plait.torch._prepare import unwrap
 from plait.torch._private import autocast_dtype
 from plait.torch._routes import DTYPES
 
-__all__ = ["code_of", "constant", "counted", "define", "factors", "looks_packed", "total_of", "unwrap"]
+__all__ = [
+    "code_of",
+    "constant",
+    "counted",
+    "define",
+    "factors",
+    "looks_packed",
+    "total_of",
+    "unwrap",
+]
 
 
 def counted(function: Function) -> Function:

@@ -27,6 +27,13 @@ def or_none(result: Tensor | None) -> Tensor | None:
     return None if result is None or (result.dim() == 1 and result.shape[0] == 0) else result
 
 
+def empty_weight(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """On huge pages, which are quicker to fill and to stream through."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    _core.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
 def counting(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         _routes.count(name, "kernel")

@@ -16,7 +16,9 @@ void activation(const core::ActivationCall& call, const core::Context& context) 
   const int64_t width = call.x.shape[-1];
   staging.for_each_slab([&](int64_t tokens) {
     for_each_rectangle(tokens, width, kStrip, tokens * width * 8, 0, context,
-                       [&](Range some, Range columns, float*) { kernels().activate(x, out, call.function, some, columns); });
+                       [&](Range some, Range columns, float*) {
+                         kernels().activate(x, out, call.function, some, columns);
+                       });
   });
 }
 

@@ -24,9 +24,21 @@ void linear_backward(const core::LinearGradCall& call, const core::Context& cont
 void attention(const core::AttentionCall& call, const core::Context& context);
 void activation(const core::ActivationCall& call, const core::Context& context);
 
-inline constexpr core::Backend kBackend = {
-    mix,    post,    pre,      sinkhorn,          blend_backward, pre_backward,   sinkhorn_backward,
-    matmul, prepare, rms_norm, rms_norm_backward, linear,         linear_backward, attention, activation};
+inline constexpr core::Backend kBackend = {mix,
+                                           post,
+                                           pre,
+                                           sinkhorn,
+                                           blend_backward,
+                                           pre_backward,
+                                           sinkhorn_backward,
+                                           matmul,
+                                           prepare,
+                                           rms_norm,
+                                           rms_norm_backward,
+                                           linear,
+                                           linear_backward,
+                                           attention,
+                                           activation};
 
 double measure_limit(plait_limit limit, const core::Executor& executor);
 

@@ -74,7 +74,8 @@ struct Kernels {
 
   void (*attend)(const AttentionJob& job, const QueryBlock& block, float* workspace);
   int64_t (*attention_floats)(const AttentionJob& job, int64_t rows);
-  void (*activate)(const Rows& x, const Rows& out, plait_activation_function function, Range tokens, Range columns);
+  void (*activate)(const Rows& x, const Rows& out, plait_activation_function function, Range tokens,
+                   Range columns);
 
   // `bias`, unless null, starts at the first of `values`.
   void (*sum_ranks)(const SumJob& job, Range values, const float* bias);

@@ -82,8 +82,7 @@ void find_grad_x(const core::LinearGradCall& call, const ExpertRows& dealt,
       const Range k = core::up_to(first, width, weight.depth);
       const Matrix product(std::ssize(rows), length(k), PLAIT_FP32);
       if (weight.codes.dtype == dtype) {
-        matmul({incoming.view(), weight.codes.item(expert).part(k), {}, product.view()},
-               context);
+        matmul({incoming.view(), weight.codes.item(expert).part(k), {}, product.view()}, context);
       } else {
         matmul({incoming.view(),
                 widened(weight, stored, expert, k, dtype, context).view(),
@@ -105,8 +104,9 @@ void find_grad_x(const core::LinearGradCall& call, const ExpertRows& dealt,
 
 void linear_backward(const core::LinearGradCall& call, const core::Context& context) {
   const View& x = call.forward.x;
+  if (bytes_of(call.grad_x) + bytes_of(call.grad_weight) + bytes_of(call.grad_bias) == 0) return;
   const ExpertRows dealt(call.forward);
-  if (call.grad_x && call.grad_x.count() > 0) find_grad_x(call, dealt, context);
+  if (bytes_of(call.grad_x) > 0) find_grad_x(call, dealt, context);
   const plait_dtype dtype = x.dtype == call.grad_out.dtype ? x.dtype : PLAIT_FP32;
   for (int64_t expert = 0; expert < dealt.experts() && (call.grad_weight || call.grad_bias);
        ++expert) {
@@ -124,8 +124,7 @@ void linear_backward(const core::LinearGradCall& call, const core::Context& cont
       float one = 1;
       const View repeated = {nullptr, reinterpret_cast<std::byte*>(&one), PLAIT_FP32, {count}, {0}};
       const Matrix ones = gather(repeated, 1, [](int64_t /*r*/) { return 0; }, dtype, context);
-      matmul({ones.view().item(0), incoming.view(), {}, call.grad_bias.item(expert)},
-             context);
+      matmul({ones.view().item(0), incoming.view(), {}, call.grad_bias.item(expert)}, context);
     }
   }
 }

@@ -95,6 +95,8 @@ core::LinearCall linear_inputs(Operands& operands, const LinearArguments& given,
           x.shape[-1], is_fp4 ? " / 2] bytes of MXFP4" : "]", ", as x has shape ", x.shape);
   Shape rows = x.shape.first(x.rank() - 1);
   if (given.is_grouped) {
+    require(codes.shape[0] <= PLAIT_MAX_EXPERTS, name, " has shape ", codes.shape,
+            "; the limit of experts is ", PLAIT_MAX_EXPERTS);
     const View& experts = call.experts =
         operands.input("experts", given.experts, {PLAIT_INT32, PLAIT_INT64});
     if (rows.size() > 0 && rows.size() == experts.rank() && rows[-1] == 1)
@@ -102,8 +104,7 @@ core::LinearCall linear_inputs(Operands& operands, const LinearArguments& given,
     require(rows.size() > 0 && experts.shape == rows, "experts has shape ", experts.shape,
             ", but x has shape ", x.shape, "; expected [..., k], and [..., k, K] or [..., 1, K]");
   }
-  require(std::max({rows.product(), codes.shape[0], codes.shape[-2], x.shape[-1]}) <=
-              PLAIT_MAX_MATMUL_SIZE,
+  require(std::max({rows.product(), codes.shape[-2], x.shape[-1]}) <= PLAIT_MAX_MATMUL_SIZE,
           "x has shape ", x.shape, " and ", name, " has shape ", codes.shape,
           "; the limit of each size, and of all rows, is ", PLAIT_MAX_MATMUL_SIZE);
   call.bias = operands.optional("bias", given.bias, {codes.shape.first(codes.rank() - 1), codes});

@@ -20,8 +20,9 @@ void broadcast_batch(View& a, View& b) {
   while (a.rank() < b.rank()) a = a.with_unit_axis(0);
   while (b.rank() < a.rank()) b = b.with_unit_axis(0);
   for (int axis = 0; axis < a.rank() - 2; ++axis) {
-    require(a.shape[axis] == b.shape[axis] || a.shape[axis] == 1 || b.shape[axis] == 1, "a has shape ", given_a,
-            " and b has shape ", given_b, ", whose leading axes do not broadcast");
+    require(a.shape[axis] == b.shape[axis] || a.shape[axis] == 1 || b.shape[axis] == 1,
+            "a has shape ", given_a, " and b has shape ", given_b,
+            ", whose leading axes do not broadcast");
     a.shape[axis] = b.shape[axis] = a.shape[axis] == 1 ? b.shape[axis] : a.shape[axis];
   }
 }
@@ -30,7 +31,8 @@ void broadcast_batch(View& a, View& b) {
 void multiply_batch(Operands& operands, core::MatmulCall call, const plait_tensor* out) {
   const bool is_vector = call.a.rank() == 1;
   broadcast_batch(call.a, call.b);
-  call.out = matmul_output(operands, call, out, call.a.shape.first(call.a.rank() - (is_vector ? 2 : 1)));
+  call.out =
+      matmul_output(operands, call, out, call.a.shape.first(call.a.rank() - (is_vector ? 2 : 1)));
   if (is_vector) call.out = call.out.with_unit_axis(call.out.rank() - 1);
   if (!operands.proceed() || call.out.count() == 0) return;
   int axes = call.b.rank() - 2;
@@ -38,11 +40,13 @@ void multiply_batch(Operands& operands, core::MatmulCall call, const plait_tenso
   const auto multiply = [&](int64_t item, const core::Context& context) {
     View b = call.b.item(item, axes);
     b = b.item(0, b.rank() - 2);
-    operands.backend().matmul({call.a.item(item, axes), b, call.bias, call.out.item(item, axes)}, context);
+    operands.backend().matmul({call.a.item(item, axes), b, call.bias, call.out.item(item, axes)},
+                              context);
   };
   const int64_t items = call.b.shape.first(axes).product();
   const core::Executor& executor = operands.context.executor;
-  const bool is_shared_out = call.a.device.kind == PLAIT_CPU && items >= 4 * executor.threads() && call.out.count() >= (1 << 18) / (call.a.shape[-1] + 1);
+  const bool is_shared_out = call.a.device.kind == PLAIT_CPU && items >= 4 * executor.threads() &&
+                             call.out.count() >= (1 << 18) / (call.a.shape[-1] + 1);
   if (!is_shared_out) {
     for (int64_t item = 0; item < items; ++item) multiply(item, operands.context);
     return;
@@ -68,8 +72,9 @@ core::MatmulCall matmul_inputs(Operands& operands, const plait_tensor* a, const 
   call.b = operands.weights("b", b);
   require(call.a.rank() >= 1, "a has shape []; expected [..., K]");
   const int rank = call.b.rank();
-  require((rank == 2 || (rank > 2 && may_be_batch)) && call.b.shape[-2] == call.a.shape[-1], "b has shape ", call.b.shape,
-          "; expected [", rank > 2 && may_be_batch ? "..., " : "", call.a.shape[-1], ", N], as a has shape ", call.a.shape);
+  require((rank == 2 || (rank > 2 && may_be_batch)) && call.b.shape[-2] == call.a.shape[-1],
+          "b has shape ", call.b.shape, "; expected [", rank > 2 && may_be_batch ? "..., " : "",
+          call.a.shape[-1], ", N], as a has shape ", call.a.shape);
   require_type("b has dtype ", call.b.dtype, call.a, false);
   const int64_t rows = call.a.shape.first(call.a.rank() - 1).product();
   require(std::max({rows, call.b.shape[-2], call.b.shape[-1]}) <= PLAIT_MAX_MATMUL_SIZE,

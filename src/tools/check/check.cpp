@@ -18,6 +18,7 @@ std::vector<Result> run(plait_device device, std::string_view only) {
         {"gradients", check_gradients},
         {"same_bits", check_same_bits},
         {"norm", check_norm},
+        {"layers", check_layers},
         {"matmul", check_matmul}}) {
     if (only.empty() || only == name) check(report);
   }

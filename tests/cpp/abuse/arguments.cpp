@@ -131,7 +131,10 @@ int main(int argc, char** argv) {
       const std::vector<Operand> operands = operands_of(op, sizes, random);
       Arguments arguments = draw_arguments(operands, memory.data(), random);
       if (std::ranges::any_of(arguments.tensors, is_a_lie)) continue;
-      for (size_t k = 0; k < operands.size(); ++k) memory[(2 * k + 1) * kRoom] = 0.37F;
+      for (size_t k = 0; k < operands.size(); ++k) {
+        std::fill_n(&memory[(2 * k + 1) * kRoom], 8,
+                    operands[k].is_output ? 0.37F : 0);  // 0 is an expert
+      }
       const plait_status status = op.call(arguments);
       ++(status == PLAIT_OK ? accepted : refused);
       if (status == PLAIT_OK) continue;
@@ -140,7 +143,8 @@ int main(int argc, char** argv) {
       if (!is_explained)
         std::printf("call %llu: %s\n", static_cast<unsigned long long>(call), plait_last_error());
       EXPECT(is_explained);
-      for (size_t k = 0; k < operands.size(); ++k) EXPECT(memory[(2 * k + 1) * kRoom] == 0.37F);
+      for (size_t k = 0; k < operands.size(); ++k)
+        EXPECT(memory[(2 * k + 1) * kRoom] == (operands[k].is_output ? 0.37F : 0));
     }
     EXPECT(accepted > calls / 20 && refused > calls / 20);
   }

@@ -47,6 +47,16 @@ class GuardedArray {
   }
 
   void fill(Random& random) const {
+    if (!plait::core::is_storage_type(tensor.dtype)) {
+      for (const int64_t offset : offsets_) {
+        // An expert or none, a flag, or a byte that is a finite code and a moderate scale.
+        const auto value = static_cast<int32_t>(
+            size_ == 1 && tensor.dtype != PLAIT_BOOL ? 110 + random() % 16 : random() % 2);
+        const int32_t stored = tensor.dtype == PLAIT_INT32 ? -value : value;
+        std::memcpy(at(offset), &stored, size_);
+      }
+      return;
+    }
     plait::core::with_type(tensor.dtype, [&]<class T>() {
       for (const int64_t offset : offsets_) {
         const T value = plait::core::from_float<T>(static_cast<float>(random() % 2001) / 1000 - 1);

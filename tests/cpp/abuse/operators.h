@@ -50,7 +50,8 @@ struct Arguments {
 };
 
 // A signature has a word for each tensor, and ">" before the outputs. A word's first letter is its
-// type: x, y or p, which each case draws, or f for fp32. The others are its axes. A "~" in front
+// type: x, y or p, which each case draws, or f for fp32, q for FP8, b for bytes, i for int32 or
+// m for bool. The others are its axes. A "~" in front
 // marks a result whose bits may follow the strides.
 struct Operator {
   const char* name;
@@ -76,6 +77,20 @@ inline const std::vector<Operator> kOperators = {
     {"sinkhorn", "xBTnn > fBTnn", [](Arguments& a) { return plait_sinkhorn(a[0], &a.variant, a[1], &a.context); }},
     {"matmul", "xBTD xDN fN > xBTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
     {"matmul", "xTD xDN xN > fTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
+    {"matmul", "xBTD xBDN fN > xBTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
+    {"linear", "xBTD yND pN > pBTN", [](Arguments& a) { return plait_linear(a[0], a[1], a[2], nullptr, 0, 0, a[3], &a.context); }},
+    {"linear", "xTD qND fN1 > xTN", [](Arguments& a) { return plait_linear(a[0], a[1], nullptr, a[2], 0, 0, a[3], &a.context); }},
+    {"grouped_linear", "xT1E bnND iTB pnN bnNG > xTBN", [](Arguments& a) {
+       return plait_grouped_linear(a[0], a[1], a[2], a[3], a[4], 1, 32, a[5], &a.context); }},
+    {"linear_backward", "yTN xTD pND pN > xTD pND pN", [](Arguments& a) {
+       return plait_linear_backward(a[0], a[1], a[2], a[3], nullptr, 0, 0, a[4], a[5], a[6], &a.context); }},
+    {"grouped_linear_backward", "xTBN xTBE bnND iTB pnN bnNG > xTBE pnN", [](Arguments& a) {
+       return plait_grouped_linear_backward(a[0], a[1], a[2], a[3], a[4], a[5], 1, 32, a[6], nullptr, a[7], &a.context); }},
+    {"attention", "xBnTD xB1ND xB1Nn mB1TN pn > xBnTn", [](Arguments& a) {
+       return plait_attention(a[0], a[1], a[2], a[3], a[4], 1, 9, 0.3, a[5], &a.context); }},
+    {"attention", "x1BTn x1BNn x1BND yBTN > x1BTD", [](Arguments& a) {
+       return plait_attention(a[0], a[1], a[2], a[3], nullptr, 0, 0, 0.3, a[4], &a.context); }},
+    {"activation", "xBTD > xBTD", [](Arguments& a) { return plait_activation(a[0], PLAIT_SILU, a[1], &a.context); }},
     {"rms_norm", "xBTD pD > xBTD", [](Arguments& a) { return plait_rms_norm(a[0], a[1], 1e-6, a[2], &a.context); }},
     {"rms_norm_backward", "xBTD xBTD pD > xBTD pD", [](Arguments& a) {
        return plait_rms_norm_backward(a[0], a[1], a[2], 1e-6, a[3], a[4], &a.context); }},
@@ -135,8 +150,15 @@ inline std::vector<Operand> operands_of(const Operator& op, Sizes sizes, Random&
                 {'W', times('n', 'D')},
                 {'R', times('n', 'n') + 2 * sizes['n']},
                 {'H', sizes['n'] + 1}});
+  sizes['2'] = 2;
+  sizes['E'] = times('2', 'D');
+  sizes['G'] = (sizes['D'] + 15) / 16;
   sizes['S'] = sizes['R'] + 1;
-  std::map<char, plait_dtype> types = {{'f', PLAIT_FP32}};
+  std::map<char, plait_dtype> types = {{'f', PLAIT_FP32},
+                                       {'q', PLAIT_FP8_E4M3},
+                                       {'b', PLAIT_UINT8},
+                                       {'i', PLAIT_INT32},
+                                       {'m', PLAIT_BOOL}};
   for (const char letter : {'x', 'y', 'p'})
     types[letter] = one_of(random, {PLAIT_FP32, PLAIT_FP16, PLAIT_BF16});
   std::vector<Operand> operands;

@@ -177,5 +177,39 @@ def test_panels_pass_through_gradients_numpy_and_pickles():
             assert_same_bits(torch.from_numpy(plait.matmul(a.detach(), same)), expected)
             assert_same_bits(pt.matmul(a, same), expected)
     torch.testing.assert_close(torch.func.jacfwd(lambda a: pt.matmul(a, prepared))(a[0]), b.T)
-    with pytest.raises(ValueError, match=r"b has shape \[2, 300, 32\]"):
-        pt.matmul(a, prepared._tensor)
+    assert pt.matmul(a, prepared._tensor).shape == (2, len(a), 32)  # a batch, like any other
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [
+        ((3, 5, 40), (3, 40, 7)),
+        ((3, 5, 40), (3, 40, 32)),  # the shape of prepared panels
+        ((2, 3, 5, 40), (3, 40, 32)),
+        ((2, 6, 5, 40), (2, 1, 40, 9)),
+        ((5, 40), (2, 3, 40, 9)),
+        ((40,), (300, 40, 32)),
+        ((0, 5, 40), (1, 40, 9)),
+    ],
+)
+def test_a_batch_of_b_broadcasts_and_has_each_items_bits(a_shape, b_shape):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in (a_shape, b_shape, b_shape[-1:])]
+    a, b, bias = leaves
+    got, expected = pt.matmul(a, b, bias), a.double() @ b.double() + bias
+    torch.testing.assert_close(got.double(), expected, rtol=0, atol=2e-5)
+    incoming = torch.randn_like(got)
+    ours, theirs = (
+        torch.autograd.grad(each, leaves, incoming.to(each.dtype)) for each in (got, expected)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=2e-4)
+    with torch.no_grad():
+        assert_same_bits(pt.matmul(a, b, bias, out=torch.empty_like(got)), got)
+        if got.numel():
+            rows, matrix = a[(-1,) * max(a.dim() - 2, 0)], b[(-1,) * (b.dim() - 2)]
+            last = pt.matmul(rows, matrix, bias)
+            assert_same_bits(last, got[(-1,) * (got.dim() - last.dim())])
+
+
+def test_batches_that_do_not_broadcast_are_named():
+    with pytest.raises(ValueError, match=r"a has shape \[2, 1, 4\] and b has shape \[3, 4, 5\]"):
+        pt.matmul(torch.zeros(2, 1, 4), torch.zeros(3, 4, 5))

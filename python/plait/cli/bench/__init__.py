@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from plait.cli.array_files import DTYPES
-from plait.cli.bench import comm, matmul, mhc, roofline, static, tuner
+from plait.cli.bench import comm, linear, matmul, mhc, model, roofline, static, tuner
 from plait.cli.bench.gpu import GpuHarness
 from plait.cli.bench.harness import Harness
 from plait.cli.info import add_device_flag, describe_machine, name_machine
@@ -13,7 +13,8 @@ from plait.cli.options import add_threads_flag, positive
 from plait.cli.output import add_json_flag, print_json
 from plait.cli.plots import add_plot_flag
 
-_SUITES = {"mhc": mhc, "static": static, "matmul": matmul}
+_DEFAULT_SUITES = {"mhc": mhc, "static": static, "matmul": matmul}
+_SUITES = {**_DEFAULT_SUITES, "linear": linear, "model": model}
 _RANKED_SUITES = {"comm": comm, "tune": tuner}
 
 
@@ -41,6 +42,8 @@ def harness_for(device: str, threads: int | None, seconds: float, *, with_torch:
 def run(options: argparse.Namespace) -> int:
     if options.suite in _RANKED_SUITES:
         return int(_RANKED_SUITES[options.suite].run(options))
+    if options.plot and options.suite not in (None, *_DEFAULT_SUITES):
+        raise ValueError(f"--plot was given, but the {options.suite} suite has no plot")
     harness = harness_for(
         options.device, options.threads, options.seconds, with_torch=not options.no_torch
     )
@@ -53,12 +56,12 @@ def run(options: argparse.Namespace) -> int:
     if not options.json:
         print(harness.describe(report))
         print(f"beside torch {harness.torch_version}" if harness.torch else "without PyTorch")
-    for name in [options.suite] if options.suite else _SUITES:
+    for name in [options.suite] if options.suite else _DEFAULT_SUITES:
         report[name] = _SUITES[name].measure(harness, options)
         if not options.json:
             _SUITES[name].show(report[name])
     if options.plot:
-        suites = {name: report[name] for name in _SUITES if name in report}
+        suites = {name: report[name] for name in _DEFAULT_SUITES if name in report}
         roofline.plot(options.plot, suites, report["limits"], name_machine(options.device))
     if options.json:
         print_json(report)

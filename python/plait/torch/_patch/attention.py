@@ -24,8 +24,10 @@ _FORMER = ("eager", "sdpa")
 def _attend(
     former: str, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
-    is_unusual = options.get("dropout") or options.get("output_attentions") or any(
-        options.get(name) is not None for name in ("softcap", "position_bias", "head_mask")
+    is_unusual = (
+        options.get("dropout")
+        or options.get("output_attentions")
+        or any(options.get(name) is not None for name in ("softcap", "position_bias", "head_mask"))
     )
     if is_unusual or not is_ours(q):
         eager = _forward_of(module).__globals__.get("eager_attention_forward")
@@ -41,7 +43,13 @@ def _attend(
     if not dtype == q.dtype == k.dtype == v.dtype:
         q, k, v = (each.to(dtype) for each in (q, k, v))
     out = attention(
-        q, k, v, attention_mask, causal=causal, sinks=options.get("s_aux"), scale=options.get("scaling")
+        q,
+        k,
+        v,
+        attention_mask,
+        causal=causal,
+        sinks=options.get("s_aux"),
+        scale=options.get("scaling"),
     )
     return out.transpose(1, 2).contiguous(), None
 
@@ -84,4 +92,6 @@ def turn_on(module: Any) -> None:
 
 def turn_off(module: Any) -> None:
     if is_on(module):
-        module.config._attn_implementation = module.config._attn_implementation.removeprefix(_PREFIX)
+        module.config._attn_implementation = module.config._attn_implementation.removeprefix(
+            _PREFIX
+        )

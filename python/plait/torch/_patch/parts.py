@@ -83,7 +83,9 @@ class Product(Part):
         return any(getattr(self, name).element_size() == 1 for name in self.plait_weights)
 
     def _plait_takes(self, x: Tensor, weight: Tensor) -> bool:
-        return weight.element_size() == 1 or (is_ours(x) and is_ours(weight) and self._plait_is_checked())
+        return weight.element_size() == 1 or (
+            is_ours(x) and is_ours(weight) and self._plait_is_checked()
+        )
 
     def _plait_scales(self, name: str, weight: Tensor) -> Tensor | None:
         return getattr(self, name + SCALES) if weight.element_size() == 1 else None
@@ -96,7 +98,9 @@ class Product(Part):
         def apply(tensor: Tensor) -> Tensor:
             if id(tensor) not in fixed:
                 return fn(tensor)
-            return fn(tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)).view(tensor.dtype)
+            return fn(tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)).view(
+                tensor.dtype
+            )
 
         return super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
 
@@ -151,14 +155,18 @@ class Experts(Product):
 
     plait_weights = ("gate_up_proj", "down_proj")
 
-    def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    def forward(
+        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Any:
         gate_up, down = self.gate_up_proj, self.down_proj
         if not self._plait_takes(hidden_states, gate_up):
             return self._plait_original.forward(self, hidden_states, top_k_index, top_k_weights)
         # Their number for none is the count of experts.
         experts = top_k_index.masked_fill(top_k_index == len(gate_up), -1)
         x = _cast(hidden_states).unsqueeze(1)
-        both = grouped_linear(x, gate_up, experts, scales=self._plait_scales("gate_up_proj", gate_up))
+        both = grouped_linear(
+            x, gate_up, experts, scales=self._plait_scales("gate_up_proj", gate_up)
+        )
         with SameBits():
             gated = self._apply_gate(both.flatten(0, 1)).unflatten(0, experts.shape)
         each = grouped_linear(gated, down, experts, scales=self._plait_scales("down_proj", down))

@@ -96,7 +96,9 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 
 
 class SameBits(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         replacement = _REPLACEMENTS.get(function)
         if replacement is not None and args and is_ours(args[0]):
@@ -112,7 +114,11 @@ def outside_modes(forward: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Te
 
     @functools.wraps(forward)
     def step(self: Any, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not has_torch_function_unary(x) or type(x) is not Tensor:
+        if (
+            torch.compiler.is_compiling()
+            or not has_torch_function_unary(x)
+            or type(x) is not Tensor
+        ):
             return forward(self, x)
         result: Tensor = handle_torch_function(forward, (x,), self, x)
         return result

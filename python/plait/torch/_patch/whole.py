@@ -10,10 +10,24 @@ from plait.torch._patch import attention, classes, parts
 from plait.torch._patch.connections import Connection, Head
 from plait.torch._patch.families import origin_of
 
-_ACTIVATIONS = ("SiLU", "SiLUActivation", "Sigmoid", "GELUTanh", "Softplus", "SqrtSoftplusActivation")
+_ACTIVATIONS = (
+    "SiLU",
+    "SiLUActivation",
+    "Sigmoid",
+    "GELUTanh",
+    "Softplus",
+    "SqrtSoftplusActivation",
+)
 # Modules with sums, products or ties of their own.
 _WITH_ARITHMETIC = ("Router", "Compressor", "Indexer")
-_WITHOUT_ARITHMETIC = (nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_WITHOUT_ARITHMETIC = (
+    nn.Embedding,
+    nn.Dropout,
+    nn.Identity,
+    nn.ModuleList,
+    nn.ModuleDict,
+    nn.Sequential,
+)
 
 
 def _author_of(module: nn.Module) -> str:
@@ -29,12 +43,18 @@ def _replacement_of(module: nn.Module, has_same_bits: bool) -> type[parts.Part] 
         return parts.Linear
     if origin is not None and origin.kind == "GroupedLinear":
         return parts.GroupedLinear
-    if author.endswith("Experts") and hasattr(module, "_apply_gate") and hasattr(module, "gate_up_proj"):
+    if (
+        author.endswith("Experts")
+        and hasattr(module, "_apply_gate")
+        and hasattr(module, "gate_up_proj")
+    ):
         return parts.Experts
     if author.endswith("RMSNorm"):
         return parts.Norm
     has_gate = origin is not None and origin.family.variant == "hy4" and origin.kind == "Attention"
-    if not has_same_bits and (author in _ACTIVATIONS or author.endswith(_WITH_ARITHMETIC) or has_gate):
+    if not has_same_bits and (
+        author in _ACTIVATIONS or author.endswith(_WITH_ARITHMETIC) or has_gate
+    ):
         return parts.WithSameBits
     return None
 
@@ -58,7 +78,11 @@ def adopt_parts(module: nn.Module, has_same_bits: bool = False, has_sdpa: bool =
         if not module._plait_is_checked():  # type: ignore[operator]
             classes.release(module)  # type: ignore[arg-type]
     for child in module.children():
-        adopt_parts(child, has_same_bits or isinstance(module, (parts.WithSameBits, parts.Experts)), has_sdpa)
+        adopt_parts(
+            child,
+            has_same_bits or isinstance(module, (parts.WithSameBits, parts.Experts)),
+            has_sdpa,
+        )
 
 
 def left_to_torch(model: nn.Module) -> dict[str, str]:
@@ -73,8 +97,16 @@ def left_to_torch(model: nn.Module) -> dict[str, str]:
         if is_ours and isinstance(module, (Connection, Head)):
             return
         is_attention = attention.implementation_of(module) is not None
-        computes = is_attention or any(True for _ in module.parameters(recurse=False)) or not any(True for _ in module.children())
-        is_covered = is_ours or attention.is_on(module) or (has_same_bits and _replacement_of(module, False) is parts.WithSameBits)
+        computes = (
+            is_attention
+            or any(True for _ in module.parameters(recurse=False))
+            or not any(True for _ in module.children())
+        )
+        is_covered = (
+            is_ours
+            or attention.is_on(module)
+            or (has_same_bits and _replacement_of(module, False) is parts.WithSameBits)
+        )
         if computes and not is_covered and not isinstance(module, _WITHOUT_ARITHMETIC):
             left[name] = type(module).__name__
         within = has_same_bits or isinstance(module, (parts.WithSameBits, parts.Experts))

@@ -69,13 +69,19 @@ def from_pretrained(path: str | os.PathLike[str], *, dtype: Any = None, **kwargs
 
     path = os.fspath(path)
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
-    config, unknown = transformers.AutoConfig.from_pretrained(path, return_unused_kwargs=True, **hub, **kwargs)
+    config, unknown = transformers.AutoConfig.from_pretrained(
+        path, return_unused_kwargs=True, **hub, **kwargs
+    )
     if unknown := sorted(set(unknown) & set(kwargs)):
-        raise TypeError(f"from_pretrained has no option {unknown[0]}, nor has {type(config).__name__}")
+        raise TypeError(
+            f"from_pretrained has no option {unknown[0]}, nor has {type(config).__name__}"
+        )
     _require_known_format(path, config)
     stored = files.list_tensors(path, hub)
     is_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    builder = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    builder = (
+        transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    )
     with _without_weights():
         model = builder.from_config(config, dtype=_dtype_of(dtype, config))
     with torch.no_grad():

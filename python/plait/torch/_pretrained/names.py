@@ -11,6 +11,7 @@ from typing import Any
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
+from plait.torch._patch.parts import SCALES
 from plait.torch._pretrained.files import Stored
 
 # Activations are not quantised, and rotary tables are worked out.
@@ -28,7 +29,7 @@ class Sources:
 
 def scales_of(weight: Stored, stored: dict[str, Stored]) -> Stored | None:
     """By transformers' name for them, or by DeepSeek's."""
-    keys = (f"{weight.key}_scale_inv", re.sub(r"\.weight$", ".scale", weight.key))
+    keys = (weight.key + SCALES, re.sub(r"\.weight$", ".scale", weight.key))
     return next((stored[key] for key in keys if key != weight.key and key in stored), None)
 
 
@@ -36,13 +37,18 @@ def _sources_of(name: str, converter: Any, pieces: dict[str, list[Stored]]) -> S
     steps = {type(step).__name__: getattr(step, "dim", None) for step in converter.operations}
     is_stacked = steps.get("MergeModulelist") == 0
     if len(steps) != is_stacked + ("Concatenate" in steps) or len(converter.target_patterns) > 1:
-        raise ValueError(f"{name} is made from its stored form by {', '.join(steps)}, which Plait cannot do")
+        raise ValueError(
+            f"{name} is made from its stored form by {', '.join(steps)}, which Plait cannot do"
+        )
     parts = [
         sorted(pieces[pattern], key=lambda piece: loading.dot_natural_key(piece.key))
         for pattern in converter.source_patterns
     ]
     if len({len(part) for part in parts}) > 1:
-        counts = ", ".join(f"{len(part)} of {pattern}" for part, pattern in zip(parts, converter.source_patterns, strict=True))
+        counts = ", ".join(
+            f"{len(part)} of {pattern}"
+            for part, pattern in zip(parts, converter.source_patterns, strict=True)
+        )
         raise ValueError(f"the checkpoint lacks some of {name}: it has {counts}")
     return Sources(parts, is_stacked, (steps.get("Concatenate") or is_stacked) - is_stacked)
 
@@ -64,7 +70,9 @@ def match(model: Any, stored: dict[str, Stored]) -> dict[str, Sources]:
         if key in scales and key not in state:
             continue
         if key not in state:
-            name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+            name, pattern = loading.rename_source_key(
+                key, renamings, converters, model.base_model_prefix, state
+            )
         if name not in state:
             unexpected += [key] * (not any(re.search(each, key) for each in unused))
         elif pattern is None:
@@ -75,5 +83,27 @@ def match(model: Any, stored: dict[str, Stored]) -> dict[str, Sources]:
         converter = next(each for each in converters if next(iter(pieces)) in each.source_patterns)
         matched[name] = _sources_of(name, converter, pieces)
     if unexpected:
-        warnings.warn(f"the model has no place for {len(unexpected)} stored tensors, such as {unexpected[0]}", stacklevel=3)
+        warnings.warn(
+            f"the model has no place for {len(unexpected)} stored tensors, such as {unexpected[0]}",
+            stacklevel=3,
+        )
     return matched
+
+
+def split_scales_when_saved(model: Any) -> None:
+    """`save_pretrained` splits stacked experts again. This has it do the same to their scales."""
+    names = [name for name in model.state_dict() if name.endswith(SCALES)]
+    transforms = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    of_scales = [
+        loading.WeightConverter(
+            [pattern + SCALES for pattern in each._original_source_patterns],
+            each._original_target_patterns[0] + SCALES,
+            each.operations,
+        )
+        for each in transforms
+        if isinstance(each, loading.WeightConverter)
+        and any(name.endswith(each.target_patterns[0] + SCALES) for name in names)
+    ]
+    if of_scales:
+        kept = [each for each in transforms if not isinstance(each, loading.PrefixChange)]
+        model._weight_conversions = kept + of_scales

@@ -12,7 +12,8 @@ PLAIT_INLINE Vec log_one_plus(Vec x) {
   const Vec ratio = x / (splat(2) + x);
   Vec series = {};
   PLAIT_UNROLL
-  for (int odd = 15; odd > 0; odd -= 2) series = fma(series, ratio * ratio, splat(2.0F / static_cast<float>(odd)));
+  for (int odd = 15; odd > 0; odd -= 2)
+    series = fma(series, ratio * ratio, splat(2.0F / static_cast<float>(odd)));
   return series * ratio;
 }
 
@@ -34,9 +35,12 @@ PLAIT_INLINE Vec activated(Vec x) {
 }
 
 template <plait_activation_function kFunction = PLAIT_EXP>
-void activate(const Rows& x, const Rows& out, plait_activation_function function, Range tokens, Range columns) {
+void activate(const Rows& x, const Rows& out, plait_activation_function function, Range tokens,
+              Range columns) {
   if constexpr (kFunction > PLAIT_SIGMOID) {
-    if (function < kFunction) return activate<static_cast<plait_activation_function>(kFunction - 1)>(x, out, function, tokens, columns);
+    if (function < kFunction)
+      return activate<static_cast<plait_activation_function>(kFunction - 1)>(x, out, function,
+                                                                             tokens, columns);
   }
   core::with_type(x.dtype, [&]<class T>() {
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
@@ -44,7 +48,8 @@ void activate(const Rows& x, const Rows& out, plait_activation_function function
       T* const to = out.at<T>(token);
       for_each_pair(columns, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
         const Pair values = access.read(from + column);
-        access.write(to + column, {activated<kFunction>(values.low), activated<kFunction>(values.high)});
+        access.write(to + column,
+                     {activated<kFunction>(values.low), activated<kFunction>(values.high)});
       });
     }
   });

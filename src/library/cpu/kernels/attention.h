@@ -10,15 +10,19 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-inline constexpr int kAttentionRows = kTileTokens * kTileRows > 12 ? 8 : kTileTokens * kTileRows / 2;
+inline constexpr int kAttentionRows =
+    kTileTokens * kTileRows > 12 ? 8 : kTileTokens * kTileRows / 2;
 
 // sums[r] += factors[r][k] times the panel's next pair, for k in order, from zero at k = 0.
 // Both of attention's products are this.
 template <int kHeight = kAttentionRows>
-[[gnu::noinline]] void add_weighted(const float* factors, int64_t factors_stride, int64_t height, Range steps,
-                  const Pair* panel, float* sums, int64_t sums_stride) {
+[[gnu::noinline]] void add_weighted(const float* factors, int64_t factors_stride, int64_t height,
+                                    Range steps, const Pair* panel, float* sums,
+                                    int64_t sums_stride) {
   if constexpr (kHeight > 1) {
-    if (height < kHeight) return add_weighted<kHeight - 1>(factors, factors_stride, height, steps, panel, sums, sums_stride);
+    if (height < kHeight)
+      return add_weighted<kHeight - 1>(factors, factors_stride, height, steps, panel, sums,
+                                       sums_stride);
   }
   Pair held[kHeight] = {};
   PLAIT_UNROLL
@@ -69,7 +73,9 @@ class BlockAttention {
   }
 
   // Whether all the rows see the same keys.
-  [[nodiscard]] bool is_uniform() const { return length(block_.positions) == 1 && (job_.mask.stream_stride == 0 || rows_ == 1); }
+  [[nodiscard]] bool is_uniform() const {
+    return length(block_.positions) == 1 && (job_.mask.stream_stride == 0 || rows_ == 1);
+  }
 
  private:
   static constexpr int64_t kValueKeys = 128;  // whose values are widened at once
@@ -78,9 +84,15 @@ class BlockAttention {
   static int64_t pitch(int64_t count) { return core::round_up(count, 64) + 32; }
   static int64_t panel_pairs(const AttentionJob& job) { return pitch(job.key_width) + kValueKeys; }
 
-  [[nodiscard]] int64_t position_of(int64_t row) const { return block_.positions.begin + row / length(block_.heads); }
-  [[nodiscard]] int64_t head_of(int64_t row) const { return block_.heads.begin + row % length(block_.heads); }
-  [[nodiscard]] bool has_own_biases(int64_t row) const { return job_.mask.stream_stride != 0 || row % length(block_.heads) == 0; }
+  [[nodiscard]] int64_t position_of(int64_t row) const {
+    return block_.positions.begin + row / length(block_.heads);
+  }
+  [[nodiscard]] int64_t head_of(int64_t row) const {
+    return block_.heads.begin + row % length(block_.heads);
+  }
+  [[nodiscard]] bool has_own_biases(int64_t row) const {
+    return job_.mask.stream_stride != 0 || row % length(block_.heads) == 0;
+  }
   [[nodiscard]] float* scores_of(int64_t row) const { return scores_ + row * pitch(count_); }
 
   [[nodiscard]] Range keys_between(int64_t first_position, int64_t last_position) const {
@@ -102,11 +114,14 @@ class BlockAttention {
       const uint8_t* const from = mask.at<uint8_t>(position, head_of(row));
       for (int64_t j = own.begin; j < own.end; ++j) biases[j] = from[j] != 0 ? 0 : -INFINITY;
     } else {
-      const float lowest = mask.dtype == PLAIT_FP32 ? -FLT_MAX : mask.dtype == PLAIT_FP16 ? -65504 : -0x1.fep127F;
+      const float lowest = mask.dtype == PLAIT_FP32   ? -FLT_MAX
+                           : mask.dtype == PLAIT_FP16 ? -65504
+                                                      : -0x1.fep127F;
       core::with_type(mask.dtype, [&]<class T>() {
         convert(mask.at<T>(position, head_of(row)) + own.begin, biases + own.begin, length(own));
       });
-      for (int64_t j = own.begin; j < own.end; ++j) biases[j] = biases[j] <= lowest ? -INFINITY : biases[j];
+      for (int64_t j = own.begin; j < own.end; ++j)
+        biases[j] = biases[j] <= lowest ? -INFINITY : biases[j];
     }
   }
 
@@ -134,18 +149,25 @@ class BlockAttention {
     for (int64_t row = 0; row < rows_; ++row) {
       convert(job_.q.at<T>(position_of(row), head_of(row)), queries_ + row * pitch(width), width);
     }
-    const auto key_at = [&](int64_t index) PLAIT_INLINE_LAMBDA { return job_.k.at<T>(listed_[core::min(index, count_ - 1)], head); };
+    const auto key_at = [&](int64_t index) PLAIT_INLINE_LAMBDA {
+      return job_.k.at<T>(listed_[core::min(index, count_ - 1)], head);
+    };
     for (int64_t first = 0; first < count_; first += kPairLanes) {
       for (int half = 0; half < 2; ++half) {
         Vec* const to = reinterpret_cast<Vec*>(panel_) + half;
-        TransposedLoader<T>([&](int lane) PLAIT_INLINE_LAMBDA { return key_at(first + half * kLanes + lane); })
-            .template read_all<1>(width, [=](int64_t d, Vec keys) PLAIT_INLINE_LAMBDA { to[2 * d] = keys; });
+        TransposedLoader<T>([&](int lane) PLAIT_INLINE_LAMBDA {
+          return key_at(first + half * kLanes + lane);
+        }).template read_all<1>(width, [=](int64_t d, Vec keys) PLAIT_INLINE_LAMBDA {
+          to[2 * d] = keys;
+        });
       }
-      for (int64_t next = first + kPairLanes; next < core::min(first + 2 * kPairLanes, count_); ++next) {
+      for (int64_t next = first + kPairLanes; next < core::min(first + 2 * kPairLanes, count_);
+           ++next) {
         for (int64_t d = 0; d < width; d += 64 / sizeof(T)) prefetch(key_at(next) + d);
       }
       for (int64_t row = 0; row < rows_; row += kAttentionRows) {
-        add_weighted(queries_ + row * pitch(width), pitch(width), rows_ - row, {0, width}, panel_, scores_of(row) + first, pitch(count_));
+        add_weighted(queries_ + row * pitch(width), pitch(width), rows_ - row, {0, width}, panel_,
+                     scores_of(row) + first, pitch(count_));
       }
     }
   }
@@ -197,7 +219,8 @@ class BlockAttention {
           panel_[j - first] = access.read(job_.v.at<T>(listed_[j], head) + column);
         }
         for (int64_t row = 0; row < rows_; row += kAttentionRows) {
-          add_weighted(scores_of(row), pitch(count_), rows_ - row, some, panel_, sums_ + row * stride + column, stride);
+          add_weighted(scores_of(row), pitch(count_), rows_ - row, some, panel_,
+                       sums_ + row * stride + column, stride);
         }
       });
     }

@@ -1,0 +1,130 @@
+"""`plait bench linear`: each format of weights, out of the caches."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from plait.cli.bench.harness import Harness, Row, format_ratio, relative_error
+from plait.cli.options import positive
+from plait.cli.output import format_time, print_table, with_progress
+
+SIZE = 4096  # N and K
+# Each format cycles through this many bytes of copies, so that none is in a cache.
+COLD_BYTES = 512 << 20
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--rows", nargs="+", type=positive(int, 1 << 16), default=[1, 16, 512])
+
+
+def _weights(harness: Harness) -> dict[str, tuple[Any, Any]]:
+    torch = harness.torch
+    torch.manual_seed(0)
+    fp8 = (80 * torch.randn(SIZE, SIZE)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    mxfp4 = torch.randint(256, (SIZE, SIZE // 2), dtype=torch.uint8)
+    return {
+        "bf16": (harness.normal((SIZE, SIZE), "bf16"), None),
+        "fp8": (fp8, torch.rand(SIZE // 128, SIZE // 128)),
+        "mxfp4": (mxfp4, torch.randint(120, 123, (SIZE, SIZE // 32), dtype=torch.uint8)),
+    }
+
+
+def _cold(codes: Any, scales: Any) -> Callable[[], tuple[Any, Any]]:
+    """Gives the next copy, in memory like that of `from_pretrained`."""
+    empty = importlib.import_module("plait.torch._library").empty_weight
+    copies = [
+        [
+            each if each is None else empty(each.shape, each.dtype).copy_(each)
+            for each in (codes, scales)
+        ]
+        for _ in range(COLD_BYTES // codes.nbytes)
+    ]
+    return itertools.cycle(copies).__next__  # type: ignore[return-value]
+
+
+def _measure(
+    harness: Harness, weights: dict[str, Any], cold: dict[str, Any], rows: int, dtype: str
+) -> list[Row]:
+    x, plait = harness.normal((rows, SIZE), dtype), harness.plait
+    narrow = x.bfloat16()
+
+    def product(name: str) -> Callable[[], object]:
+        def call() -> object:
+            codes, scales = cold[name]()
+            return plait.linear(x, codes, scales=scales)
+
+        return call
+
+    contenders = {name: product(name) for name in weights}
+    contenders["matmul"] = lambda: plait.matmul(narrow, cold["bf16"]()[0].T)
+    # Before and after, as a shared machine's bandwidth changes by the second.
+    before = harness.measure_limits()["read"]
+    times = harness.time(contenders)
+    read = (before + harness.measure_limits()["read"]) / 2
+    return [
+        {
+            "format": name,
+            "dtype": dtype,
+            "rows": rows,
+            "seconds": times[name],
+            "matmul_seconds": times["matmul"],
+            "bytes": codes.nbytes + (0 if scales is None else scales.nbytes),
+            "read_limit": read,
+            "error": relative_error(
+                harness.float64(
+                    plait.linear(x[-1], codes, scales=scales, out_dtype=harness.torch.float32)
+                ),
+                harness.values(plait.linear(x[-1].double(), codes, scales=scales)),
+            ),
+        }
+        for name, (codes, scales) in weights.items()
+    ]
+
+
+def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
+    if harness.torch is None or harness.device != "cpu":
+        raise ValueError("the linear suite runs on the CPU, and needs torch")
+    weights = _weights(harness)
+    cold = {name: _cold(*weight) for name, weight in weights.items()}
+    cases = list(itertools.product(options.dtype or ["bf16"], options.rows))
+    return [
+        row
+        for dtype, rows in with_progress(cases, "linear")
+        for row in _measure(harness, weights, cold, rows, dtype)
+    ]
+
+
+def show(rows: list[Row]) -> None:
+    print(f"\nlinear, N = K = {SIZE}, weights out of cache\n")
+    print_table(
+        [
+            "x",
+            "weight",
+            "rows",
+            "time",
+            "GB/s",
+            "of read limit",
+            "GFLOP/s",
+            "over bf16 matmul",
+            "error",
+        ],
+        [
+            (
+                row["dtype"],
+                row["format"],
+                str(row["rows"]),
+                format_time(row["seconds"]),
+                f"{row['bytes'] / row['seconds'] / 1e9:.1f}",
+                f"{row['bytes'] / row['seconds'] / row['read_limit']:.0%}",
+                f"{2 * row['rows'] * SIZE**2 / row['seconds'] / 1e9:.0f}",
+                format_ratio(row["matmul_seconds"], row["seconds"]),
+                f"{row['error']:.0e}",
+            )
+            for row in rows
+        ],
+        labels=2,
+    )
