@@ -38,13 +38,13 @@ constexpr uint16_t e4m3_as_bf16(int code) {
 
 // A vector of entry(k % kPeriod) for each element k.
 template <class Vector, class Element, int kPeriod>
-consteval Vector table_of(const auto& entry) {
+constexpr Vector table_of(const auto& entry) {
   return [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
     return Vector{static_cast<Element>(entry(kIndices % kPeriod))...};
   }(std::make_index_sequence<sizeof(Vector) / sizeof(Element)>{});
 }
 
-consteval Bytes table_of_16(const auto& entry) { return table_of<Bytes, uint8_t, 16>(entry); }
+constexpr Bytes table_of_16(const auto& entry) { return table_of<Bytes, uint8_t, 16>(entry); }
 
 // Puts bytes 0 and 2 of each word before all bytes 1 and 3, so that `zip_bytes` returns each to the
 // word that it came from.
@@ -77,23 +77,24 @@ PLAIT_INLINE Decoded<4> decode_e2m1(Vec words) {
 PLAIT_INLINE Decoded<2> decode_e4m3(Vec words) {
   const Bytes codes = unzip_words(words);
 #ifdef __AVX512VBMI__
-  constexpr auto kQuarter = [](int first, int shift) consteval {
+  constexpr auto kQuarter = [](int first, int shift) {
     return table_of<Bytes, uint8_t, 64>([=](int k) { return e4m3_as_bf16(first + k) >> shift; });
   };
   const Bytes low = look_up(kQuarter(0, 0), kQuarter(64, 0), codes);
   const Bytes high = look_up(kQuarter(0, 8), kQuarter(64, 8), codes) | (codes & 0x80);
 #else
   // Adding one makes neighbours of the NaN and the subnormals, and tables correct those.
-  constexpr auto kCorrection = [](int shift) consteval {
+  constexpr auto kCorrection = [](int shift) {
     return table_of_16([=](int k) {
       const int code = (k + 0x7f) & 0x7f;
       return (e4m3_as_bf16(code) >> shift) - (normal_e4m3_as_bf16(code) >> shift);
     });
   };
   constexpr Bytes kHigh = table_of_16([](int k) { return normal_e4m3_as_bf16(k << 4) >> 8; });
-  const Bytes unusual = ((codes + 1) & 0x7f) + 0x70;
-  const Bytes low = (std::bit_cast<Bytes>(std::bit_cast<Halves>(codes) << 4) & 0xf0) +
-                    look_up(kCorrection(0), unusual);
+  constexpr Bytes kLow = table_of_16([](int k) { return normal_e4m3_as_bf16(k + 15); });
+  const Bytes next = (codes + 1) & 0x7f;
+  const Bytes unusual = next + 0x70;
+  const Bytes low = look_up(kLow, next) + look_up(kCorrection(0), unusual);
   const Bytes high = look_up(kHigh, high_nibbles(codes)) + look_up(kCorrection(8), unusual);
 #endif
   const Pair pairs = zip_bytes(low, high);

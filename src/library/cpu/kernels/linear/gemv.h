@@ -50,7 +50,9 @@ class Gemv {
     const StripReader<F> reader(job_.weight, column);
     WeightPrefetcher next(job_.weight, core::up_to(column + kLanes, kLanes, end), {0, job_.runs},
                           F::kRunBytes);
-    Slices slices = {};
+    Slices slices;  // `= {}` becomes a string instruction, which is slow to start
+    PLAIT_UNROLL
+    for (int k = 0; k < kSlices * kHeight; ++k) slices[k / kHeight][k % kHeight] = Vec{};
     SmallestMagnitude smallest = smallest_;
     Vec scales[F::kIsQuantised ? kWindowRuns + kSpareScales : 1];
     for (int64_t first = 0; first < job_.runs; first += kWindowRuns) {
