@@ -7,7 +7,7 @@ project(plait VERSION ${version} LANGUAGES C CXX)
 option(PLAIT_TESTS "Build the C and C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_PYTHON "Build the Python extension" OFF)
 option(PLAIT_AVX512 "Build the AVX-512 kernels" ON)
-option(PLAIT_AMX "Build the AMX matmul, which has not yet run on a CPU with AMX" OFF)
+option(PLAIT_AMX "Build the AMX kernels" ON)
 option(PLAIT_WERROR "Treat warnings as errors" OFF)
 option(PLAIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 

@@ -71,7 +71,7 @@ $(TOOLS): pyproject.toml | $(BIN)/python
 develop: $(TOOLS)
 	$(INSTALL) --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \
 	    -Cbuild.targets='_core;plait_acl' -Ccmake.define.PLAIT_CUDA=$(CUDA) \
-	    -Ccmake.define.PLAIT_TESTS=ON -Ccmake.define.PLAIT_WERROR=ON -Ccmake.define.PLAIT_AMX=ON \
+	    -Ccmake.define.PLAIT_TESTS=ON -Ccmake.define.PLAIT_WERROR=ON \
 	    -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
 lint:
@@ -107,11 +107,11 @@ else
 	$(BIN)/ctest --preset aarch64 -j $(JOBS)
 endif
 
-# The levels above avx512 differ from it only in matmul, so the best of them stands for it elsewhere.
+# The levels above avx512 differ from it only in the products, so the best stands for it elsewhere.
 test-python:
 	for level in $$($(BIN)/python -c 'import plait; print(*plait._core.cpu_info()["levels"][:-1])'); \
-	do case $$level in avx512*) only=test_matmul.py;; *) only=;; esac; \
-	   PLAIT_ISA=$$level $(PYTEST) tests/python/kernels/$$only || exit; done
+	do case $$level in avx512*) only='test_matmul.py or test_linear.py';; *) only=;; esac; \
+	   PLAIT_ISA=$$level $(PYTEST) tests/python/kernels -k "$$only" || exit; done
 	$(PYTEST)
 
 # The Python tests in conda environments, on the oldest torch that we promise and on a middle one.

@@ -114,5 +114,5 @@ def test_a_git_url(tmp_path):
 def test_add_subdirectory_with_clang_and_no_warnings(tmp_path):
     compilers = ("-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++")
     # File by file, so that none leans on a neighbour's includes.
-    options = ("-DPLAIT_CUDA=OFF", "-DPLAIT_AMX=ON", "-DPLAIT_WERROR=ON", "-DCMAKE_UNITY_BUILD=OFF")
+    options = ("-DPLAIT_CUDA=OFF", "-DPLAIT_WERROR=ON", "-DCMAKE_UNITY_BUILD=OFF")
     build_user(tmp_path, f'add_subdirectory("{ROOT}" plait)', *compilers, *options)

@@ -98,18 +98,19 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
     return;
   }
   levels.push_back({"avx512", avx512::kKernels});
-  const auto add_bf16_level = [&](const char* name, const MatmulKernels& matmul) {
+  const auto add_bf16_level = [&](const char* name, const MatmulKernels& matmul,
+                                  const LinearKernelTable& linear) {
     levels.push_back({name, avx512::kKernels});
     levels.back().kernels.matmul[core::index_of(PLAIT_BF16)] = matmul;
-    if (__builtin_cpu_supports("avx512vbmi")) {
-      levels.back().kernels.bf16_linear = avx512_vbmi::kBFloat16Linear;
-    }
+    if (__builtin_cpu_supports("avx512vbmi")) levels.back().kernels.bf16_linear = linear;
   };
   if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
-  add_bf16_level("avx512_bf16", avx512_bf16::kBFloat16Matmul);
+  add_bf16_level("avx512_bf16", avx512_bf16::kBFloat16Matmul, avx512_vbmi::kBFloat16Linear);
 #endif
 #ifdef PLAIT_AMX
-  if (has("amx_bf16", can_use_amx())) add_bf16_level("amx", amx::kBFloat16Matmul);
+  if (has("amx_bf16", __builtin_cpu_supports("avx512vbmi") && can_use_amx())) {
+    add_bf16_level("amx", amx::kBFloat16Matmul, amx::kBFloat16Linear);
+  }
 #endif
 }
 

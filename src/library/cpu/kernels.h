@@ -104,11 +104,8 @@ namespace neon {
 extern const Kernels kKernels;
 }
 
-// kernels/bf16_matmul.cpp, likewise.
+// kernels/bf16_matmul.cpp.
 namespace avx512_bf16 {
-extern const MatmulKernels kBFloat16Matmul;
-}
-namespace amx {
 extern const MatmulKernels kBFloat16Matmul;
 }
 
@@ -116,5 +113,11 @@ extern const MatmulKernels kBFloat16Matmul;
 namespace avx512_vbmi {
 extern const LinearKernelTable kBFloat16Linear;
 }
+
+// kernels/amx.cpp.
+namespace amx {
+extern const MatmulKernels kBFloat16Matmul;
+extern const LinearKernelTable kBFloat16Linear;
+}  // namespace amx
 
 }  // namespace plait::cpu

@@ -45,7 +45,7 @@ class LinearLaunch {
 
   // Returns false if the kernels decline some value.
   bool run(const LinearKernels& kernel) {
-    const int64_t row_floats = padded_runs(depth_) * kernel.run_words;
+    const int64_t row_floats = kernel.row_floats(depth_);
     const int64_t most_rows = std::max(kMostPackedFloats / row_floats, kernel.tile_rows);
     std::vector<Piece> slab;
     int64_t slab_rows = 0;
@@ -105,7 +105,7 @@ class LinearLaunch {
   }
 
   bool run_slab(std::vector<Piece>& slab, int64_t rows, const LinearKernels& kernel) const {
-    const int64_t row_floats = padded_runs(depth_) * kernel.run_words;
+    const int64_t row_floats = kernel.row_floats(depth_);
     const auto cost = static_cast<double>(rows + kRowsOfDecoding * std::ssize(slab));
     const double work = cost * static_cast<double>(columns_ * runs_ * kRun);
     const auto workers =

@@ -6,6 +6,8 @@
 //  2. The runs are cut into eight slices, as evenly as can be. A slice adds up its runs in order,
 //     each times its scale.
 //  3. The slices are added in pairs, as eight ranks would be, and then the bias.
+//
+// With bf16 activations, `amx` has its own order within a run, and scales up to four runs at once.
 #pragma once
 
 #include <array>
@@ -53,12 +55,12 @@ inline constexpr int64_t kMostLinearRows = 528;      // of one task
 inline constexpr int64_t kWidenedSpare = 128;        // floats, after a row that is being widened
 
 // The kernels for one format of weights, on one level. Those with two values in a word take bf16
-// activations alone, and return false if a value is so small that they could flush a product.
+// activations alone. They may return false if a value is so small that they could flush a product.
 struct LinearKernels {
   int64_t tile_rows;
-  int64_t run_words;
+  int64_t (*row_floats)(int64_t depth);  // of packed activations
   int64_t (*workspace_floats)(int64_t rows);
-  // Lays out one tile as [run][row][word].
+  // Lays out one tile, run by run.
   bool (*pack)(const std::byte* const* rows, plait_dtype dtype, int64_t height, int64_t depth,
                float* packed);
   bool (*multiply)(const LinearJob& job, int64_t rows, Range columns, float* workspace);

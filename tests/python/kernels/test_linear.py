@@ -14,6 +14,7 @@ from support import DTYPES, assert_one_rounding, assert_same_bits, scattered
 
 pytestmark = pytest.mark.host_only
 
+LEVEL = plait._core.cpu_info()["isa"]
 SCALE_TYPES = [torch.float32, torch.float8_e8m0fnu, torch.uint8]
 BLOCKS = [(128, 128), (32, 32), (1, 32), (1, 10**6), (10**6, 10**6), (3, 96)]
 
@@ -38,7 +39,7 @@ def rearranged(draw, tensor):
     )
 
 
-@given(st.data(), weights(), st.sampled_from(DTYPES), st.sampled_from([0, 1, 2, 3, 13, 30]))
+@given(st.data(), weights(), st.sampled_from(DTYPES), st.sampled_from([0, 1, 2, 3, 13, 30, 70]))
 def test_any_weight_in_any_layout_against_float64(data, weight, dtype, rows):
     values = weight.values()
     x, bias = torch.randn(rows, values.shape[1]).to(dtype), torch.randn(len(values))
@@ -54,22 +55,34 @@ def test_any_weight_in_any_layout_against_float64(data, weight, dtype, rows):
     assert_same_bits(pt.linear(x, codes, bias, scales=scales, block=weight.block, out=out), got)
 
 
-def sum_as_documented(x, weight, name):
-    """The manual's tree. A float64 sum that is rounded to fp32 stands in for a multiply-add."""
+def chains_of_a_run(name, is_on_tiles):
+    """The orders in which a run's products are added up, each from zero."""
+    if is_on_tiles:
+        order = [k % 8 * 4 + k // 8 if name == "fp4" else k for k in range(32)]
+        return [order[::2], order[1::2]]
     per_word = {"fp32": 1, "fp8": 4, "fp4": 8}.get(name, 2)
     half = per_word // 2
     order = [j + half * high for j in range(half) for high in (1, 0)] or [0]
+    return [[first + j for first in range(0, 32, per_word) for j in order]]
+
+
+def sum_as_documented(x, weight, name):
+    """The manual's tree. A float64 sum that is rounded to fp32 stands in for a multiply-add."""
+    is_on_tiles = LEVEL == "amx" and x.dtype == torch.bfloat16 and name not in ("fp32", "fp16")
     runs = x.shape[1] // 32
     ones = weight.scales is not None and torch.ones(weight.scales.shape)
     codes = (weight if weight.scales is None else weight._replace(scales=ones)).values()
     scales = torch.ones(len(codes), runs) if weight.scales is None else weight.scales
-    slices = []
+    zeros, slices = torch.zeros(len(x), len(codes)), []
     for index in range(8):
-        total = torch.zeros(len(x), len(codes))
+        total = zeros
         for run in range(index * runs // 8, (index + 1) * runs // 8):
-            products = torch.zeros_like(total)
-            for k in (32 * run + first + j for first in range(0, 32, per_word) for j in order):
-                products = (products + x[:, k, None].double() * codes[:, k]).float()
+            products = zeros
+            for order in chains_of_a_run(name, is_on_tiles):
+                chain = zeros
+                for k in (32 * run + j for j in order):
+                    chain = (chain + x[:, k, None].double() * codes[:, k]).float()
+                products = products + chain
             total = (total + products.double() * scales[:, run].double()).float()
         slices.append(total)
     while len(slices) > 1:
@@ -77,16 +90,28 @@ def sum_as_documented(x, weight, name):
     return slices[0]
 
 
-@pytest.mark.skipif(plait._core.cpu_info()["isa"] == "portable", reason="it has no multiply-add")
+@pytest.mark.skipif(LEVEL == "portable", reason="it has no multiply-add")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("k", [96, 1184])
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_level_has_the_documented_bits(name, k):
-    weight = make_weight(name, (20, k), (1, 32), torch.float32)
-    x = torch.randn(5, k).bfloat16()
+def test_every_level_has_the_documented_bits(name, k, dtype):
+    weight = make_weight(name, (40, k), (1, 32), torch.float32)
+    x = torch.randn(35, k).bfloat16().to(dtype)
     expected = sum_as_documented(x, weight, name)
-    for rows in (x, x[:1], x.float()):
-        got = pt.linear(rows, weight.codes, **weight.options, out_dtype=torch.float32)
-        assert_same_bits(got, expected[: len(rows)])
+    for rows in (1, 5, 35):
+        got = pt.linear(x[:rows], weight.codes, **weight.options, out_dtype=torch.float32)
+        assert_same_bits(got, expected[:rows])
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_power_of_two_gives_the_same_bits_in_either_type_of_scale(rows):
+    weight, x = make_weight("fp4", (70, 2200), (1, 32), torch.uint8), torch.randn(rows, 2200)
+    weight.scales[40, 3] = 20
+    got, expected = (
+        pt.linear(x.bfloat16(), weight.codes, scales=scales, out_dtype=torch.float32)
+        for scales in (weight.scales, E8M0[weight.scales.long()].float())
+    )
+    assert_same_bits(got, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -95,7 +120,17 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(name, dtype):
     weight = make_weight(name, (200, 1312))
     x = torch.randn(600, 1312).to(dtype)
     whole = pt.linear(x, weight.codes, **weight.options, out_dtype=torch.float32)
-    for threads, rows in [(1, 1), (3, 2), (2, 3), (7, 4), (1, 13), (16, 100)]:
+    for threads, rows in [
+        (1, 1),
+        (3, 2),
+        (2, 3),
+        (7, 4),
+        (1, 13),
+        (2, 16),
+        (2, 31),
+        (2, 45),
+        (16, 100),
+    ]:
         torch.set_num_threads(threads)
         codes = pt.prepare(weight.codes) if weight.scales is None else weight.codes
         for each in (codes, weight.codes):
@@ -134,6 +169,7 @@ def test_every_code_by_every_scale(name, dtype, rows):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.skipif(LEVEL == "amx", reason="the tile unit counts subnormal values as zero")
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("tiny", ["x", "weight"])
 def test_products_that_are_subnormal_are_kept(tiny, rows):

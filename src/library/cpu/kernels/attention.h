@@ -30,12 +30,13 @@ template <int kHeight = kAttentionRows>
     if (steps.begin > 0) held[r] = FullAccess{}.read(sums + r * sums_stride);
   }
   for (int64_t k = steps.begin; k < steps.end; ++k) {
-    const Pair pair = *panel++;
+    const Vec low = panel->low;  // GCC would copy a whole Pair in pieces, through the stack
+    const Vec high = panel++->high;
     PLAIT_UNROLL
     for (int r = 0; r < kHeight; ++r) {
       const Vec factor = splat(factors[r * factors_stride + k]);
-      accumulate(held[r].low, factor, pair.low);
-      accumulate(held[r].high, factor, pair.high);
+      accumulate(held[r].low, factor, low);
+      accumulate(held[r].high, factor, high);
     }
   }
   PLAIT_UNROLL

@@ -1,5 +1,4 @@
-// Compiled for the levels that add only instructions for bf16 products. They take every other
-// kernel from the level below.
+// The matmul on bf16 dot products. Its level takes every other kernel from `avx512`.
 #include "cpu/kernels.h"
 #include "cpu/kernels/matmul/block.h"
 

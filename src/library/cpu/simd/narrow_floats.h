@@ -74,8 +74,8 @@ PLAIT_INLINE Decoded<4> decode_e2m1(Vec words) {
 #endif
 }
 
-PLAIT_INLINE Decoded<2> decode_e4m3(Vec words) {
-  const Bytes codes = unzip_words(words);
+// In the order of `zip_bytes`.
+PLAIT_INLINE Pair decode_and_zip_e4m3(Bytes codes) {
 #ifdef __AVX512VBMI__
   constexpr auto kQuarter = [](int first, int shift) {
     return table_of<Bytes, uint8_t, 64>([=](int k) { return e4m3_as_bf16(first + k) >> shift; });
@@ -91,13 +91,16 @@ PLAIT_INLINE Decoded<2> decode_e4m3(Vec words) {
     });
   };
   constexpr Bytes kHigh = table_of_16([](int k) { return normal_e4m3_as_bf16(k << 4) >> 8; });
-  constexpr Bytes kLow = table_of_16([](int k) { return normal_e4m3_as_bf16(k + 15); });
-  const Bytes next = (codes + 1) & 0x7f;
-  const Bytes unusual = next + 0x70;
-  const Bytes low = look_up(kLow, next) + look_up(kCorrection(0), unusual);
+  const Bytes unusual = ((codes + 1) & 0x7f) + 0x70;
+  const Bytes low = (std::bit_cast<Bytes>(std::bit_cast<Halves>(codes) << 4) & 0xf0) +
+                    look_up(kCorrection(0), unusual);
   const Bytes high = look_up(kHigh, high_nibbles(codes)) + look_up(kCorrection(8), unusual);
 #endif
-  const Pair pairs = zip_bytes(low, high);
+  return zip_bytes(low, high);
+}
+
+PLAIT_INLINE Decoded<2> decode_e4m3(Vec words) {
+  const Pair pairs = decode_and_zip_e4m3(unzip_words(words));
   return {pairs.low, pairs.high};
 }
 

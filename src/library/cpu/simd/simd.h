@@ -12,8 +12,9 @@
 //   widen_even_odd(bits, T)   a vector of 16-bit values, as its even and its odd elements
 //   interleave(a, b)          a0, b0, a1, b1, ...
 //   Bytes                     a Vec's bytes, with the usual operators
-//   look_up(table, indices)   within each 16 bytes, by an index's low four bits; 0 if its top is
-//   set zip_bytes(a, b)           within each 16 bytes: a0, b0, ... a7, b7, and then a8, b8, ...
+//   look_up(table, indices)   within each 16 bytes, by an index's low four bits. An index whose
+//                             top bit is set gives 0
+//   zip_bytes(a, b)           within each 16 bytes: a0, b0, ... a7, b7, and then a8, b8, ...
 //
 // Optionally:
 //

@@ -9,8 +9,29 @@ namespace plait::cpu::PLAIT_ISA {
 inline constexpr int kLinearTileRows = kTileTokens * kTileRows / 2;
 inline constexpr int64_t kBlockPanels = kLinearBlockColumns / kPairLanes;
 inline constexpr int64_t kBlockWords = 512;
+
 // A slice is summed at the depth of its number's set bits, and finished halves are added downwards.
 inline constexpr int kSliceDepth = 4;
+
+// What a block of K has of one slice.
+struct SlicePart {
+  Range runs;
+  int depth;
+  bool is_first;
+  int merges;  // of finished sums, each into the one a depth lower
+};
+
+PLAIT_INLINE void for_each_slice_part(const LinearJob& job, Range runs, const auto& visit) {
+  const int first_slice = runs.begin == 0 ? 0 : job.slice_of_run[runs.begin];
+  for (unsigned slice = first_slice; slice < kSlices; ++slice) {
+    const Range own = {first_run_of(slice, job.runs), first_run_of(slice + 1, job.runs)};
+    if (own.begin >= runs.end) break;
+    visit(SlicePart{{std::max(own.begin, runs.begin), core::min(own.end, runs.end)},
+                    std::popcount(slice),
+                    own.begin >= runs.begin,
+                    own.end <= runs.end ? std::countr_one(slice) : 0});
+  }
+}
 
 // Some runs of one tile of rows, by one panel.
 struct RunsOfTile {
@@ -166,21 +187,18 @@ class Gemm {
     const int64_t height = length(rows);
     const float* const packed =
         job_.packed + rows.begin * padded_runs(job_.weight.depth) * F::kRunWords;
-    const int first_slice = runs.begin == 0 ? 0 : job_.slice_of_run[runs.begin];
-    for (unsigned slice = first_slice; slice < kSlices; ++slice) {
-      const Range own = {first_run_of(slice, job_.runs), first_run_of(slice + 1, job_.runs)};
-      if (own.begin >= runs.end) break;
-      const int64_t first = std::max(own.begin, runs.begin);
+    for_each_slice_part(job_, runs, [&](const SlicePart& part) PLAIT_INLINE_LAMBDA {
+      const int64_t first = part.runs.begin;
       add_runs<F::kPerWord>({.rows = packed + first * height * F::kRunWords,
                              .panel = panel + (first - runs.begin) * F::kRunWords,
                              .scales = panel + kBlockWords + first - runs.begin,
-                             .runs = core::min(own.end, runs.end) - first,
-                             .totals = totals + std::popcount(slice) * kLinearTileRows,
-                             .starts_slice = own.begin >= runs.begin,
-                             .merges = own.end <= runs.end ? std::countr_one(slice) : 0,
+                             .runs = length(part.runs),
+                             .totals = totals + part.depth * kLinearTileRows,
+                             .starts_slice = part.is_first,
+                             .merges = part.merges,
                              .fetches = fetches_},
                             height, next_);
-    }
+    });
   }
 
   const LinearJob& job_;

@@ -99,7 +99,8 @@ void widen_stored(const StoredWeight& weight, Range rows, Range k, const Rows& t
 template <WeightFormat kFormat, int kPerWord>
 consteval LinearKernels linear_kernels() {
   using F = Format<kFormat, kPerWord>;
-  LinearKernels kernels = {kLinearTileRows,     F::kRunWords,       Gemm<F>::workspace_floats,
+  const auto row_floats = [](int64_t depth) { return padded_runs(depth) * F::kRunWords; };
+  LinearKernels kernels = {kLinearTileRows,     row_floats,         Gemm<F>::workspace_floats,
                            pack_activations<F>, multiply_stored<F>, nullptr};
   if constexpr (F::kIsQuantised && kPerWord == 1) kernels.widen = widen_stored<F>;
   return kernels;

@@ -127,7 +127,7 @@ struct VectorMicrokernel {
 #ifdef __AMX_BF16__
 
 // Four tiles of 16 by 16 sums, from two of a and two of b.
-class AmxMicrokernel {
+class AmxMicrokernel : TileRegisters {
  public:
   static constexpr int kPerWord = 2;
   static constexpr int kStepWords = 16;
@@ -136,27 +136,22 @@ class AmxMicrokernel {
   static constexpr bool kHasRowKernel = false;  // a vector instruction would round differently
   static constexpr bool kTakesAnyRowStride = false;
 
-  AmxMicrokernel() { configure_tiles(); }
-  ~AmxMicrokernel() { _tile_release(); }
-  AmxMicrokernel(const AmxMicrokernel&) = delete;
-  AmxMicrokernel& operator=(const AmxMicrokernel&) = delete;
-
   // Rows and columns beyond those asked for hold whatever was there, and their sums go unused.
   static void multiply(const Tile& tile, int64_t rows, int64_t columns,
                        const PrefetchList& prefetches) {
-    alignas(64) float sums[kRows][kPairLanes];
+    Pair sums[kRows];
     const float* a = tile.rows;
     const auto* b = static_cast<const float*>(tile.panel);
     zero_tile_sums();
     run_steps<8>(tile.words / kStepWords, prefetches, [&]() PLAIT_INLINE_LAMBDA {
-      add_tile_products(a, kRowWords, b, rows > 16, columns > 16);
+      add_tile_products<true>(a, 4 * kRowWords, b, sizeof(Pair), rows > 16, columns > 16, [] {});
       a += kStepWords;
       b += kStepWords * kPairLanes;
     });
-    store_tile_sums(sums);
+    store_tile_sums(sums, columns > 16);
     for (int64_t r = 0; r < rows; ++r) {
       float* const to = tile.sums + r * tile.sums_stride;
-      const Pair sum = FullAccess{}.read(sums[r]);
+      const Pair sum = {sums[r].low, columns > 16 ? sums[r].high : Vec{}};
       FullAccess{}.write(to, tile.adds ? FullAccess{}.read(to) + sum : sum);
     }
   }
