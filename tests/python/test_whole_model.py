@@ -49,9 +49,8 @@ def assert_same_bits_however_it_comes(model, length):
         mask = torch.ones(3, length + 5, dtype=torch.long)
         mask[0, :5], mask[1, -9:] = 0, 0
         padded = torch.nn.functional.pad(ids, (5, 0), value=7)
-        if "pads_in_step" not in vars(model):
-            positions = (mask.cumsum(1) - 1).clamp(min=0)
-            assert_same_bits(model(padded, mask, position_ids=positions).logits[:1, 5:], alone)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        assert_same_bits(model(padded, mask, position_ids=positions).logits[:1, 5:], alone)
         assert_same_bits(model(padded.roll(-5, 1), mask.roll(-5, 1)).logits[:1, :-5], alone)
     torch.set_num_threads(1)
     with_gradients = model(ids[:1]).logits

@@ -16,6 +16,8 @@ from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
 
 ROUNDS = 5
+# On some CPUs torch's 16-bit matmul is a plain loop. After this long, no more rounds are begun.
+PATIENCE_SECONDS = 90
 DECODED_TOKENS = 16
 
 
@@ -62,8 +64,12 @@ def _measure(harness: Harness, path: str, label: str, dtype: str, prompt: int) -
     )
     runs: dict[str, list[Any]] = {name: [] for name in models}
     with torch.inference_mode():
-        for name in with_progress([*models] * (1 + ROUNDS), "model"):
-            runs[name].append(_generate(models[name], ids, prompt))
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for done in with_progress(range(1 + ROUNDS), "model"):  # the first warms up
+            if done > 1 and time.monotonic() > deadline:
+                break
+            for name, model in models.items():
+                runs[name].append(_generate(model, ids, prompt))
     row: Row = {"model": label, "dtype": dtype, "prompt": prompt}
     for name, (_, *timed) in runs.items():
         row[name] = {

@@ -70,7 +70,8 @@ class WeightStrip {
   struct Cursor {
     const std::byte* codes;
     const uint8_t* scales;
-    int64_t ahead;  // to what it prefetches
+    const std::byte* coming;  // what is prefetched
+    int64_t coming_stride;
     Vec* to;
   };
 
@@ -81,10 +82,15 @@ class WeightStrip {
       decode_ragged(run, to, pitch);
       return {};
     }
-    // After the end of a row comes that of the next strip.
+    const std::byte* const codes = first_ + run * run_bytes();
+    // MXFP4's rows share their pages, and are fetched faster in the order of their addresses.
+    if (kFormat == WeightFormat::kFp4) {
+      return {codes, scales_of(0, run), first_ + kTileSide * (row_bytes_ + run * kRunBytes), 64,
+              to};
+    }
     const bool is_near_end = run * kRunBytes + kBytesAhead >= row_bytes_;
-    return {first_ + run * run_bytes(), scales_of(0, run),
-            kBytesAhead + (is_near_end ? (kTileSide - 1) * row_bytes_ : 0), to};
+    const int64_t ahead = kBytesAhead + (is_near_end ? (kTileSide - 1) * row_bytes_ : 0);
+    return {codes, kNoScales, codes + ahead, row_bytes_, to};
   }
 
   template <int kRows>
@@ -93,7 +99,8 @@ class WeightStrip {
       return;
     PLAIT_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      for (int line = 0; line < kQuad * kRunBytes; line += 64) prefetch(at.codes + at.ahead + line);
+      for (int line = 0; line < kQuad * kRunBytes; line += 64) prefetch(at.coming + line);
+      advance(at.coming, at.coming_stride);
       decode_quad(at.codes, run_bytes(), at.scales, at.to + i * pitch);
       advance(at.codes, row_bytes_);
       if (kFormat == WeightFormat::kFp4) advance(at.scales, scales_stride_);
