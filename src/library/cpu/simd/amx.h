@@ -47,11 +47,9 @@ PLAIT_INLINE void load_tile(const void* from, int64_t offset, int64_t stride) {
 }
 
 template <int kTile>
-PLAIT_INLINE void store_tile(Vec* to) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1)"
-               :
-               : "r"(to), "r"(sizeof(Pair)), "i"(kTile)
-               : "memory");
+PLAIT_INLINE void store_tile(void* to, int64_t offset, int64_t stride) {
+  char* const first = static_cast<char*>(to) + offset;
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(first), "r"(stride), "i"(kTile) : "memory");
 }
 
 // Sixteen words of 16 or 32 rows of a, by those of 16 or 32 columns of b. `between` is vector work
@@ -75,19 +73,19 @@ PLAIT_INLINE void add_tile_products(const void* a, int64_t a_stride, const void*
   }
 }
 
-// `sums` has 32 rows, whose high halves are touched only if `is_wide`.
-PLAIT_INLINE void load_tile_sums(const Pair* sums, bool is_wide) {
-  load_tile<0>(&sums[0].low, 0, sizeof(Pair));
-  if (is_wide) load_tile<1>(&sums[0].high, 0, sizeof(Pair));
-  load_tile<2>(&sums[16].low, 0, sizeof(Pair));
-  if (is_wide) load_tile<3>(&sums[16].high, 0, sizeof(Pair));
+// `sums` has 32 rows. The right-hand tiles are touched only if `is_wide`.
+PLAIT_INLINE void load_tile_sums(const void* sums, int64_t stride, bool is_wide) {
+  load_tile<0>(sums, 0, stride);
+  if (is_wide) load_tile<1>(sums, sizeof(Vec), stride);
+  load_tile<2>(sums, 16 * stride, stride);
+  if (is_wide) load_tile<3>(sums, 16 * stride + sizeof(Vec), stride);
 }
 
-PLAIT_INLINE void store_tile_sums(Pair* sums, bool is_wide) {
-  store_tile<0>(&sums[0].low);
-  if (is_wide) store_tile<1>(&sums[0].high);
-  store_tile<2>(&sums[16].low);
-  if (is_wide) store_tile<3>(&sums[16].high);
+PLAIT_INLINE void store_tile_sums(void* sums, int64_t stride, bool is_wide) {
+  store_tile<0>(sums, 0, stride);
+  if (is_wide) store_tile<1>(sums, sizeof(Vec), stride);
+  store_tile<2>(sums, 16 * stride, stride);
+  if (is_wide) store_tile<3>(sums, 16 * stride + sizeof(Vec), stride);
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

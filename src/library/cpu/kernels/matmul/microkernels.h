@@ -148,7 +148,7 @@ class AmxMicrokernel : TileRegisters {
       a += kStepWords;
       b += kStepWords * kPairLanes;
     });
-    store_tile_sums(sums, columns > 16);
+    store_tile_sums(sums, sizeof(Pair), columns > 16);
     for (int64_t r = 0; r < rows; ++r) {
       float* const to = tile.sums + r * tile.sums_stride;
       const Pair sum = {sums[r].low, columns > 16 ? sums[r].high : Vec{}};

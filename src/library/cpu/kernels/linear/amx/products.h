@@ -27,13 +27,13 @@ struct TileWorkspace {
   TileTotals* totals() { return reinterpret_cast<TileTotals*>(this + 1); }
 
   Vec decoded[kTileSide * kDecodedPitch];
-  Pair sums[kTileSide];
+  TileSums sums;
   StripScales scales;
 };
 
 // For one tile of activations, which is bound by memory or by decoding. The vector units decode
 // the next four runs while the tile unit multiplies these.
-template <WeightFormat kFormat, bool kIsWide>
+template <WeightFormat kFormat, int kWidth>
 [[gnu::noinline]] void multiply_one_tile(const LinearJob& job, int64_t rows, Range columns,
                                          TileWorkspace& own) {
   constexpr int kShare = kTileSide / kQuad / 2;
@@ -53,17 +53,18 @@ template <WeightFormat kFormat, bool kIsWide>
         a = buffer_of(run);
         next = strip.start_quad(run + kQuad, buffer_of(run + kQuad), kQuad);
       }
-      add_tile_products<false>(a++, kQuad * sizeof(Vec), b, 4 * rows, true, kIsWide, decode_share);
+      add_tile_products<false>(a++, kQuad * sizeof(Vec), b, 4 * rows, true, kWidth > kLanes,
+                               decode_share);
       decode_share();
       b += rows * kLanes;
     };
     for (int64_t run = 0; run < job.runs; run += StripScales::kMostRuns) {
       const Range runs = core::up_to(run, StripScales::kMostRuns, job.runs);
       if (strip.needs_scales()) own.scales.read(job.weight, some, runs);
-      add_runs_by_tiles<kIsWide>(job, runs, strip.needs_scales() ? &own.scales : nullptr,
-                                 *own.totals(), own.sums, multiply);
+      add_runs_by_tiles<kWidth>(job, runs, strip.needs_scales() ? &own.scales : nullptr,
+                                *own.totals(), own.sums, multiply);
     }
-    store_totals(job, {0, rows}, column, *own.totals());
+    store_totals<kWidth>(job, {0, rows}, column, own.totals()[0][0]);
   }
 }
 
@@ -114,15 +115,14 @@ class TileGemm {
       // With all of K in one block, a tile is finished before the next begins.
       TileTotals& totals = own_.totals()[length(runs) == job_.runs ? 0 : strip_ * tiles_ + tile];
       const Range rows = core::up_to(tile * kTileSide, kTileSide, rows_);
-      length(rows) > kLanes ? multiply_tile<true>(rows, runs, scales, totals)
-                            : multiply_tile<false>(rows, runs, scales, totals);
-      if (runs.end == job_.runs) store_totals(job_, rows, columns.begin, totals);
+      length(rows) > kLanes ? multiply_tile<32>(rows, columns.begin, runs, scales, totals)
+                            : multiply_tile<16>(rows, columns.begin, runs, scales, totals);
     }
   }
 
-  template <bool kIsWide>
-  [[gnu::noinline]] void multiply_tile(Range rows, Range runs, const StripScales* scales,
-                                       TileTotals& totals) {
+  template <int kWidth>
+  [[gnu::noinline]] void multiply_tile(Range rows, int64_t column, Range runs,
+                                       const StripScales* scales, TileTotals& totals) {
     constexpr int64_t kShare = kTileSide / kTileBlockStrips;  // lines of activations, for each run
     const int64_t height = length(rows);
     const float* const packed = job_.packed + rows.begin * packed_row_floats(job_.weight.depth);
@@ -132,14 +132,17 @@ class TileGemm {
     const int64_t fetches = fetches_;
     const bool fits = fits_;
     WeightPrefetcher next = next_;
-    add_runs_by_tiles<kIsWide>(
-        job_, runs, scales, totals, own_.sums, [&](int64_t run) PLAIT_INLINE_LAMBDA {
-          add_tile_products<true>(decoded + run, kDecodedPitch * sizeof(Vec),
-                                  packed + run * height * kLanes, 4 * height, true, kIsWide, [] {});
-          for (int64_t k = fetches; k > 0; --k) next.fetch<1>();
-          for (int64_t k = 0; k < kShare && !fits; ++k, coming += kLanes) prefetch(coming);
-        });
+    add_runs_by_tiles<kWidth>(job_, runs, scales, totals, own_.sums,
+                              [&](int64_t run) PLAIT_INLINE_LAMBDA {
+                                add_tile_products<true>(decoded + run, kDecodedPitch * sizeof(Vec),
+                                                        packed + run * height * kLanes, 4 * height,
+                                                        true, kWidth > kLanes, [] {});
+                                for (int64_t k = fetches; k > 0; --k) next.fetch<1>();
+                                for (int64_t k = 0; k < kShare && !fits; ++k, coming += kLanes)
+                                  prefetch(coming);
+                              });
     next_ = next;
+    if (runs.end == job_.runs) store_totals<kWidth>(job_, rows, column, totals[0]);
   }
 
   const LinearJob& job_;
@@ -157,12 +160,16 @@ bool multiply_by_tiles(const LinearJob& job, int64_t rows, Range columns, float*
   const TileRegisters registers(rows);
   auto& own = *reinterpret_cast<TileWorkspace*>(workspace);
   // What no product writes must not be subnormal, which is slow.
-  std::memset(own.sums, 0, sizeof own.sums);
-  std::memset(own.totals(), 0, sizeof(TileTotals));
-  if (rows <= kLanes) {
-    multiply_one_tile<kFormat, false>(job, rows, columns, own);
+  if (rows > 1 && rows < kLanes) {
+    std::memset(own.sums, 0, sizeof own.sums);
+    std::memset(own.totals(), 0, sizeof(TileTotals));
+  }
+  if (rows == 1) {
+    multiply_one_tile<kFormat, 1>(job, rows, columns, own);
+  } else if (rows <= kLanes) {
+    multiply_one_tile<kFormat, 16>(job, rows, columns, own);
   } else if (rows <= kTileSide) {
-    multiply_one_tile<kFormat, true>(job, rows, columns, own);
+    multiply_one_tile<kFormat, 32>(job, rows, columns, own);
   } else {
     TileGemm<kFormat>(job, rows, own).run(columns);
   }
