@@ -53,7 +53,7 @@ test:
 gpu-report:
 	$(PYTHON) tests/cuda/report.py $(STEPS) $(if $(REPORT),--report '$(REPORT)')
 
-# Rewrites the figures in docs/benchmarks.md and the README's chart. Run nothing else meanwhile.
+# Rewrites the figures and the chart of docs/benchmarks.md. Run nothing else meanwhile.
 benchmarks: develop
 	$(BIN)/python bench/page.py
 

@@ -1,8 +1,8 @@
-"""Runs the benchmarks, and rewrites the tables of docs/benchmarks.md and the README's chart.
+"""Runs the benchmarks, and rewrites the tables and the chart of docs/benchmarks.md.
 
     python bench/page.py [SUITE ...]
 
-Suites that are not named keep the results that build/bench has from their last run.
+The tables of suites that are not named stay as they are.
 """
 
 from __future__ import annotations
@@ -20,14 +20,30 @@ from plait.cli import plots
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build" / "bench"
-PLAIT = (sys.executable, "-m", "plait")
-SUITES = {
-    "mhc": (*PLAIT, "bench", "mhc", "--seconds", "0.7"),
-    "static": (*PLAIT, "bench", "static", "--seconds", "0.2"),
-    "matmul": (*PLAIT, "bench", "matmul", "--seconds", "0.3"),
-    "comm": ("mpiexec", "-n", "2", *PLAIT, "bench", "comm", "--seconds", "0.3"),
-    "tune": (*PLAIT, "bench", "tune"),
-    "tune_fused": (*PLAIT, "bench", "tune", "--ranks", "2"),
+BENCH = (sys.executable, "-m", "plait", "bench")
+# Each suite's commands, by the names of their reports.
+SUITES: dict[str, dict[str, tuple[str, ...]]] = {
+    "model": {
+        "model": (*BENCH, "model"),
+        "smollm2": (*BENCH, "model", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    },
+    "linear": {
+        f"linear_{level}": (f"PLAIT_ISA={level}", *BENCH, "linear", "--seconds", "2")
+        for level in ("amx", "avx2")
+    },
+    "mhc": {"mhc": (*BENCH, "mhc", "--seconds", "0.7")},
+    "static": {"static": (*BENCH, "static", "--seconds", "0.2")},
+    "matmul": {"matmul": (*BENCH, "matmul", "--seconds", "0.3")},
+    "comm": {"comm": ("mpiexec", "-n", "2", *BENCH, "comm", "--seconds", "0.3")},
+    "tune": {"tune": (*BENCH, "tune"), "tune_fused": (*BENCH, "tune", "--ranks", "2")},
+}
+# Other tables have their suite's name.
+SUITE_OF_TABLE = {
+    "machine": "mhc",
+    "training": "mhc",
+    "collectives": "comm",
+    "fused": "comm",
+    "search": "tune",
 }
 
 
@@ -60,20 +76,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
     RESULTS.mkdir(parents=True, exist_ok=True)
-    for name in parser.parse_args().suites or SUITES:
+    suites, reports = parser.parse_args().suites or list(SUITES), {}
+    for name, command in (each for suite in suites for each in SUITES[suite].items()):
         print(name, file=sys.stderr)
-        command = ("env", "PLAIT_TUNING=/dev/null", *SUITES[name], "--json")
-        (RESULTS / f"{name}.json").write_bytes(subprocess.check_output(command))
-    reports = {name: json.loads((RESULTS / f"{name}.json").read_text()) for name in SUITES}
+        output = subprocess.check_output(("env", "PLAIT_TUNING=/dev/null", *command, "--json"))
+        (RESULTS / f"{name}.json").write_bytes(output)
+        reports[name] = json.loads(output)
 
     def fill(found: re.Match[str]) -> str:
+        if SUITE_OF_TABLE.get(found[1], found[1]) not in suites:
+            return found[0]
         return f"<!-- {found[1]} -->\n{getattr(tables, found[1])(reports)}\n<!-- end -->"
 
     page = ROOT / "docs" / "benchmarks.md"
     page.write_text(
         re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page.read_text(), flags=re.DOTALL)
     )
-    draw(reports["mhc"])
+    if "mhc" in suites:
+        draw(reports["mhc"])
 
 
 if __name__ == "__main__":

@@ -47,8 +47,7 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]], labels: int
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, rule, *rows))
 
 
-def machine(reports: Reports) -> str:
-    report = reports["mhc"]
+def _machine_of(report: Any) -> str:
     rates = ", ".join(
         f"{name} {report['limits'][name] / 1e9:.0f} GB/s" for name in ("read", "write", "copy")
     )
@@ -56,6 +55,49 @@ def machine(reports: Reports) -> str:
         "{cpu}, {isa} kernels, {threads} threads, torch {torch}.\n".format(**report)
         + f"Measured limits: {rates}, fp32 {report['limits']['fp32'] / 1e9:.0f} GFLOP/s."
     )
+
+
+def machine(reports: Reports) -> str:
+    return _machine_of(reports["mhc"])
+
+
+def model(reports: Reports) -> str:
+    lines = []
+    for row in reports["model"]["model"] + reports["smollm2"]["model"]:
+        ours, theirs = row["plait"], row["transformers"]
+        name = row["model"].rpartition("/")[2]
+        steps = {
+            "prefill_seconds": f"a prompt of {row['prompt']}",
+            "decode_seconds": "a later token",
+        }
+        for key, step in steps.items():
+            lines.append(
+                [name, step, time(ours[key]), time(theirs[key]), ratio(theirs[key] / ours[key])]
+            )
+            name = ""
+        sizes = [each["weight_bytes"] for each in (ours, theirs)]
+        lines.append(
+            ["", "weights", *(f"{size / 1e6:.0f} MB" for size in sizes), ratio(sizes[1] / sizes[0])]
+        )
+    table = _table(["model", "", "Plait", "transformers", "gain"], lines, 2)
+    return f"{_machine_of(reports['model'])}\n\n{table}"
+
+
+def linear(reports: Reports) -> str:
+    lines = []
+    for report in (reports["linear_amx"], reports["linear_avx2"]):
+        found = {(row["format"], row["rows"]): row for row in report["linear"]}
+        for (name, rows), one in found.items():
+            if rows == 1:
+                share = one["bytes"] / one["seconds"] / one["read_limit"]
+                many = [found[name, count] for count in (16, 512)]
+                cells = [
+                    cell for row in many for cell in (time(row["seconds"]), _gain(row, "matmul"))
+                ]
+                lines.append([report["isa"], name, time(one["seconds"]), f"{share:.0%}", *cells])
+    headers = ["kernels", "weight", "1 row", "share of read bandwidth"]
+    table = _table([*headers, "16 rows", "gain", "512 rows", "gain"], lines, 2)
+    return f"{_machine_of(reports['linear_amx'])}\n\n{table}"
 
 
 def mhc(reports: Reports) -> str:
