@@ -276,8 +276,10 @@ PLAIT_API plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b
 /* ---- Linear layers, on the CPU only ---------------------------------------------------------- */
 
 /* out[..., N] = x[..., K] * weight[N, K]^T + bias[N]. x, bias and out may each have any storage
- * type. The weight has one of those and no `scales`, or else is quantised: PLAIT_FP8_E4M3 [N, K]
- *   PLAIT_UINT8 or PLAIT_INT8  [N, K / 2] pairs of MXFP4's e2m1 codes, the low four bits first
+ * type. The weight has one of those and no `scales`, or else is quantised:
+ * - PLAIT_FP8_E4M3 [N, K], or
+ * - PLAIT_UINT8 or PLAIT_INT8 [N, K / 2], pairs of MXFP4's e2m1 codes, the low four bits first.
+ *
  * `scales` multiply it, one for each block: [ceil(N / block_rows), ceil(K / block_columns)], of
  * PLAIT_FP32, PLAIT_E8M0 or its bytes as PLAIT_UINT8. Last axes of size 1 may be left out.
  * `block_columns` is a multiple of 32, or at least K. A size of 0 follows from the shapes: the

@@ -226,18 +226,11 @@ def matmul(
         split_k: The most shares that K is cut into. It changes no bit of the result.
     """
     if looks_packed(b):
-        shape = getattr(a, "shape", ())
-        if len(shape) < 4:  # a leading axis tells it apart, and goes again
-            whole = matmul(
-                a,
-                b[None],
-                bias,
-                out_dtype=out_dtype,
-                split_k=split_k,
-                out=None if out is None else out[None],
-            )  # type: ignore[index]
-            return whole[0] if out is None else out  # type: ignore[index]
         b = b[None]  # type: ignore[index]
+        if len(getattr(a, "shape", ())) < 4:  # the leading axis tells it apart, and goes again
+            into = None if out is None else out[None]  # type: ignore[index]
+            whole: Any = matmul(a, b, bias, out_dtype=out_dtype, split_k=split_k, out=into)
+            return whole[0] if out is None else out
     return MATMUL(*factors(a, b, bias, out_dtype, out), split_of(split_k), out)
 
 

@@ -142,6 +142,8 @@ def test_casts_and_unpatch_leave_quantised_weights_working(published):
     model = pt.from_pretrained(published)
     expected = logits_of(pt.from_pretrained(published, dtype="float32"))
     assert_same_bits(logits_of(model.float()), expected)
+    layer = model.model.layers[1].mlp.type(torch.float32)
+    assert layer.experts.down_proj.dtype == torch.int8
     torch.testing.assert_close(logits_of(pt.unpatch(model)), expected, rtol=0, atol=3e-5)
     assert_same_bits(logits_of(pt.patch(model, whole=True)), expected)
 
@@ -172,6 +174,43 @@ def test_lora_trains_over_quantised_weights(published, tmp_path):
         pt.from_pretrained(published, dtype=torch.float32), tmp_path
     )
     assert_same_bits(logits_of(again), logits_of(ours))
+
+
+def test_adapters_over_fp8_are_not_fp8(published):
+    model = pt.from_pretrained(published)
+    expected = logits_of(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_b_proj"]))
+    assert {each.dtype for each in model.parameters() if each.requires_grad} == {torch.float32}
+    assert_same_bits(logits_of(model), expected)
+
+
+def test_codes_are_never_taken_for_values(published):
+    model, wide = pt.from_pretrained(published), pt.patch(widened(published), whole=True)
+    name = "model.layers.0.self_attn.q_a_proj.weight"
+    for target, source in ((model, wide), (wide, model)):
+        expected = logits_of(target)
+        with pytest.raises(RuntimeError, match=r"q_a_proj\.weight is torch.* cannot be cast"):
+            target.load_state_dict({name: source.state_dict()[name]}, strict=False)
+        assert_same_bits(logits_of(target), expected)
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match="down_proj holds quantised codes"):
+        logits_of(peft.get_peft_model(model, config))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_as_an_editor_saves_them(published, tmp_path, encoding):
+    model = pt.from_pretrained(published)
+    model.generation_config.max_new_tokens = 3
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    for file in tmp_path.glob("*.json"):
+        file.write_text(file.read_text(), encoding, newline="\r\n")
+    again = pt.from_pretrained(tmp_path)
+    assert_same_bits(logits_of(again), logits_of(model))
+    assert (again.generation_config.max_new_tokens, again.name_or_path) == (3, str(tmp_path))
+    for damaged in ('{"weight', "[]", "{}"):
+        (tmp_path / "model.safetensors.index.json").write_text(damaged)
+        with pytest.raises(ValueError, match=r"index\.json (is damaged|holds a list|has a weight)"):
+            pt.from_pretrained(tmp_path)
 
 
 @pytest.mark.slow
@@ -237,8 +276,14 @@ def test_a_bad_tensor_is_named(folder, change, message):
 
 
 def test_other_formats_and_options_are_refused_by_name(folder):
-    with pytest.raises(TypeError, match="has no option device_map"):
-        pt.from_pretrained(folder, device_map="auto")
+    pt.from_pretrained(folder, device_map="auto", trust_remote_code=True, low_cpu_mem_usage=True)
+    with pytest.raises(ValueError, match="device_map is 'cuda'"):
+        pt.from_pretrained(folder, device_map="cuda")
+    with pytest.raises(TypeError, match="has no option load_in_4bit"):
+        pt.from_pretrained(folder, load_in_4bit=True)
+    for path in (None, "", folder / "none", folder / "model.safetensors", folder.parent):
+        with pytest.raises(ValueError, match="path is "):
+            pt.from_pretrained(path)
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         pt.from_pretrained(folder, dtype="int8")
     file = folder / "model.safetensors"
@@ -259,7 +304,8 @@ def test_loading_and_generating_take_little_more_than_the_files(tmp_path):
     source = f"""
         import re, torch, transformers, plait.torch as pt
         def resident(field):
-            return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+            status = open("/proc/self/status").read()
+            return 1024 * int(re.search(field + r":\\s*(\\d+)", status)[1])
         transformers.DeepseekV4ForCausalLM
         before = resident("VmRSS")
         pt.from_pretrained({str(tmp_path)!r}).generate(torch.arange(3, 67)[None], max_new_tokens=4)

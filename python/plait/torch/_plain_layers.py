@@ -79,9 +79,9 @@ def grouped_linear(
     total = wide(x).new_zeros((*experts.shape, weights.shape[1]))
     for expert in range(0 if x.is_meta else weights.shape[0]):
         is_own = (experts == expert).unsqueeze(-1)
-        own = (None if each is None else each[expert] for each in (bias, scales))
+        own_bias, own_scales = (None if each is None else each[expert] for each in (bias, scales))
         rows = torch.where(is_own, wide(x), 0)
-        product = linear(rows, weights[expert], *own, block_rows, block_columns)  # type: ignore[call-arg]
+        product = linear(rows, weights[expert], own_bias, own_scales, block_rows, block_columns)
         total = torch.where(is_own, product, total)
     return total.to(out_dtype or x.dtype)
 

@@ -1,4 +1,4 @@
-"""Writes a DeepSeek-V4 with random weights in the published format: FP8 blocks and MXFP4 experts."""
+"""Writes a DeepSeek-V4 with random weights in the published format, with FP8 and MXFP4."""
 
 from __future__ import annotations
 

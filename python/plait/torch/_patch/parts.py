@@ -1,4 +1,4 @@
-"""The patched modules inside a sublayer. Off the CPU each runs as it did, unless it is quantised."""
+"""The patched modules inside a sublayer. Off the CPU each runs as it did, unless quantised."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from plait import _core
 from plait.torch import _private
@@ -88,7 +89,34 @@ class Product(Part):
         )
 
     def _plait_scales(self, name: str, weight: Tensor) -> Tensor | None:
-        return getattr(self, name + SCALES) if weight.element_size() == 1 else None
+        if weight.element_size() > 1:
+            return None
+        if "parametrizations" in self._modules and is_parametrized(self, name):
+            raise ValueError(
+                f"{type(self).__name__}.{name} holds quantised codes, so it cannot be "
+                "parametrized, as by peft's target_parameters"
+            )
+        return getattr(self, name + SCALES)  # type: ignore[no-any-return]
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """peft gives an adapter this type. Without it, an adapter would take that of the codes."""
+        if not self._plait_is_quantised():
+            raise AttributeError("compute_dtype")
+        return torch.float32
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """torch would cast values to codes, or codes to values, with no regard for the scales."""
+        errors = others[-1]
+        for name, own in self.named_parameters(recurse=False):
+            dtype = getattr(state.get(prefix + name), "dtype", own.dtype)
+            if dtype != own.dtype and 1 in (dtype.itemsize, own.element_size()):
+                errors.append(
+                    f"{prefix}{name} is {dtype} in the state dict and {own.dtype} in the model; a "
+                    "quantised weight or its scales cannot be cast"
+                )
+                return
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`to` and its kin move codes and scales, and cast neither."""
@@ -98,11 +126,13 @@ class Product(Part):
         def apply(tensor: Tensor) -> Tensor:
             if id(tensor) not in fixed:
                 return fn(tensor)
-            return fn(tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)).view(
-                tensor.dtype
-            )
+            bits = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)
+            moved = fn(bits)
+            if moved.dtype != bits.dtype:  # `type` casts integers too
+                moved = bits.to(moved.device)
+            return moved.view(tensor.dtype)
 
-        return super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(apply, recurse)
 
 
 def _cast(x: Tensor) -> Tensor:
@@ -121,7 +151,7 @@ def _project(module: Any, x: Tensor) -> Tensor:
     weight = module.weight
     if not module._plait_takes(x, weight):
         return module._plait_original.forward(module, x)  # type: ignore[no-any-return]
-    return linear(_cast(x), weight, module.bias, scales=module._plait_scales("weight", weight))  # type: ignore[no-any-return]
+    return linear(_cast(x), weight, module.bias, scales=module._plait_scales("weight", weight))
 
 
 class GroupedLinear(Product):
@@ -147,7 +177,7 @@ def _project_groups(x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
     each = torch.arange(groups, device=x.device).expand(x.shape[:-1])
     if scales is not None:
         scales = scales.unflatten(0, (groups, -1))
-    return grouped_linear(_cast(x), weight.unflatten(0, (groups, -1)), each, scales=scales)  # type: ignore[no-any-return]
+    return grouped_linear(_cast(x), weight.unflatten(0, (groups, -1)), each, scales=scales)
 
 
 class Experts(Product):

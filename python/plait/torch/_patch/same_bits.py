@@ -38,9 +38,12 @@ def _matmul(a: Tensor, b: Tensor, **others: Any) -> Tensor | None:
     return matmul(a, b) if is_product else None
 
 
-def ordered_sum(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Tensor | None:
-    if others or not isinstance(dim, int) or x.dim() == 0:
-        return None
+def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Tensor | None:
+    is_along_one_axis = not others and isinstance(dim, int) and x.dim() > 0
+    return ordered_sum(x, dim, keepdim) if is_along_one_axis else None
+
+
+def ordered_sum(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     dim %= x.dim()
     before, count, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
     if after:
@@ -61,8 +64,8 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, **others: Any)
     """Ties go to the lowest index."""
     if "out" in others or x.dim() == 0 or k > x.shape[dim]:
         return None
-    ranked = x.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ranked])
+    values, indices = x.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 def _activation(name: str, **defaults: Any) -> Callable[..., Tensor | None]:
@@ -73,7 +76,7 @@ def _activation(name: str, **defaults: Any) -> Callable[..., Tensor | None]:
     return apply
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+_REPLACEMENTS: dict[Any, Any] = {
     functional.linear: _linear,
     functional.silu: _activation("silu", inplace=False),
     functional.gelu: _activation("gelu_tanh", approximate="tanh"),
@@ -85,7 +88,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
         for owner in (torch, Tensor)
         for name, replacement in {
             "matmul": _matmul,
-            "sum": ordered_sum,
+            "sum": _sum,
             "softmax": _softmax,
             "topk": _topk,
             "sigmoid": _activation("sigmoid"),
@@ -110,7 +113,7 @@ class SameBits(TorchFunctionMode):
 
 
 def outside_modes(forward: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:
-    """Makes a forward of ours one step to `SameBits`, which would otherwise slow each of its own."""
+    """Makes a forward of ours one step to `SameBits`, which would slow each of its own."""
 
     @functools.wraps(forward)
     def step(self: Any, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -17,20 +18,38 @@ from plait.torch._patch import patch
 from plait.torch._routes import DTYPES
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+# Model cards give these, and with these values they ask for nothing that is not done anyway.
+_HARMLESS_OPTIONS = {
+    "device_map": ("cpu", "auto"),
+    "low_cpu_mem_usage": (True, False),
+    "trust_remote_code": (True, False),
+    "use_safetensors": (True,),
+}
 
 
 @contextlib.contextmanager
 def _without_weights() -> Iterator[None]:
-    """Parameters that this thread makes take no memory. Buffers, such as rotary tables, are real."""
+    """This thread's new parameters take no memory. Buffers, such as rotary tables, are real."""
     thread = threading.get_ident()
 
-    def blank(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def blank(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.get_ident() != thread or parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(blank), torch.device("cpu"):
         yield
+
+
+def _folder_or_name(path: Any) -> str:
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    is_known = isinstance(name, str) and (
+        os.path.isdir(name)
+        or (re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not os.path.exists(name))
+    )
+    if not is_known:
+        raise ValueError(f"path is {name!r}; expected a folder, or a model's name on the hub")
+    return str(name)
 
 
 def _require_known_format(path: str, config: Any) -> None:
@@ -46,7 +65,7 @@ def _require_known_format(path: str, config: Any) -> None:
 
 
 def _dtype_of(given: Any, config: Any) -> torch.dtype:
-    dtype = (config.dtype or torch.bfloat16) if given in (None, "auto") else given
+    dtype: Any = (config.dtype or torch.bfloat16) if given in (None, "auto") else given
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in DTYPES[1:]:
         raise TypeError(f"dtype is {dtype!r}; expected one of {DTYPES[1:]}")
@@ -60,18 +79,25 @@ def from_pretrained(path: str | os.PathLike[str], *, dtype: Any = None, **kwargs
 
     Args:
         path: A folder, or a model's name on the Hugging Face hub. Weights must be safetensors.
-        dtype: Of the activations and the weights that are not quantised. The default is the config's.
+        dtype: Of the activations and the unquantised weights. The default is the config's.
         kwargs: The hub's options, such as `revision` and `token`; `attn_implementation`; and
-            changes to the config.
+            changes to the config. A checkpoint's own code is never run.
     """
     transformers = importlib.import_module("transformers")
     from plait.torch._pretrained import files, weights  # these import transformers too
 
-    path = os.fspath(path)
+    path = _folder_or_name(path)
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
-    config, unknown = transformers.AutoConfig.from_pretrained(
-        path, return_unused_kwargs=True, **hub, **kwargs
-    )
+    for name, harmless in _HARMLESS_OPTIONS.items():
+        if (value := kwargs.pop(name, None)) not in (None, *harmless):
+            raise ValueError(f"{name} is {value!r}; Plait's from_pretrained takes only {harmless}")
+    if (file := files.find(path, "config.json", hub)) is None:
+        raise ValueError(f"path is {path!r}, which has no config.json")
+    with files.as_plain_json(file) as folder:
+        config, unknown = transformers.AutoConfig.from_pretrained(
+            folder, return_unused_kwargs=True, trust_remote_code=False, **kwargs
+        )
+    config.name_or_path = path
     if unknown := sorted(set(unknown) & set(kwargs)):
         raise TypeError(
             f"from_pretrained has no option {unknown[0]}, nor has {type(config).__name__}"
@@ -83,9 +109,10 @@ def from_pretrained(path: str | os.PathLike[str], *, dtype: Any = None, **kwargs
         transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
     )
     with _without_weights():
-        model = builder.from_config(config, dtype=_dtype_of(dtype, config))
+        model = builder.from_config(config, dtype=_dtype_of(dtype, config), trust_remote_code=False)
     with torch.no_grad():
         weights.load(patch(model, whole=True), stored)
-    if files.find(path, "generation_config.json", hub):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(path, **hub)
+    if file := files.find(path, "generation_config.json", hub):
+        with files.as_plain_json(file) as folder:
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model.eval()

@@ -1,9 +1,11 @@
-"""A checkpoint's safetensors files, in a folder or on the hub."""
+"""A checkpoint's files, in a folder or on the hub."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,14 +58,36 @@ def _open(file: str) -> Any:
 
 
 def find(path: str, name: str, hub: dict[str, Any]) -> str | None:
-    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+    file = cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+    return file and str(file)
+
+
+def _read_json(file: str) -> dict[str, Any]:
+    try:
+        settings = json.loads(Path(file).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is damaged or incomplete: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{file} holds a {type(settings).__name__}; expected a JSON object")
+    return settings
+
+
+@contextlib.contextmanager
+def as_plain_json(file: str) -> Iterator[str]:
+    """A folder with a copy in ASCII, as transformers takes no byte-order mark and no UTF-16."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, Path(file).name).write_text(json.dumps(_read_json(file)))
+        yield folder
 
 
 def list_tensors(path: str, hub: dict[str, Any]) -> dict[str, Stored]:
     if single := find(path, _SINGLE, hub):
         files = [single]
     elif index := find(path, _INDEX, hub):
-        names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        shards = _read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise ValueError(f"{index} has a weight_map of {shards!r}; expected names of files")
+        names = sorted(set(map(str, shards.values())))
         files = [str(cached_file(path, name, **hub)) for name in names]
     else:
         raise ValueError(f"{path} has neither {_SINGLE} nor {_INDEX}; Plait reads only safetensors")
