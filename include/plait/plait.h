@@ -275,28 +275,38 @@ PLAIT_API plait_status plait_matmul(const plait_tensor* a, const plait_tensor* b
 
 /* ---- Linear layers, on the CPU only ---------------------------------------------------------- */
 
+/* NULL stands for all zeros. */
+typedef struct plait_linear_options {
+  size_t struct_size;
+  /* What one scale covers. `block_columns` is a multiple of 32, or all. A size of 0 follows from
+   * the shapes: the power of two that fits, or else an exact division. */
+  int64_t block_rows, block_columns;
+  /* Unless `whole_columns` is 0, x and the weight are the columns from `first_column` on of a
+   * product with that many, and are summed as they would be there. They start and end at multiples
+   * of 32, or where it ends. `scales` has the blocks that they touch, whose size must be given. */
+  int64_t first_column, whole_columns;
+} plait_linear_options;
+
 /* out[..., N] = x[..., K] * weight[N, K]^T + bias[N]. x, bias and out may each have any storage
  * type. The weight has one of those and no `scales`, or else is quantised:
  * - PLAIT_FP8_E4M3 [N, K], or
  * - PLAIT_UINT8 or PLAIT_INT8 [N, K / 2], pairs of MXFP4's e2m1 codes, the low four bits first.
  *
  * `scales` multiply it, one for each block: [ceil(N / block_rows), ceil(K / block_columns)], of
- * PLAIT_FP32, PLAIT_E8M0 or its bytes as PLAIT_UINT8. Last axes of size 1 may be left out.
- * `block_columns` is a multiple of 32, or at least K. A size of 0 follows from the shapes: the
- * power of two that fits, or else an exact division. */
+ * PLAIT_FP32, PLAIT_E8M0 or its bytes as PLAIT_UINT8. Last axes of size 1 may be left out. */
 PLAIT_API plait_status plait_linear(const plait_tensor* x, const plait_tensor* weight,
                                     const plait_tensor* bias, const plait_tensor* scales,
-                                    int64_t block_rows, int64_t block_columns,
-                                    const plait_tensor* out, const plait_context* context);
+                                    const plait_linear_options* options, const plait_tensor* out,
+                                    const plait_context* context);
 
 /* The same for a mixture of experts. weights, bias and scales have a first axis of E experts, and
  * `experts` [..., k], of PLAIT_INT32 or PLAIT_INT64, names one for each row of out [..., k, N], or
  * -1 for a row of zeros. x is [..., k, K], or [..., 1, K] if a token's experts share its row. */
 PLAIT_API plait_status plait_grouped_linear(const plait_tensor* x, const plait_tensor* weights,
                                             const plait_tensor* experts, const plait_tensor* bias,
-                                            const plait_tensor* scales, int64_t block_rows,
-                                            int64_t block_columns, const plait_tensor* out,
-                                            const plait_context* context);
+                                            const plait_tensor* scales,
+                                            const plait_linear_options* options,
+                                            const plait_tensor* out, const plait_context* context);
 
 /* ---- Attention and activations, on the CPU only ---------------------------------------------- */
 
@@ -382,6 +392,9 @@ typedef struct plait_group_info {
 } plait_group_info;
 
 PLAIT_API plait_status plait_group_get_info(const plait_group* group, plait_group_info* info);
+/* This rank's share of the cores that it may use. Making a group lowers the pool to that many
+ * threads, unless their number has been set. */
+PLAIT_API plait_status plait_group_get_cores(const plait_group* group, int32_t* cores);
 /* Fails if the group is broken, or if a rank of this host has died or failed. */
 PLAIT_API plait_status plait_group_check(plait_group* group);
 /* Takes the place of a call that this rank cannot make, as when it has no memory for the result.
@@ -413,6 +426,27 @@ PLAIT_API plait_status plait_matmul_reduce_scatter(const plait_tensor* a, const 
                                                    const plait_tensor* bias,
                                                    const plait_tensor* out, plait_group* group,
                                                    const plait_context* context);
+/* The same two, with the whole K cut into `slices` that are added as ranks are. Each rank has
+ * slices / ranks of them, all of one length. So the bits are the same on any power of two of ranks
+ * up to `slices`, which is a power of two up to 64, or 0 for one on each rank. CPU only. */
+PLAIT_API plait_status plait_sliced_matmul_all_reduce(const plait_tensor* a, const plait_tensor* b,
+                                                      const plait_tensor* bias, int64_t slices,
+                                                      const plait_tensor* out, plait_group* group,
+                                                      const plait_context* context);
+PLAIT_API plait_status plait_sliced_matmul_reduce_scatter(
+    const plait_tensor* a, const plait_tensor* b, const plait_tensor* bias, int64_t slices,
+    const plait_tensor* out, plait_group* group, const plait_context* context);
+/* The same two on plait_linear. If each of 2, 4 or 8 ranks has its own slices of a product, which
+ * `options` places, the bits are those of plait_linear on the whole. CPU only. */
+PLAIT_API plait_status plait_linear_all_reduce(const plait_tensor* x, const plait_tensor* weight,
+                                               const plait_tensor* bias, const plait_tensor* scales,
+                                               const plait_linear_options* options,
+                                               const plait_tensor* out, plait_group* group,
+                                               const plait_context* context);
+PLAIT_API plait_status plait_linear_reduce_scatter(
+    const plait_tensor* x, const plait_tensor* weight, const plait_tensor* bias,
+    const plait_tensor* scales, const plait_linear_options* options, const plait_tensor* out,
+    plait_group* group, const plait_context* context);
 /* `gathered`, unless it is NULL, gets all ranks' a. */
 PLAIT_API plait_status plait_all_gather_matmul(const plait_tensor* a, const plait_tensor* b,
                                                const plait_tensor* bias, int64_t total_rows,
@@ -492,17 +526,15 @@ PLAIT_API plait_status plait_rms_norm_backward(const plait_tensor* grad_out, con
                                                const plait_tensor* grad_weight,
                                                const plait_context* context);
 /* grad_out may have any storage type. A quantised weight has no gradient. */
-PLAIT_API plait_status plait_linear_backward(const plait_tensor* grad_out, const plait_tensor* x,
-                                             const plait_tensor* weight, const plait_tensor* bias,
-                                             const plait_tensor* scales, int64_t block_rows,
-                                             int64_t block_columns, const plait_tensor* grad_x,
-                                             const plait_tensor* grad_weight,
-                                             const plait_tensor* grad_bias,
-                                             const plait_context* context);
+PLAIT_API plait_status plait_linear_backward(
+    const plait_tensor* grad_out, const plait_tensor* x, const plait_tensor* weight,
+    const plait_tensor* bias, const plait_tensor* scales, const plait_linear_options* options,
+    const plait_tensor* grad_x, const plait_tensor* grad_weight, const plait_tensor* grad_bias,
+    const plait_context* context);
 PLAIT_API plait_status plait_grouped_linear_backward(
     const plait_tensor* grad_out, const plait_tensor* x, const plait_tensor* weights,
     const plait_tensor* experts, const plait_tensor* bias, const plait_tensor* scales,
-    int64_t block_rows, int64_t block_columns, const plait_tensor* grad_x,
+    const plait_linear_options* options, const plait_tensor* grad_x,
     const plait_tensor* grad_weights, const plait_tensor* grad_bias, const plait_context* context);
 
 /* ---- Tuning -----------------------------------------------------------------------------------

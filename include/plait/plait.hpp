@@ -169,6 +169,11 @@ class Group {
   [[nodiscard]] plait_group_info info() const {
     return detail::query<plait_group_info>(plait_group_get_info, get());
   }
+  [[nodiscard]] int32_t cores() const {
+    int32_t count = 0;
+    throw_on_error(plait_group_get_cores(get(), &count));
+    return count;
+  }
   void check() const { throw_on_error(plait_group_check(get())); }
   void skip_call() const { plait_group_skip_call(get()); }
 
@@ -262,17 +267,31 @@ struct Scales {
   int64_t block_columns = 0;
 };
 
+// Where some columns lie in a product that has more. See plait_linear_options.
+struct Part {
+  int64_t first_column = 0;
+  int64_t whole_columns = 0;
+};
+
+namespace detail {
+inline plait_linear_options options_of(const Scales& scales, const Part& part) {
+  return {sizeof(plait_linear_options), scales.block_rows, scales.block_columns, part.first_column,
+          part.whole_columns};
+}
+}  // namespace detail
+
 inline void linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                   const Tensor& out, const Scales& scales = {}, const Context& context = {}) {
-  detail::call(plait_linear, x, weight, bias, scales.values, scales.block_rows,
-               scales.block_columns, out, context);
+                   const Tensor& out, const Scales& scales = {}, const Context& context = {},
+                   const Part& part = {}) {
+  detail::call(plait_linear, x, weight, bias, scales.values, detail::options_of(scales, part), out,
+               context);
 }
 
 inline void grouped_linear(const Tensor& x, const Tensor& weights, const Tensor& experts,
                            const OptionalTensor& bias, const Tensor& out, const Scales& scales = {},
-                           const Context& context = {}) {
-  detail::call(plait_grouped_linear, x, weights, experts, bias, scales.values, scales.block_rows,
-               scales.block_columns, out, context);
+                           const Context& context = {}, const Part& part = {}) {
+  detail::call(plait_grouped_linear, x, weights, experts, bias, scales.values,
+               detail::options_of(scales, part), out, context);
 }
 
 struct AttentionOptions {
@@ -318,6 +337,33 @@ inline void matmul_reduce_scatter(const Tensor& a, const Tensor& b, const Option
                                   const Tensor& out, const Group& group,
                                   const Context& context = {}) {
   detail::call(plait_matmul_reduce_scatter, a, b, bias, out, group.get(), context);
+}
+
+inline void sliced_matmul_all_reduce(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
+                                     int64_t slices, const Tensor& out, const Group& group,
+                                     const Context& context = {}) {
+  detail::call(plait_sliced_matmul_all_reduce, a, b, bias, slices, out, group.get(), context);
+}
+
+inline void sliced_matmul_reduce_scatter(const Tensor& a, const Tensor& b,
+                                         const OptionalTensor& bias, int64_t slices,
+                                         const Tensor& out, const Group& group,
+                                         const Context& context = {}) {
+  detail::call(plait_sliced_matmul_reduce_scatter, a, b, bias, slices, out, group.get(), context);
+}
+
+inline void linear_all_reduce(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                              const Tensor& out, const Group& group, const Scales& scales = {},
+                              const Context& context = {}, const Part& part = {}) {
+  detail::call(plait_linear_all_reduce, x, weight, bias, scales.values,
+               detail::options_of(scales, part), out, group.get(), context);
+}
+
+inline void linear_reduce_scatter(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                                  const Tensor& out, const Group& group, const Scales& scales = {},
+                                  const Context& context = {}, const Part& part = {}) {
+  detail::call(plait_linear_reduce_scatter, x, weight, bias, scales.values,
+               detail::options_of(scales, part), out, group.get(), context);
 }
 
 inline void all_gather_matmul(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
@@ -434,9 +480,10 @@ inline void rms_norm_backward(const Tensor& grad_out, const Tensor& x, const Opt
 inline void linear_backward(const Tensor& grad_out, const Tensor& x, const Tensor& weight,
                             const OptionalTensor& bias, const OptionalTensor& grad_x,
                             const OptionalTensor& grad_weight, const OptionalTensor& grad_bias,
-                            const Scales& scales = {}, const Context& context = {}) {
-  detail::call(plait_linear_backward, grad_out, x, weight, bias, scales.values, scales.block_rows,
-               scales.block_columns, grad_x, grad_weight, grad_bias, context);
+                            const Scales& scales = {}, const Context& context = {},
+                            const Part& part = {}) {
+  detail::call(plait_linear_backward, grad_out, x, weight, bias, scales.values,
+               detail::options_of(scales, part), grad_x, grad_weight, grad_bias, context);
 }
 
 inline void grouped_linear_backward(const Tensor& grad_out, const Tensor& x, const Tensor& weights,
@@ -444,9 +491,9 @@ inline void grouped_linear_backward(const Tensor& grad_out, const Tensor& x, con
                                     const OptionalTensor& grad_x,
                                     const OptionalTensor& grad_weights,
                                     const OptionalTensor& grad_bias, const Scales& scales = {},
-                                    const Context& context = {}) {
+                                    const Context& context = {}, const Part& part = {}) {
   detail::call(plait_grouped_linear_backward, grad_out, x, weights, experts, bias, scales.values,
-               scales.block_rows, scales.block_columns, grad_x, grad_weights, grad_bias, context);
+               detail::options_of(scales, part), grad_x, grad_weights, grad_bias, context);
 }
 
 }  // namespace plait

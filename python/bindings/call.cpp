@@ -29,7 +29,7 @@ Signature::Signature(const char* operand_names, const Parameters& parameters,
   for (Slot& slot : operands) slot.is_product_weights = slot.name == (is_linear ? "weight" : "b");
   for (Slot* const slot :
        {&fn, &scale, &base, &norm_weight, &norm_eps, &saved, &variant, &grad_fn, &grad_scale,
-        &grad_base, &grad_norm_weight, &group, &plan, &out_dtype, &wanted}) {
+        &grad_base, &grad_norm_weight, &group, &plan, &out_dtype, &layout, &wanted}) {
     *slot = find(slot->name);
     slot->is_optional = true;  // the library knows which of them a variant needs
   }
@@ -105,6 +105,12 @@ const plait_mhc_param_grads* Call::take(As<const plait_mhc_param_grads*> /*type*
   param_grads_ = {sizeof param_grads_, tensor(signature_.grad_fn), tensor(signature_.grad_scale),
                   tensor(signature_.grad_base), tensor(signature_.grad_norm_weight)};
   return &param_grads_;
+}
+
+const plait_linear_options* Call::take(As<const plait_linear_options*> /*type*/) {
+  const auto sizes = nb::cast<std::array<int64_t, 4>>(value_of(signature_.layout));
+  linear_options_ = {sizeof linear_options_, sizes[0], sizes[1], sizes[2], sizes[3]};
+  return &linear_options_;
 }
 
 plait_group* Call::take(As<plait_group*> /*type*/) {

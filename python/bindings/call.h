@@ -34,7 +34,7 @@ struct Signature {
   Slot fn{"fn"}, scale{"scale"}, base{"base"}, variant{"variant"}, saved{"saved"};
   Slot norm_weight{"norm_weight"}, norm_eps{"norm_eps"}, grad_norm_weight{"grad_norm_weight"};
   Slot grad_fn{"grad_fn"}, grad_scale{"grad_scale"}, grad_base{"grad_base"};
-  Slot group{"group"}, plan{"plan"}, out_dtype{"out_dtype"};
+  Slot group{"group"}, plan{"plan"}, out_dtype{"out_dtype"}, layout{"layout"};
   Slot wanted{"wanted"};  // a bool for each result
   size_t results;
 };
@@ -78,6 +78,7 @@ class Call {
   const plait_variant* take(As<const plait_variant*> type);
   const plait_mhc_params* take(As<const plait_mhc_params*> type);
   const plait_mhc_param_grads* take(As<const plait_mhc_param_grads*> type);
+  const plait_linear_options* take(As<const plait_linear_options*> type);
   plait_group* take(As<plait_group*> type);
   const plait_context* take(As<const plait_context*> type);
 
@@ -105,6 +106,7 @@ class Call {
   double norm_eps_;
   plait_mhc_params params_;
   plait_mhc_param_grads param_grads_;
+  plait_linear_options linear_options_;
   std::shared_ptr<Group> group_;
   plait_plan plan_;
   plait_results maker_;

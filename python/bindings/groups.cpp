@@ -79,7 +79,7 @@ struct PythonEngine {
   std::string failure;
 };
 
-// Returns the number, rank, size, hosts, and ranks on this host.
+// Returns the number, rank, size, hosts, ranks on this host, and this rank's cores.
 template <class Make>
 nb::tuple join(double timeout, bool is_engine_forced, const Make& make) {
   GroupOptions options;
@@ -93,7 +93,7 @@ nb::tuple join(double timeout, bool is_engine_forced, const Make& make) {
   // job. So it ends in the size and the rank, on which the results' shapes depend.
   const int64_t number = (++groups_made * 10'000 + info.size) * 10'000 + info.rank;
   groups[number] = group;
-  return nb::make_tuple(number, info.rank, info.size, info.hosts, info.host_ranks);
+  return nb::make_tuple(number, info.rank, info.size, info.hosts, info.host_ranks, group->cores());
 }
 
 }  // namespace

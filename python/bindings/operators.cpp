@@ -17,10 +17,11 @@ struct Operation {
   nb::object (*run)(Call& call);
 };
 
-#define PLAIT_OPERATION(name, operands)                                \
-  Operation {                                                          \
-    #name, operands, [](Call& call) { return call.run(plait_##name); } \
+#define PLAIT_OPERATION_ON(name, function, operands)                       \
+  Operation {                                                              \
+    #name, operands, [](Call& call) { return call.run(plait_##function); } \
   }
+#define PLAIT_OPERATION(name, operands) PLAIT_OPERATION_ON(name, name, operands)
 
 constexpr std::array kOperations = {
     PLAIT_OPERATION(static_pre, "x h out"),
@@ -48,21 +49,21 @@ constexpr std::array kOperations = {
     PLAIT_OPERATION(rms_norm, "x weight eps out"),
     PLAIT_OPERATION(rms_norm_backward, "grad_out x weight eps grad_x grad_weight"),
     PLAIT_OPERATION(matmul, "a b bias out split_k"),
-    PLAIT_OPERATION(linear, "x weight bias scales block_rows block_columns out"),
-    PLAIT_OPERATION(
-        linear_backward,
-        "grad_out x weight bias scales block_rows block_columns grad_x grad_weight grad_bias"),
-    PLAIT_OPERATION(grouped_linear, "x weights experts bias scales block_rows block_columns out"),
+    PLAIT_OPERATION(linear, "x weight bias scales out"),
+    PLAIT_OPERATION(linear_backward, "grad_out x weight bias scales grad_x grad_weight grad_bias"),
+    PLAIT_OPERATION(grouped_linear, "x weights experts bias scales out"),
     PLAIT_OPERATION(grouped_linear_backward,
-                    "grad_out x weights experts bias scales block_rows block_columns "
+                    "grad_out x weights experts bias scales "
                     "grad_x grad_weights grad_bias"),
     PLAIT_OPERATION(attention, "q k v mask sinks causal window scale out"),
     PLAIT_OPERATION(activation, "x function out"),
     PLAIT_OPERATION(all_reduce, "x out"),
     PLAIT_OPERATION(reduce_scatter, "x out"),
     PLAIT_OPERATION(all_gather, "x total_rows out"),
-    PLAIT_OPERATION(matmul_all_reduce, "a b bias out"),
-    PLAIT_OPERATION(matmul_reduce_scatter, "a b bias out"),
+    PLAIT_OPERATION_ON(matmul_all_reduce, sliced_matmul_all_reduce, "a b bias slices out"),
+    PLAIT_OPERATION_ON(matmul_reduce_scatter, sliced_matmul_reduce_scatter, "a b bias slices out"),
+    PLAIT_OPERATION(linear_all_reduce, "x weight bias scales out"),
+    PLAIT_OPERATION(linear_reduce_scatter, "x weight bias scales out"),
     PLAIT_OPERATION(all_gather_matmul, "a b bias total_rows out gathered"),
 };
 

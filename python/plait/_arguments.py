@@ -42,13 +42,26 @@ def function_of(function: str) -> int:
     return FUNCTIONS.index(function)
 
 
-def block_of(block: Any) -> tuple[int, int]:
-    """As the C interface has it: 0 for a size that follows from the shapes."""
-    if block is None:
+def _pair_of(name: str, pair: Any, expected: str, least: int) -> tuple[int, int]:
+    if pair is None:
         return 0, 0
-    if not isinstance(block, (tuple, list)) or len(block) != 2:
-        raise TypeError(f"block is {block!r}; expected (rows, columns)")
-    return whole_number("block[0]", block[0], least=1), whole_number("block[1]", block[1], least=1)
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise TypeError(f"{name} is {pair!r}; expected {expected}")
+    return whole_number(f"{name}[0]", pair[0], least=least), whole_number(
+        f"{name}[1]", pair[1], least=least
+    )
+
+
+def layout_of(block: Any, part: Any) -> tuple[int, ...]:
+    """The fields of plait_linear_options."""
+    return _pair_of("block", block, "(rows, columns)", 1) + _pair_of(
+        "part", part, "(first, whole)", 0
+    )
+
+
+def slices_of(slices: int | None) -> int:
+    """As the C interface has it: 0 for one on each rank."""
+    return 0 if slices is None else whole_number("slices", slices, least=1)
 
 
 def total_of(total_rows: int | None) -> int:

@@ -55,6 +55,29 @@ class MpiEngine:
             self._comm.Free()
 
 
+def process_group_of(given: Any) -> Any:
+    """One that can carry host memory, from what `Group.from_torch` takes."""
+    distributed = importlib.import_module("torch.distributed")
+    if not distributed.is_initialized():
+        raise ValueError("torch.distributed is not initialised: call init_process_group first")
+    group = distributed.group.WORLD if given is None else given
+    if isinstance(group, distributed.DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"process_group is {group}; expected a mesh of one axis, as mesh['tp']"
+            )
+        group = group.get_group()
+    if not isinstance(group, distributed.ProcessGroup):
+        raise TypeError(f"process_group is {group!r}; expected one that this rank is in")
+    backend = distributed.get_backend_config(group)
+    if "gloo" not in backend and "plait" not in backend:
+        raise ValueError(
+            f"process_group has the backend {backend}, which cannot carry host memory; "
+            'pass new_group(backend="gloo"), or for GPUs backend="cpu:gloo,cuda:nccl"'
+        )
+    return group
+
+
 class TorchEngine:
     """Gloo says that a message is done only by returning from a wait, so each peer has a thread."""
 
@@ -67,28 +90,18 @@ class TorchEngine:
 
     def __init__(self, process_group: Any) -> None:
         self._torch = importlib.import_module("torch")
-        distributed = self._torch.distributed
-        if not distributed.is_initialized():
-            raise ValueError("torch.distributed is not initialised: call init_process_group first")
-        group = distributed.group.WORLD if process_group is None else process_group
-        if not isinstance(group, distributed.ProcessGroup):
-            raise TypeError(f"process_group is {group!r}; expected one that this rank is in")
-        if "gloo" not in (backend := distributed.get_backend_config(group)):
-            raise ValueError(
-                f"process_group has the backend {backend}, which cannot carry host memory; "
-                'pass new_group(backend="gloo"), or for GPUs backend="cpu:gloo,cuda:nccl"'
-            )
-        self.process_group = group
+        # Plait's own back end has a group on Gloo inside it.
+        self._group = group = getattr(process_group, "gloo", process_group)
         self.rank, self.size = group.rank(), group.size()
         self._tag = next(self._tags.setdefault(group, itertools.count(1 << 30)))
         self._waiters: dict[int, tuple[threading.Thread, SimpleQueue[Any]]] = {}
         self.in_use.add(self)
 
     def send(self, peer: int, memory: memoryview) -> Future[None]:
-        return self._start(self.process_group.send, peer, memory)
+        return self._start(self._group.send, peer, memory)
 
     def receive(self, peer: int, memory: memoryview) -> Future[None]:
-        return self._start(self.process_group.recv, peer, memory)
+        return self._start(self._group.recv, peer, memory)
 
     def test(self, request: Future[None]) -> bool:
         return request.done() and request.result() is None

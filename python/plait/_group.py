@@ -8,15 +8,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
+import numpy as np
+
 from plait import _core
 from plait._arguments import whole_number
-from plait._engines import MpiEngine, TorchEngine
+from plait._engines import MpiEngine, TorchEngine, process_group_of
+from plait._schema import Schema
 
 Link = Literal["auto", "engine"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # By their numbers, for torch's compiler, which sees nothing else of them.
 OPEN_GROUPS: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
+WHEN_JOINED: list[Callable[[Group], None]] = []
 
 
 class Plan(NamedTuple):
@@ -34,6 +38,8 @@ class Plan(NamedTuple):
 
 
 AUTOMATIC_PLAN = (0, 0, 0)
+_RUN = 32  # columns of `linear`, which no slice cuts through
+_HEADER_BYTES = 512
 
 
 def _seconds(timeout: float) -> float:
@@ -61,12 +67,14 @@ class Group:
         size: How many there are.
         hosts: How many hosts they are on.
         host_ranks: How many share this one's memory, itself included.
+        cores: This rank's share of the cores that it may use.
     """
 
     rank: int
     size: int
     hosts: int
     host_ranks: int
+    cores: int
     _number: int
     _process_group: Any = None  # torch's, which carries tensors between the GPUs of several hosts
 
@@ -78,8 +86,8 @@ class Group:
         cls, comm: Any, timeout: float = _core.DEFAULT_TIMEOUT, *, link: Link = "auto"
     ) -> Group:
         """From an mpi4py communicator."""
-        settings = _seconds(timeout), _is_forced(link)
-        return cls._adopt(_core.group_from_engine(MpiEngine(comm, timeout), *settings))
+        _seconds(timeout), _is_forced(link)  # before any other rank is waited for
+        return cls._over(MpiEngine(comm, timeout), timeout, link)
 
     @classmethod
     def from_torch(
@@ -89,11 +97,14 @@ class Group:
         *,
         link: Link = "auto",
     ) -> Group:
-        """From a process group, by default the whole job. It needs Gloo, and may have NCCL too."""
-        settings = _seconds(timeout), _is_forced(link)
-        engine = TorchEngine(process_group)
-        group = cls._adopt(_core.group_from_engine(engine, *settings))
-        group._process_group = engine.process_group
+        """From a process group or a device mesh of one axis, by default the whole job.
+
+        Its back end is "plait" or Gloo, which may have NCCL beside it.
+        """
+        _seconds(timeout), _is_forced(link)
+        process_group = process_group_of(process_group)
+        group = cls._over(TorchEngine(process_group), timeout, link)
+        group._process_group = process_group
         return group
 
     @classmethod
@@ -107,11 +118,17 @@ class Group:
         return cls._adopt(_core.group_from_name(name, *place, _seconds(timeout)))
 
     @classmethod
-    def _adopt(cls, made: tuple[int, int, int, int, int]) -> Group:
+    def _over(cls, engine: Any, timeout: float, link: Link) -> Group:
+        return cls._adopt(_core.group_from_engine(engine, _seconds(timeout), _is_forced(link)))
+
+    @classmethod
+    def _adopt(cls, made: tuple[int, ...]) -> Group:
         group = object.__new__(cls)
-        group._number, group.rank, group.size, group.hosts, group.host_ranks = made
+        group._number, group.rank, group.size, group.hosts, group.host_ranks, group.cores = made
         weakref.finalize(group, _core.close_group, group._number).atexit = False
         OPEN_GROUPS[group._number] = group
+        for follow in WHEN_JOINED:
+            follow(group)
         return group
 
     def share(self, total: int, rank: int | None = None) -> slice:
@@ -119,6 +136,12 @@ class Group:
         each, extra = divmod(total, self.size)
         rank = self.rank if rank is None else whole_number("rank", rank, self.size - 1)
         return slice(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+    def columns(self, total: int) -> slice:
+        """This rank's part of the `total` columns of a `linear`, cut between its slices of K."""
+        runs = -(-total // _RUN)
+        begin, end = (_RUN * (rank * runs // self.size) for rank in (self.rank, self.rank + 1))
+        return slice(begin, min(end, total))
 
     def check(self) -> None:
         """Raises if the group is broken, or if a rank of this host has died or failed."""
@@ -154,6 +177,30 @@ def place_of(group: Group, plan: Plan | None) -> tuple[int, tuple[int, ...]]:
         raise TypeError(f"plan is {plan!r}; expected a plait.Plan")
     knobs = zip(Plan._fields, plan, strict=True)
     return group._number, tuple(whole_number(f"plan.{name}", value) for name, value in knobs)
+
+
+def agree(group: Group, name: str, *facts: object) -> None:
+    """A call on the group, which raises on every rank unless all pass the same."""
+    text = f"{name} on {', '.join(map(str, facts))}" if facts else name
+    header = text.encode()[:_HEADER_BYTES].ljust(_HEADER_BYTES)
+    headers = _gather_bytes()(
+        np.frombuffer(header, np.float32), group._number, AUTOMATIC_PLAN, -1
+    ).tobytes()
+    for rank in range(group.size) if headers != header * group.size else ():
+        first, theirs = (
+            headers[each * _HEADER_BYTES :][:_HEADER_BYTES].decode(errors="replace").strip()
+            for each in (0, rank)
+        )
+        if theirs != first:
+            raise ValueError(
+                f"{name}: the ranks disagree: rank 0 calls {first}, but rank {rank} calls {theirs}"
+            )
+
+
+@functools.cache
+def _gather_bytes() -> Callable[..., Any]:
+    schema = Schema("all_gather(Tensor x, int group, int[] plan, int total_rows) -> out")
+    return schema.bind(_core.NumpyFrontend())
 
 
 def counted(function: Function, is_traced: Callable[[], bool] = bool) -> Function:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import sys
 from typing import Any, TypeVar
 
-from plait._arguments import block_of, function_of, real_number, split_of, whole_number
+from plait._arguments import function_of, layout_of, real_number, slices_of, split_of, whole_number
 from plait._group import Group, Plan, place_of
 from plait._prepared import Prepared
 from plait._variant import Variant, epsilon_of, fields_of
@@ -32,6 +32,8 @@ __all__ = [
     "attention",
     "grouped_linear",
     "linear",
+    "linear_all_reduce",
+    "linear_reduce_scatter",
     "matmul",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
@@ -59,7 +61,7 @@ _POST = "Tensor y, Tensor x, Tensor post, Tensor? comb"
 _PARAMS = "Tensor fn, Tensor scale, Tensor base, float[] variant"
 _NORM = "Tensor? norm_weight, float? norm_eps"
 _FACTORS = "Tensor a, Tensor b, Tensor? bias"
-_SCALED = "Tensor? bias, Tensor? scales, int block_rows, int block_columns, int out_dtype"
+_SCALED = "Tensor? bias, Tensor? scales, int[] layout, int out_dtype"
 _PLACE = "int group, int[] plan"
 
 STATIC_PRE = define("static_pre(Tensor x, Tensor h) -> out")
@@ -91,8 +93,12 @@ ACTIVATION = define("activation(Tensor x, int function) -> out", on_cuda=False)
 ALL_REDUCE = define(f"all_reduce(Tensor x, {_PLACE}) -> out")
 REDUCE_SCATTER = define(f"reduce_scatter(Tensor x, {_PLACE}) -> out")
 ALL_GATHER = define(f"all_gather(Tensor x, {_PLACE}, SymInt total_rows) -> out")
-MATMUL_ALL_REDUCE = define(f"matmul_all_reduce({_FACTORS}, {_PLACE}, int out_dtype) -> out")
-MATMUL_REDUCE_SCATTER = define(f"matmul_reduce_scatter({_FACTORS}, {_PLACE}, int out_dtype) -> out")
+_SLICED = f"{_FACTORS}, {_PLACE}, int out_dtype, int slices"
+MATMUL_ALL_REDUCE = define(f"matmul_all_reduce({_SLICED}) -> out")
+MATMUL_REDUCE_SCATTER = define(f"matmul_reduce_scatter({_SLICED}) -> out")
+_REDUCED = f"Tensor x, Tensor weight, {_SCALED}, {_PLACE}"
+LINEAR_ALL_REDUCE = define(f"linear_all_reduce({_REDUCED}) -> out", on_cuda=False)
+LINEAR_REDUCE_SCATTER = define(f"linear_reduce_scatter({_REDUCED}) -> out", on_cuda=False)
 ALL_GATHER_MATMUL = define(
     f"all_gather_matmul({_FACTORS}, {_PLACE}, int out_dtype, SymInt total_rows, "
     "bool return_gathered) -> out, gathered?"
@@ -234,6 +240,12 @@ def matmul(
     return MATMUL(*factors(a, b, bias, out_dtype, out), split_of(split_k), out)
 
 
+def _stored(weight: Any, scales: Any) -> Any:
+    if looks_packed(weight):
+        raise ValueError(f"linear: weight has shape {list(weight.shape)}; expected a matrix [N, K]")
+    return unwrap(weight) if scales is None else constant(weight)
+
+
 def linear(
     x: Array,
     weight: Array | Prepared,
@@ -241,6 +253,7 @@ def linear(
     *,
     scales: Array | None = None,
     block: tuple[int, int] | None = None,
+    part: tuple[int, int] | None = None,
     out_dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
@@ -254,12 +267,14 @@ def linear(
         scales: Of a quantised weight, one for each block: float32, float8_e8m0fnu or its bytes.
         block: The rows and columns that a scale covers. By default, the powers of two that fit the
             shapes, or else an exact division. Columns are a multiple of 32, or all.
+        part: (first, whole): x and the weight are the columns from `first` on of a product with
+            `whole`, and are summed as they would be there. `scales` has the blocks that they touch.
         out_dtype: The default is `out`'s, or else x's.
     """
-    if looks_packed(weight):
-        raise ValueError(f"linear: weight has shape {list(weight.shape)}; expected a matrix [N, K]")  # type: ignore[union-attr]
-    weight = unwrap(weight) if scales is None else constant(weight)
-    return LINEAR(x, weight, bias, constant(scales), *block_of(block), code_of(out_dtype), out)
+    weight = _stored(weight, scales)
+    return LINEAR(
+        x, weight, bias, constant(scales), layout_of(block, part), code_of(out_dtype), out
+    )
 
 
 def grouped_linear(
@@ -270,6 +285,7 @@ def grouped_linear(
     *,
     scales: Array | None = None,
     block: tuple[int, int] | None = None,
+    part: tuple[int, int] | None = None,
     out_dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
@@ -283,7 +299,7 @@ def grouped_linear(
     """
     weights = weights if scales is None else constant(weights)
     return GROUPED_LINEAR(
-        x, weights, experts, bias, constant(scales), *block_of(block), code_of(out_dtype), out
+        x, weights, experts, bias, constant(scales), layout_of(block, part), code_of(out_dtype), out
     )
 
 
@@ -370,10 +386,15 @@ def matmul_all_reduce(
     out_dtype: Any = None,
     out: Array | None = None,
     plan: Plan | None = None,
+    slices: int | None = None,
 ) -> Array:
-    """Returns the sum of all ranks' `a @ b`, plus once the bias, which all ranks pass."""
+    """Returns the sum of all ranks' `a @ b`, plus once the bias, which all ranks pass.
+
+    `slices`, a power of two, cuts the whole K into that many equal ones, which are added as ranks
+    are. Then the bits are the same on any number of ranks that divides it. It is for the CPU.
+    """
     a, b, bias, code = factors(a, b, bias, out_dtype, out)
-    return MATMUL_ALL_REDUCE(a, b, bias, *place_of(group, plan), code, out)
+    return MATMUL_ALL_REDUCE(a, b, bias, *place_of(group, plan), code, slices_of(slices), out)
 
 
 @counted
@@ -386,10 +407,53 @@ def matmul_reduce_scatter(
     out_dtype: Any = None,
     out: Array | None = None,
     plan: Plan | None = None,
+    slices: int | None = None,
 ) -> Array:
     """Returns this rank's share of what `matmul_all_reduce` does."""
     a, b, bias, code = factors(a, b, bias, out_dtype, out)
-    return MATMUL_REDUCE_SCATTER(a, b, bias, *place_of(group, plan), code, out)
+    return MATMUL_REDUCE_SCATTER(a, b, bias, *place_of(group, plan), code, slices_of(slices), out)
+
+
+@counted
+def linear_all_reduce(
+    x: Array,
+    weight: Array | Prepared,
+    group: Group,
+    *,
+    bias: Array | None = None,
+    scales: Array | None = None,
+    block: tuple[int, int] | None = None,
+    part: tuple[int, int] | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    plan: Plan | None = None,
+) -> Array:
+    """Returns the sum of all ranks' `linear`, plus once the bias, which all ranks pass.
+
+    If 2, 4 or 8 ranks each have their `group.columns` of a product, and `part` says so, the bits
+    are those of `linear` on the whole.
+    """
+    settings = (layout_of(block, part), code_of(out_dtype), *place_of(group, plan))
+    return LINEAR_ALL_REDUCE(x, _stored(weight, scales), bias, constant(scales), *settings, out)
+
+
+@counted
+def linear_reduce_scatter(
+    x: Array,
+    weight: Array | Prepared,
+    group: Group,
+    *,
+    bias: Array | None = None,
+    scales: Array | None = None,
+    block: tuple[int, int] | None = None,
+    part: tuple[int, int] | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    plan: Plan | None = None,
+) -> Array:
+    """Returns this rank's share of what `linear_all_reduce` does."""
+    settings = (layout_of(block, part), code_of(out_dtype), *place_of(group, plan))
+    return LINEAR_REDUCE_SCATTER(x, _stored(weight, scales), bias, constant(scales), *settings, out)
 
 
 @counted

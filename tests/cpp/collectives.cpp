@@ -29,7 +29,9 @@ bool collectives_work(const plait::Group& group) {
 // Each rank fails on other steps, several in a row among them.
 bool failed_calls_are_counted(const plait::Group& group) {
   const int rank = group.info().rank;
-  const auto fails = [](int each, int step) { return step < 40 && (step * step + each) % 7 < 2; };
+  const auto fails = [](int each, int step) {
+    return each < 3 && step < 40 && (step * step + each) % 7 < 2;
+  };
   bool is_right = true;
   for (int step = 0; step <= 40; ++step) {
     auto value = static_cast<float>(step);
@@ -41,8 +43,9 @@ bool failed_calls_are_counted(const plait::Group& group) {
     const plait_status status =
         plait_all_reduce(&x, fails(rank, step) ? nullptr : &x, group.get(), nullptr);
     const bool any_fails = fails(0, step) || fails(1, step) || fails(2, step);
-    is_right &= any_fails ? status == PLAIT_INVALID_VALUE
-                          : status == PLAIT_OK && value == static_cast<float>(3 * step);
+    is_right &= any_fails
+                    ? status == PLAIT_INVALID_VALUE
+                    : status == PLAIT_OK && value == static_cast<float>(group.info().size * step);
   }
   return is_right;
 }
@@ -87,13 +90,15 @@ bool damage_is_found(const plait::Group& group) {
 
 int main() {
   for (const int size : {1, 2, 3, 8}) EXPECT(on_every_rank(size, collectives_work));
-  for (const auto& [size, remote] : {std::pair{3, 3}, {5, 2}}) {
+  for (const auto& [size, remote] : {std::pair{3, 3}, {5, 2}, {4, 2}}) {
     Network network(size);
     EXPECT(on_every_rank(size, collectives_work, &network, remote));
   }
   Network network(3);
   EXPECT(on_every_rank(3, failed_calls_are_counted));
   EXPECT(on_every_rank(3, failed_calls_are_counted, &network, 1));
+  Network in_two_levels(4);
+  EXPECT(on_every_rank(4, failed_calls_are_counted, &in_two_levels, 2));
   EXPECT(on_every_rank(3, links_work, &network, 1));
   network.damaged_bytes = 777;
   EXPECT(on_every_rank(3, damage_is_found, &network));

@@ -111,7 +111,7 @@ def test_value_errors(call, words):
     [
         ({"a": Z(())}, ValueError, "a has shape []"),
         ({"b": Z(4, 5)}, ValueError, "b has shape [4, 5]; expected [3, N], as a has shape [2, 3]"),
-        ({"b": Z(1, 3, 5)}, ValueError, "b has shape [1, 3, 5]"),
+        ({"b": Z(1, 4, 5)}, ValueError, "b has shape [1, 4, 5]"),
         ({"b": Z(3, 5).half()}, TypeError, "b has dtype fp16; expected a's, which is fp32"),
         ({"b": None}, TypeError, "b is None"),
         ({"b": Z(1).expand(3, 2**31)}, ValueError, "the limit of M, N and K"),

@@ -15,6 +15,9 @@ from torch.testing import assert_close
 SOURCES = sorted((ROOT / "python" / "plait").rglob("*.py"))
 # Those of NamedTuple, os and argparse.
 NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_ArgumentGroup", "_ActionsContainer"}
+# And transformers' own, which its models define or its converters hold.
+NOT_TORCHS |= {"_apply_gate", "_keys_to_ignore_on_load_unexpected"}
+NOT_TORCHS |= {"_original_source_patterns", "_original_target_patterns"}
 
 
 def private_names(path):

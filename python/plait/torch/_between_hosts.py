@@ -11,13 +11,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, distributed
 
-import plait
 from plait import _core
-from plait._group import OPEN_GROUPS, Group
+from plait._group import OPEN_GROUPS, Group, agree
 from plait._schema import Schema
 from plait.torch._definition import require_out
 from plait.torch._library import FRONTEND
@@ -34,14 +32,7 @@ def _agree(group: Group, name: str, *facts: object) -> None:
     """Ranks that disagree would wait in NCCL until its own timeout."""
     if group._process_group is None:
         raise ValueError(f"{name}: GPUs of several hosts need a group from Group.from_torch")
-    header = f"{name} on {', '.join(map(str, facts))}".encode()[:512].ljust(512)
-    headers = plait.all_gather(np.frombuffer(header, np.float32)[None], group)
-    texts = [row.tobytes().decode().strip() for row in headers]
-    for rank, text in enumerate(texts):
-        if text != texts[0]:
-            raise ValueError(
-                f"{name}: the ranks disagree: rank 0 calls {texts[0]}, but rank {rank} calls {text}"
-            )
+    agree(group, name, *facts)
 
 
 def _shares(group: Group, first_axis: int, unit: int) -> list[range]:
@@ -142,9 +133,12 @@ def _reduce(
     number: int,
     plan: Sequence[int],
     out_dtype: int,
+    slices: int,
     out: Tensor | None = None,
 ) -> Tensor:
     group, is_scattered = OPEN_GROUPS[number], name.endswith("scatter")
+    if slices not in (0, group.size):
+        raise ValueError(f"{name}: slices is {slices}; only the CPU cuts a rank's K")
     matrix, first_axis, unit = _matrix(x, b, is_scattered)
     like = matrix if b is None else _matmul(matrix[:0], b, bias, out_dtype)
     dtype = like.dtype if out is None or out_dtype or b is None else out.dtype
@@ -201,10 +195,10 @@ def _all_gather(
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "all_reduce": lambda x, group, plan, out=None: _reduce(
-        "all_reduce", x, None, None, group, plan, 0, out
+        "all_reduce", x, None, None, group, plan, 0, 0, out
     ),
     "reduce_scatter": lambda x, group, plan, out=None: _reduce(
-        "reduce_scatter", x, None, None, group, plan, 0, out
+        "reduce_scatter", x, None, None, group, plan, 0, 0, out
     ),
     "all_gather": lambda x, group, plan, total_rows, out=None: _all_gather(
         "all_gather", x, None, None, group, plan, 0, total_rows, False, out

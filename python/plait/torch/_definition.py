@@ -38,17 +38,18 @@ class Definition:
         is_local, name = "group" not in schema.names, schema.name.lstrip("_")
         local = _plain if hasattr(_plain, name) else _plain_layers
         self._function = getattr(local if is_local else _plain_collectives, name)
-        self._panels = "weight" if name == "linear" else "b"  # the argument that may be in panels
+        self._panels = "weight" if name.startswith("linear") else "b"  # which may be in panels
         # A collective's own checks would count as a call on its group.
         self._checks = None
-        if is_local or "b" in schema.names:
-            self._checks = schema.bind(_SHAPES, name=None if is_local else "matmul")
+        if is_local or self._panels in schema.names:
+            product = "matmul" if self._panels == "b" else "linear"
+            self._checks = schema.bind(_SHAPES, name=None if is_local else product)
 
     def run(self, arguments: Sequence[Any]) -> Results:
         named = {
             name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value
             for name, value in zip(self._schema.names, arguments, strict=True)
-            if name not in ("plan", "split_k")
+            if name not in ("plan", "slices", "split_k")
         }
         device = arguments[0].device.type
         is_cast = _private.autocast_dtype(device) is not None
@@ -89,6 +90,9 @@ class Definition:
         elif "b" in self._schema.names:
             b = like.new_empty((*like.shape[-1:], *unpack(arguments[1]).shape[-1:]))
             arguments = (like, b, None, *arguments[3:])
+        elif "weight" in self._schema.names:
+            weight = like.new_empty((*unpack(arguments[1]).shape[:1], *like.shape[-1:]))
+            arguments = (like, weight, None, None, *arguments[4:])
         results = tuple(
             None if result is None else like.new_empty(result.shape, dtype=result.dtype)
             for result in self.run(self.on_meta(arguments))

@@ -99,6 +99,8 @@ class Operator:
     def _dispatch(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
         schema = self._schema
         tensors = self._check(arguments, out)
+        if any(type(each).__name__ == "DTensor" for each in tensors):
+            return self._run_on_shards(arguments, out)
         main = arguments[schema.names.index("x") if "x" in schema.names else 0]
         if _routes.needs_plain(main, tensors, self._on_cuda):
             return self._run_plain(self._for_out(arguments, out), out)
@@ -116,6 +118,20 @@ class Operator:
             or_none(results[index]) if schema.may_be_none[index] else results[index]
             for index in range(len(schema.returned))
         )
+
+    def _run_on_shards(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
+        from plait.torch import _dtensor  # which takes a second to import
+
+        name = self._schema.name
+        if "group" in self._schema.names:
+            raise TypeError(f"{name} takes each rank's own tensors; pass a DTensor's to_local()")
+        if not any(isinstance(each, _dtensor.DTensor) for each in arguments):
+            raise TypeError(f"{name}: out is a DTensor, but no other argument is")
+        arguments = self._for_out(arguments, out)
+        if not is_dynamo_compiling():
+            self._definition.check(arguments)
+        first, *rest = _dtensor.run(self, self._schema, arguments)
+        return first if out is None else out.copy_(require_out(name, out, first)), *rest
 
     def _run_plain(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
         if not is_dynamo_compiling():

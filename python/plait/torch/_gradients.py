@@ -160,7 +160,7 @@ def _all_gather_back(
         weights = factors.b.T.to(gradient.dtype)
         if or_none(grad_gathered) is None:
             grad_a = ops.MATMUL_REDUCE_SCATTER(
-                gradient, weights, None, group, AUTOMATIC_PLAN, 0, None
+                gradient, weights, None, group, AUTOMATIC_PLAN, 0, 0, None
             )
         else:
             whole = matmul(gradient, weights, out_dtype=torch.float32) + grad_gathered
@@ -174,8 +174,35 @@ def _all_gather_back(
 def _shared_back(factors: Factors, group: int, gradient: Tensor) -> Results:
     grad_a = None
     if factors.b is not None:
-        grad_a = ops.MATMUL_ALL_REDUCE(gradient, factors.b.T, None, group, AUTOMATIC_PLAN, 0, None)
+        grad_a = ops.MATMUL_ALL_REDUCE(
+            gradient, factors.b.T, None, group, AUTOMATIC_PLAN, 0, 0, None
+        )
     return grad_a, factors.grad_b(_own(factors.a, group), gradient), factors.grad_bias(gradient)
+
+
+class _OfLinear:
+    """A fused reduction on `linear`, whose result is whole or else scattered."""
+
+    def __init__(self, is_scattered: bool) -> None:
+        self._is_scattered = is_scattered
+
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.layout, ctx.group = inputs[4], inputs[6]
+
+    def run(self, ctx: Any, *gradients: Tensor) -> Results:
+        x, weight, bias, scales = ctx.saved_tensors
+        gradient, wanted = gradients[0], [*ctx.needs_input_grad[:3], False]
+        if torch.is_grad_enabled():
+            raise RuntimeError("a fused reduction on linear has no second derivative")
+        if self._is_scattered:
+            gradient = _gather(gradient, ctx.group, x.shape[0])
+        found = torch.ops.plait.linear_backward(
+            gradient, x, weight, bias, scales, ctx.layout, 0, wanted
+        )
+        return *(each if want else None for each, want in zip(found, wanted, strict=True)), *[
+            None
+        ] * 4
 
 
 # A product of an `a` that every rank holds, whose gradient is therefore the sum of theirs.
@@ -192,3 +219,5 @@ ops.ALL_GATHER.differentiate_by(_OfCollective(_scatter))
 ops.MATMUL_ALL_REDUCE.differentiate_by(_OfProduct(_all_reduce_back))
 ops.MATMUL_REDUCE_SCATTER.differentiate_by(_OfProduct(_reduce_scatter_back))
 ops.ALL_GATHER_MATMUL.differentiate_by(_OfProduct(_all_gather_back))
+ops.LINEAR_ALL_REDUCE.differentiate_by(_OfLinear(False))
+ops.LINEAR_REDUCE_SCATTER.differentiate_by(_OfLinear(True))

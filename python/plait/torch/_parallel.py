@@ -6,24 +6,39 @@ With `sequence_parallel`, each rank holds only its share of the first axis outsi
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from plait._arguments import whole_number
 from plait._group import Group, place_of
+from plait.torch import _optimizer_state
 from plait.torch._arrays import autocast, counted
 from plait.torch._gradients import MATMUL_OF_SHARED
 from plait.torch._operators import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
-from plait.torch._shard import Shard
+from plait.torch._shard import Extent, Shard
+
+_SLICES = 8
+
+
+def _share_of(group: Group, features: int, heads: int | None) -> slice:
+    if heads is None:
+        return group.share(features)
+    if features % whole_number("heads", heads, least=1):
+        raise ValueError(f"heads is {heads}, which does not divide {features} features")
+    own, width = group.share(heads), features // heads
+    return slice(own.start * width, own.stop * width)
 
 
 class _ParallelLinear(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
-    _sharded: ClassVar[tuple[str, ...]]  # the parameters that differ from rank to rank
+    extents: dict[str, Extent]  # of the parameters that differ from rank to rank
 
-    def __init__(self, linear: nn.Linear, group: Group, sequence_parallel: bool, axis: int) -> None:
+    def __init__(
+        self, linear: nn.Linear, group: Group, sequence_parallel: bool, heads: int | None, axis: int
+    ) -> None:
         super().__init__()
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear is of type {type(linear).__name__}; expected an nn.Linear")
@@ -31,7 +46,8 @@ class _ParallelLinear(nn.Module):
         self.group = group
         self.sequence_parallel = sequence_parallel
         self.in_features, self.out_features = linear.in_features, linear.out_features
-        share, every = group.share(linear.weight.shape[axis]), slice(None)
+        self.share = share = _share_of(group, linear.weight.shape[axis], heads)
+        every = slice(None)
         rows, columns = (share, every) if axis == 0 else (every, share)
 
         def own(whole: Tensor, *index: slice) -> nn.Parameter:
@@ -40,12 +56,25 @@ class _ParallelLinear(nn.Module):
 
         self.weight = own(linear.weight, rows, columns)
         self.register_parameter("bias", None if linear.bias is None else own(linear.bias, rows))
+        self.extents = {
+            name: Extent(
+                tuple(share.start * (each == axis) for each in range(whole.dim())),
+                tuple(whole.shape),
+            )
+            for name, whole in (("weight", linear.weight), ("bias", linear.bias))
+            if group.size > 1 and whole is not None and whole.dim() > axis
+        }
+        _optimizer_state.follow(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _optimizer_state.follow(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._sharded if self.group.size > 1 and not keep_vars else ():
+        for name, extent in () if keep_vars else self.extents.items():
             if type(destination.get(prefix + name)) is Tensor:
-                destination[prefix + name] = destination[prefix + name].as_subclass(Shard)
+                destination[prefix + name] = Shard.of(destination[prefix + name], extent)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         for key in (prefix + "weight", prefix + "bias"):
@@ -61,27 +90,56 @@ class _ParallelLinear(nn.Module):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """This rank's share of a layer's input features. It takes that share of x."""
+    """This rank's share of a layer's input features. It takes that share of x.
 
-    _sharded = ("weight",)
+    Args:
+        heads: The features are this many heads, and each rank gets whole ones.
+        same_bits: On a CPU, give the same bits on 1, 2, 4 and 8 ranks, where 8 divides the features
+            and the shares are even.
 
-    def __init__(self, linear: nn.Linear, group: Group, *, sequence_parallel: bool = False) -> None:
-        super().__init__(linear, group, sequence_parallel, axis=1)
+    Attributes:
+        share: This rank's features.
+    """
+
+    def __init__(
+        self,
+        linear: nn.Linear,
+        group: Group,
+        *,
+        sequence_parallel: bool = False,
+        heads: int | None = None,
+        same_bits: bool = True,
+    ) -> None:
+        super().__init__(linear, group, sequence_parallel, heads, axis=1)
+        is_even = (
+            self.in_features % _SLICES == _SLICES % group.size == (heads or 0) % group.size == 0
+        )
+        self._slices = _SLICES if same_bits and is_even else None
 
     @counted
     def forward(self, x: Tensor) -> Tensor:
         x, weights, bias = autocast(x, self.weight.T, self.bias)
         reduce = matmul_reduce_scatter if self.sequence_parallel else matmul_all_reduce
-        return cast(Tensor, reduce(x, weights, self.group, bias=bias))
+        return cast(
+            Tensor,
+            reduce(
+                x, weights, self.group, bias=bias, slices=self._slices if weights.is_cpu else None
+            ),
+        )
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """This rank's share of a layer's output features."""
+    """This rank's share of a layer's output features. `heads` and `share` are as for the rows."""
 
-    _sharded = ("weight", "bias")
-
-    def __init__(self, linear: nn.Linear, group: Group, *, sequence_parallel: bool = False) -> None:
-        super().__init__(linear, group, sequence_parallel, axis=0)
+    def __init__(
+        self,
+        linear: nn.Linear,
+        group: Group,
+        *,
+        sequence_parallel: bool = False,
+        heads: int | None = None,
+    ) -> None:
+        super().__init__(linear, group, sequence_parallel, heads, axis=0)
 
     def forward(self, x: Tensor, total_rows: int | None = None) -> Tensor:
         """`total_rows` is for `sequence_parallel`, where the ranks' shares are uneven."""

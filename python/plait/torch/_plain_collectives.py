@@ -5,7 +5,7 @@ A tensor is either each rank's own, or one value that every rank holds, whose gr
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from plait._group import AUTOMATIC_PLAN, OPEN_GROUPS
 from plait.torch._plain import epilogue, matmul, product, wide
+from plait.torch._plain_layers import linear
 
 _Map = Callable[[Tensor], Tensor]
 
@@ -114,6 +115,34 @@ def matmul_reduce_scatter(
     _rows_of(a, "a", 2)
     bias = None if bias is None else shared(wide(bias), group)
     return epilogue(reduce_scatter(product(a, b), group), bias, out_dtype or a.dtype)
+
+
+def linear_all_reduce(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    layout: Sequence[int],
+    out_dtype: torch.dtype | None,
+    group: int,
+) -> Tensor:
+    own = linear(wide(x), weight, None, scales, layout)
+    return epilogue(all_reduce(own, group), bias, out_dtype or x.dtype)
+
+
+def linear_reduce_scatter(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    layout: Sequence[int],
+    out_dtype: torch.dtype | None,
+    group: int,
+) -> Tensor:
+    _rows_of(x, "x", 2)
+    own = linear(wide(x), weight, None, scales, layout)
+    bias = None if bias is None else shared(wide(bias), group)
+    return epilogue(reduce_scatter(own, group), bias, out_dtype or x.dtype)
 
 
 def all_gather_matmul(

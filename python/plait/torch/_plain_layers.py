@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,9 +29,9 @@ def block_length(size: int, count: int) -> int:
 
 
 def widen(
-    weight: Tensor, scales: Tensor | None, block: tuple[int, int], dtype: torch.dtype
+    weight: Tensor, scales: Tensor | None, layout: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    """The values of one matrix, or of a stack of them. A size of 0 follows from the shapes."""
+    """The values of one matrix, or of a stack of them. `layout` is plait_linear_options."""
     if scales is None:
         return weight.to(dtype)
     if weight.is_floating_point():
@@ -44,10 +44,11 @@ def widen(
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
     factors = scales.to(dtype).reshape(*scales.shape, *[1] * (values.dim() - scales.dim()))
-    for axis, given in zip((-2, -1), block, strict=True):
+    for axis, given, first in ((-2, layout[0], 0), (-1, layout[1], layout[2])):
         size, count = int(values.shape[axis]), int(factors.shape[axis])
         length = max(given or block_length(size, count), 1)
-        factors = factors.index_select(axis, torch.arange(size, device=weight.device) // length)
+        places = torch.arange(size, device=weight.device) + first % length
+        factors = factors.index_select(axis, places // length)
     return values * factors
 
 
@@ -56,12 +57,11 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     scales: Tensor | None = None,
-    block_rows: int = 0,
-    block_columns: int = 0,
+    layout: Sequence[int] = (0, 0, 0, 0),
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     rows = wide(x)
-    matrix = widen(unpack(weight), scales, (block_rows, block_columns), rows.dtype)
+    matrix = widen(unpack(weight), scales, layout, rows.dtype)
     return epilogue(rows @ matrix.T, bias, out_dtype or x.dtype)
 
 
@@ -71,8 +71,7 @@ def grouped_linear(
     experts: Tensor,
     bias: Tensor | None = None,
     scales: Tensor | None = None,
-    block_rows: int = 0,
-    block_columns: int = 0,
+    layout: Sequence[int] = (0, 0, 0, 0),
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Every expert takes every row, so that no shape depends on a value."""
@@ -81,7 +80,7 @@ def grouped_linear(
         is_own = (experts == expert).unsqueeze(-1)
         own_bias, own_scales = (None if each is None else each[expert] for each in (bias, scales))
         rows = torch.where(is_own, wide(x), 0)
-        product = linear(rows, weights[expert], own_bias, own_scales, block_rows, block_columns)
+        product = linear(rows, weights[expert], own_bias, own_scales, layout)
         total = torch.where(is_own, product, total)
     return total.to(out_dtype or x.dtype)
 

@@ -135,3 +135,9 @@ def sees_keywords_after(module: nn.Module, hook: Any) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """By its own `compile` method."""
     return getattr(module, "_compiled_call_impl", True) is not None
+
+
+def put_on_gloo(group: Any, backend: Any) -> None:
+    """Gives a new process group its back end for the CPU. There is no other way to do that."""
+    group._set_default_backend(group.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)

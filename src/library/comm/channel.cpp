@@ -11,7 +11,14 @@ void Links::await(const std::function<bool(int)>& is_ready, Requests& requests) 
     while (first_missing < size && !is_missing(first_missing)) ++first_missing;
     if (!requests.empty()) engine->test(requests);
     if (first_missing == size && requests.empty()) return;
-    if (!waiter.pause()) continue;
+    if (engine && !engine->is_idle()) {
+      test_requests();  // the awaited rank may itself be waiting for another of our messages
+      if (!waiter.pause()) continue;
+    } else {
+      if (!host->is_core_shared() && waiter.spin()) continue;
+      host->sleep_on(first_missing, is_ready);
+      if (!waiter.is_check_due()) continue;
+    }
 
     std::vector<int> missing;
     for (int peer = first_missing; peer < size; ++peer) {
@@ -28,37 +35,58 @@ void Links::await(const std::function<bool(int)>& is_ready, Requests& requests) 
   }
 }
 
-Channel::Channel(const Links& links, int index)
-    : links_(links), index_(index), pieces_(links.size) {
-  if (links.engine) inboxes_ = core::allocate(kSlots * kSlotBytes);
+void Links::test_requests() const {
+  for (Requests* const requests : under_way) {
+    if (!requests->empty()) engine->test(*requests);
+  }
+}
+
+Channel::Channel(Links& links, int index) : links_(links), index_(index), pieces_(links.size) {
+  for (Round& round : rounds_)
+    links.under_way.insert(links.under_way.end(), {&round.sends, &round.receives});
+}
+
+void Channel::advance(Counters counters, Count count) const {
+  (links_.host->buffer(links_.rank)->*counters)[index_].value = count;
+  links_.host->wake_sleepers();
+}
+
+void Channel::await(Counters counters, Count goal, Requests& requests) const {
+  const auto is_ready = [&](int peer) {
+    return has_reached((links_.host->buffer(peer)->*counters)[index_].value, goal);
+  };
+  links_.await(std::cref(is_ready), requests);
+}
+
+bool Channel::carries(Route route, int from, int to) const {
+  if (route == Route::kToRelays) return links_.levels.relay(to, from) == to;
+  if (route == Route::kFromRelays) return links_.levels.relay(from, to) == from;
+  return route == Route::kDirect;
 }
 
 std::byte* Channel::open() {
-  const Count goal = published_ - kSlots + 1;
-  links_.await(
-      [&](int peer) {
-        const RankBuffer::Counter& released = links_.host->buffer(peer)->released[index_];
-        return has_reached(released.value.load(std::memory_order_acquire), goal);
-      },
-      rounds_[published_ % kSlots].sends);
+  await(&RankBuffer::released, published_ - kSlots + 1, rounds_[published_ % kSlots].sends);
   return outbox(links_.rank, published_);
 }
 
-void Channel::publish(const std::function<core::Range(int)>& piece_of) {
+void Channel::publish(const std::function<core::Range(int)>& piece_of, Route route) {
   const Count number = published_++;
+  const int rank = links_.rank;
   Round& round = rounds_[number % kSlots];
-  round.piece = piece_of(links_.rank);
-  links_.host->buffer(links_.rank)
-      ->published[index_]
-      .value.store(published_, std::memory_order_release);
+  round.piece = piece_of(rank);
+  round.route = route;
+  advance(&RankBuffer::published, published_);
   // Each rank starts with another peer, so that no link is asked for by all at once.
   for (int step = 1; step < links_.size; ++step) {
-    const int peer = (links_.rank + step) % links_.size;
+    const int peer = (rank + step) % links_.size;
     if (links_.host->buffer(peer) != nullptr) continue;
-    const core::Range theirs = piece_of(peer);
-    links_.engine->receive(peer, inbox(peer, number), length(round.piece), round.receives);
-    links_.engine->send(peer, outbox(links_.rank, number) + theirs.begin, length(theirs),
-                        round.sends);
+    if (carries(route, peer, rank)) {
+      links_.engine->receive(peer, inbox(rank, peer, number), length(round.piece), round.receives);
+    }
+    if (carries(route, rank, peer)) {
+      const core::Range theirs = piece_of(peer);
+      links_.engine->send(peer, outbox(rank, number) + theirs.begin, length(theirs), round.sends);
+    }
   }
   for (Round& earlier : rounds_) {
     if (!earlier.sends.empty()) links_.engine->test(earlier.sends);
@@ -67,33 +95,22 @@ void Channel::publish(const std::function<core::Range(int)>& piece_of) {
 
 std::span<const std::byte*> Channel::receive() {
   Round& round = rounds_[released_ % kSlots];
-  links_.await(
-      [&](int peer) {
-        const RankBuffer::Counter& published = links_.host->buffer(peer)->published[index_];
-        return has_reached(published.value.load(std::memory_order_acquire), released_ + 1);
-      },
-      round.receives);
+  const bool is_relayed = round.route == Route::kToRelays;
+  await(&RankBuffer::published, released_ + 1, round.receives);
+  if (is_relayed) {
+    advance(&RankBuffer::relayed, released_ + 1);
+    await(&RankBuffer::relayed, released_ + 1, round.receives);
+  }
   for (int peer = 0; peer < links_.size; ++peer) {
     pieces_[peer] = links_.host->buffer(peer) != nullptr
                         ? outbox(peer, released_) + round.piece.begin
-                        : inbox(peer, released_);
+                        : inbox(is_relayed ? links_.levels.relay(links_.rank, peer) : links_.rank,
+                                peer, released_);
   }
   return pieces_;
 }
 
-void Channel::release() {
-  links_.host->buffer(links_.rank)
-      ->released[index_]
-      .value.store(++released_, std::memory_order_release);
-}
-
-void Channel::test_requests() {
-  for (Round& round : rounds_) {
-    for (Requests* const requests : {&round.sends, &round.receives}) {
-      if (!requests->empty()) links_.engine->test(*requests);
-    }
-  }
-}
+void Channel::release() { advance(&RankBuffer::released, ++released_); }
 
 void Channel::finish_sending() {
   for (Round& round : rounds_) {

@@ -4,36 +4,50 @@
 // rank of the same host reads that piece where it lies. To any other the engine carries it. A few
 // rounds can be under way at once, and they end in the order in which they began.
 //
-// Only counters say that data is ready or a slot is free, each written with release and read with
-// acquire, so no value of the data is special.
+// Only counters say that data is ready or a slot is free, so no value of the data is special.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <span>
-#include <tuple>
 #include <vector>
 
 #include "comm/engine.h"
 #include "comm/host.h"
+#include "comm/levels.h"
 #include "core/memory.h"
 #include "core/range.h"
 
 namespace plait::comm {
 
 struct Links {
-  // Until is_ready(peer) for every rank of this host, and until the requests have finished.
+  // Until is_ready(peer) for every rank of this host, and until the requests have finished. A
+  // rank that becomes ready must call `wake_sleepers`.
   void await(const std::function<bool(int)>& is_ready, Requests& requests) const;
+  // Some engines move data only when asked. Throws if a message under way has failed.
+  void test_requests() const;
 
   int rank, size;
   Timeout timeout;
   std::unique_ptr<Host> host;
   std::unique_ptr<Engine> engine;  // null on a single host without one
+  Levels levels{};
+  std::vector<Requests*> under_way{};  // all the channels'
+};
+
+// Which ranks of different hosts a round goes between. All but the first need two levels.
+enum class Route : uint8_t {
+  kDirect,      // each to each
+  kNone,        // it stays within the hosts
+  kToRelays,    // each to its relay on every host, where the others read it
+  kFromRelays,  // to each from its relay on every host
 };
 
 class Channel {
  public:
-  Channel(const Links& links, int index);
+  Channel(Links& links, int index);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
 
   // The most bytes that one rank may take from another in a round.
   [[nodiscard]] int64_t most_piece_bytes() const {
@@ -43,39 +57,41 @@ class Channel {
   // Waits until the next round's slot is free, and returns it. At most kSlots may be unreleased.
   std::byte* open();
   // piece_of(rank) says which bytes of every slot that rank takes.
-  void publish(const std::function<core::Range(int)>& piece_of);
+  void publish(const std::function<core::Range(int)>& piece_of, Route route = Route::kDirect);
   void publish_to_all(int64_t bytes) {
-    publish([=](int /*rank*/) { return core::Range{0, bytes}; });
+    publish([=](int /*rank*/) { return core::Range{0, bytes}; },
+            links_.levels.are_two() ? Route::kToRelays : Route::kDirect);
   }
 
   [[nodiscard]] const std::byte* last_published() const {
     return outbox(links_.rank, published_ - 1);
   }
 
-  // Waits for the oldest round, and returns this rank's piece from each rank, valid until
-  // `release`.
+  // Waits for the oldest round, and returns this rank's piece from each rank that the route brings
+  // one from, valid until `release`.
   std::span<const std::byte*> receive();
   void release();
 
-  // Throws if the engine reports that a message under way has failed.
-  void test_requests();
   // Some engines send only while they are being called.
   void finish_sending();
-  // Keeps the inboxes until the process ends, for an engine that may still write them.
-  void abandon() { std::ignore = inboxes_.release(); }
 
  private:
   struct Round {
     core::Range piece{};
+    Route route{};
     Requests sends, receives;
   };
+  using Counters = std::array<RankBuffer::Counter, kChannels> RankBuffer::*;
 
+  void advance(Counters counters, Count count) const;
+  void await(Counters counters, Count goal, Requests& requests) const;
+  [[nodiscard]] bool carries(Route route, int from, int to) const;
   [[nodiscard]] std::byte* outbox(int rank, Count round) const {
     return links_.host->buffer(rank)->outboxes[index_][round % kSlots].data();
   }
-  [[nodiscard]] std::byte* inbox(int rank, Count round) const {
+  [[nodiscard]] std::byte* inbox(int receiver, int sender, Count round) const {
     const int64_t stride = core::round_up(length(rounds_[round % kSlots].piece), core::kCacheLine);
-    return inboxes_.get() + round % kSlots * kSlotBytes + rank * stride;
+    return links_.host->buffer(receiver)->inboxes[index_][round % kSlots].data() + sender * stride;
   }
 
   const Links& links_;
@@ -83,7 +99,6 @@ class Channel {
   Count published_ = 0;
   Count released_ = 0;
   std::array<Round, kSlots> rounds_;
-  core::Buffer inboxes_;
   std::vector<const std::byte*> pieces_;
 };
 

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "comm/plan.h"
+#include "comm/short_call.h"
 
 namespace plait::comm {
 namespace {
@@ -115,17 +116,27 @@ std::string find_disagreement(Headers headers) {
   return {};
 }
 
-void publish(Group& group, const CallHeader& header) {
-  new (group.gather().open()) CallHeader(header);
+// A call whose values follow its header, or else null.
+struct Short {
+  static constexpr int64_t kOffset = core::round_up(sizeof(CallHeader), core::kCacheLine);
+
+  const Call* call = nullptr;
+  const core::Executor* executor = nullptr;
+};
+
+void publish(Group& group, const CallHeader& header, Short own = {}) {
+  std::byte* const slot = group.gather().open();
+  new (slot) CallHeader(header);
+  if (own.call != nullptr) write_short(*own.call, slot + Short::kOffset, *own.executor);
   group.gather().publish_to_all(sizeof(CallHeader));
 }
 
 // Returns why the call is refused, if it is, and leaves the first rank's plan on `own`. A rank that
 // is behind fails its calls until it has caught up, and the others offer their headers again.
-std::string compare_headers(Group& group, CallHeader& own) {
+std::string compare_headers(Group& group, CallHeader& own, Short with = {}) {
   own.last_skipped = group.last_skipped();
   for (;;) {
-    publish(group, own);
+    publish(group, own, with);
     const Headers headers = group.gather().receive();
     std::string refusal = find_skip(headers, own.number);
     bool is_in_step = true;
@@ -134,6 +145,10 @@ std::string compare_headers(Group& group, CallHeader& own) {
     if (is_in_step && refusal.empty()) {
       refusal = find_disagreement(headers);
       own.plan = header_of(headers, 0).plan;
+    }
+    if (is_in_step && refusal.empty() && with.call != nullptr) {
+      for (const std::byte*& values : headers) values += Short::kOffset;
+      finish_short(*with.call, headers, group.rank(), *with.executor);
     }
     group.gather().release();
     if (is_in_step || !refusal.empty()) return refusal;
@@ -145,6 +160,10 @@ std::string compare_headers(Group& group, CallHeader& own) {
 void run(const Call& call, Group& group, core::Context context) {
   CallHeader header(call, plan_for(call, group, context.plan));
   header.number = group.count_call();
+  if (is_short(call, group)) {
+    return group.run([&] { return compare_headers(group, header, {&call, &context.executor}); },
+                     [] {});
+  }
   group.run([&] { return compare_headers(group, header); },
             [&] {
               context.plan = header.plan;

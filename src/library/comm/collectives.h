@@ -9,6 +9,9 @@ namespace plait::comm {
 using Call = core::CollectiveCall;
 using core::Pattern;
 
+// Up to this size, a second round costs more than every rank's adding up everything.
+inline constexpr int64_t kMostBytesInOneRound = 16 << 10;
+
 void run(const Call& call, Group& group, core::Context context);
 
 // For anything else that the ranks do together: fails on all unless all pass the same.

@@ -1,9 +1,10 @@
 #include "comm/group.h"
 
+#include <map>
 #include <numeric>
-#include <set>
 
 #include "comm/rendezvous.h"
+#include "core/pool.h"
 
 namespace plait::comm {
 
@@ -12,13 +13,16 @@ Group::Group(std::unique_ptr<Engine> engine, bool shares_memory, const Timeout& 
       size_(engine->size()),
       links_{rank_, size_, timeout, nullptr, std::move(engine)} {
   const std::vector<Identity> identities = introduce(shares_memory);
-  std::set<std::string> hosts;
-  std::vector<int> neighbours;
+  std::map<std::string, size_t> numbers;
+  std::vector<std::vector<int>> hosts;
   for (int peer = 0; peer < size_; ++peer) {
-    hosts.insert(identities[peer].host.data());
-    if (identities[peer].host == identities[rank_].host) neighbours.push_back(peer);
+    const auto [entry, is_new] = numbers.emplace(identities[peer].host.data(), hosts.size());
+    if (is_new) hosts.emplace_back();
+    hosts[entry->second].push_back(peer);
   }
   hosts_ = static_cast<int>(hosts.size());
+  links_.levels = Levels(hosts);
+  const std::vector<int>& neighbours = hosts[numbers[identities[rank_].host.data()]];
   connect(identities[neighbours[0]].name.data(), neighbours);
 }
 
@@ -31,7 +35,7 @@ Group::Group(const std::string& name, int rank, int size, const Timeout& timeout
 
 Group::~Group() {
   if (links_.engine && links_.host->is_forked()) links_.engine->forget();
-  keep_what_the_engine_holds();
+  if (links_.engine && !links_.engine->is_idle()) links_.host->abandon();
 }
 
 std::vector<Group::Identity> Group::introduce(bool shares_memory) {
@@ -53,21 +57,10 @@ std::vector<Group::Identity> Group::introduce(bool shares_memory) {
 // It ends with a round, so that every rank is known to be present from here on.
 void Group::connect(const std::string& name, const std::vector<int>& neighbours) {
   links_.host = std::make_unique<Host>(name, neighbours, rank_, size_, links_.timeout);
-  channels_.reserve(kChannels);
   for (int index = 0; index < kChannels; ++index) channels_.emplace_back(links_, index);
   run([&] { exchange(0); });
-}
-
-int Group::host_ranks() const {
-  int count = 0;
-  for (int peer = 0; peer < size_; ++peer) count += links_.host->buffer(peer) != nullptr ? 1 : 0;
-  return count;
-}
-
-bool Group::is_first_of_host() const {
-  int first = 0;
-  while (links_.host->buffer(first) == nullptr) ++first;
-  return first == rank_;
+  cores_ = links_.host->share_of_cores();
+  if (host_ranks() > 1) core::limit_default_threads(cores_);
 }
 
 void Group::require_reach(core::Device device) const {
@@ -106,6 +99,7 @@ Group::CallLock::CallLock(Group& group) : group_(group) {
     core::fail(PLAIT_RUNTIME_ERROR, "the group is broken: ", group.failure_);
   }
   group.links_.host->buffer(group.rank_)->is_in_call.store(true, std::memory_order_relaxed);
+  group.links_.host->note_core();
 }
 
 Group::CallLock::~CallLock() {
@@ -119,7 +113,7 @@ void Group::poll() {
   if (now - last_poll_ < std::chrono::milliseconds(100)) return;
   last_poll_ = now;
   if (links_.timeout.is_interrupted()) core::fail(PLAIT_RUNTIME_ERROR, "interrupted");
-  for (Channel& channel : channels_) channel.test_requests();
+  links_.test_requests();
   for (int peer = 0; peer < size_; ++peer) {
     const RankBuffer* const buffer = links_.host->buffer(peer);
     if (buffer == nullptr) continue;
@@ -145,12 +139,6 @@ void Group::mark_broken(const char* reason) {
   links_.host->announce_failure(reason);
   if (peers_) peers_->give_up();
   failure_ = reason;
-}
-
-void Group::keep_what_the_engine_holds() {
-  if (!links_.engine || links_.engine->is_idle()) return;
-  links_.host->abandon();
-  for (Channel& channel : channels_) channel.abandon();
 }
 
 }  // namespace plait::comm

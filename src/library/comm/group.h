@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <deque>
 #include <memory>
 #include <string>
 
@@ -27,15 +28,18 @@ class Group {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
-  [[nodiscard]] int host_ranks() const;
+  [[nodiscard]] int host_ranks() const { return static_cast<int>(links_.host->ranks().size()); }
+  [[nodiscard]] int cores() const { return cores_; }
   [[nodiscard]] int hosts() const { return hosts_; }
-  [[nodiscard]] bool is_first_of_host() const;
+  [[nodiscard]] bool is_first_of_host() const { return links_.host->ranks()[0] == rank_; }
   [[nodiscard]] const Links& links() const { return links_; }
   [[nodiscard]] bool is_broken() const { return !failure_.empty(); }
 
   // Partial sums go one way, and finished values the other, each with a ring of its own.
   Channel& scatter() { return channels_[0]; }
   Channel& gather() { return channels_[1]; }
+  // With two levels, each host's sums of its partial sums.
+  Channel& host_sums() { return channels_[2]; }
 
   // Throws if the ranks' GPUs cannot work together with this rank on `device`.
   void require_reach(core::Device device) const;
@@ -126,12 +130,12 @@ class Group {
   std::vector<Identity> introduce(bool shares_memory);
   void connect(const std::string& name, const std::vector<int>& neighbours);
   void mark_broken(const char* reason);
-  void keep_what_the_engine_holds();
 
   int rank_, size_;
   int hosts_ = 1;
+  int cores_ = 1;
   Links links_;
-  std::vector<Channel> channels_;
+  std::deque<Channel> channels_;
   std::unique_ptr<cuda::Peers> peers_;
   std::atomic<bool> is_busy_ = false;
   std::atomic<bool> has_unread_round_ = false;

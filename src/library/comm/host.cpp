@@ -1,17 +1,31 @@
 #include "comm/host.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
 
 #include "comm/rendezvous.h"
+#include "core/cores.h"
 
 namespace plait::comm {
+namespace {
+
+// Every call asks for it, and getpid is a system call.
+pid_t this_process = getpid();
+[[maybe_unused]] const int kProcessHandler =
+    pthread_atfork(nullptr, nullptr, [] { this_process = getpid(); });
+
+}  // namespace
 
 // A rank shows that it is alive by a lock on one byte of the memory's file. The kernel drops it
 // however the process ends, and a forked child does not inherit it.
@@ -86,11 +100,14 @@ class Host::Mapping {
 
 Host::Host(const std::string& name, const std::vector<int>& ranks, int rank, int size,
            const Timeout& timeout)
-    : buffers_(size), rank_(rank) {
+    : buffers_(size), ranks_(ranks), rank_(rank) {
   const size_t bytes = ranks.size() * sizeof(RankBuffer);
   mapping_ = Mapping::join(share_memory(name, ranks, rank, static_cast<int64_t>(bytes), timeout),
                            bytes, rank);
   for (size_t k = 0; k < ranks.size(); ++k) buffers_[ranks[k]] = mapping_->buffers() + k;
+  cpu_set_t& allowed = buffers_[rank]->allowed_cores;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    std::memset(&allowed, 0xff, sizeof allowed);
   buffers_[rank]->state.store(RankBuffer::State::kPresent, std::memory_order_release);
 }
 
@@ -100,7 +117,43 @@ Host::~Host() {
     buffers_[rank_]->state.compare_exchange_strong(present, RankBuffer::State::kClosed);
 }
 
-bool Host::is_forked() const { return getpid() != mapping_->process; }
+bool Host::is_forked() const { return this_process != mapping_->process; }
+
+// Either the sleeper sees the store that it waits for, or the other rank sees the sleeper.
+void Host::sleep_on(int rank, const std::function<bool(int)>& is_ready) const {
+  RankBuffer& theirs = *buffers_[rank];
+  const timespec longest = {0, std::chrono::nanoseconds(Waiter::kCheckInterval).count()};
+  const uint32_t wake_ups = theirs.wake_ups;
+  ++theirs.sleepers;
+  if (!is_ready(rank)) syscall(SYS_futex, &theirs.wake_ups, FUTEX_WAIT, wake_ups, &longest);
+  --theirs.sleepers;
+  note_core();
+}
+
+void Host::wake_sleepers() const {
+  RankBuffer& own = *buffers_[rank_];
+  if (own.sleepers == 0) return;
+  ++own.wake_ups;
+  syscall(SYS_futex, &own.wake_ups, FUTEX_WAKE, PLAIT_MAX_RANKS);
+}
+
+void Host::note_core() const {
+  const int core = sched_getcpu();
+  if (buffers_[rank_]->core != core) buffers_[rank_]->core = core;
+}
+
+bool Host::is_core_shared() const {
+  return std::ranges::any_of(ranks_, [&, core = buffers_[rank_]->core.load()](int peer) {
+    return peer != rank_ && buffers_[peer]->core == core;
+  });
+}
+
+int Host::share_of_cores() const {
+  std::vector<cpu_set_t> masks;
+  masks.reserve(ranks_.size());
+  for (const int peer : ranks_) masks.push_back(buffers_[peer]->allowed_cores);
+  return core::share_of_cores(buffers_[rank_]->allowed_cores, masks);
+}
 
 std::optional<std::string> Host::failure_of(int rank) const {
   const RankBuffer& buffer = *buffers_[rank];

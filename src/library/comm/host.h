@@ -1,9 +1,12 @@
-// The memory that the ranks of one host share: each one's outboxes, counters and signs of life.
+// The memory that the ranks of one host share: each one's rings, counters and signs of life.
 #pragma once
+
+#include <sched.h>
 
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,7 +16,7 @@
 
 namespace plait::comm {
 
-inline constexpr int kChannels = 2;
+inline constexpr int kChannels = 3;
 inline constexpr int kSlots = 4;
 // Pages that a job never touches cost nothing.
 inline constexpr int64_t kSlotBytes = 4 << 20;
@@ -23,7 +26,7 @@ using Count = uint16_t;
 
 inline bool has_reached(Count count, Count goal) { return static_cast<int16_t>(count - goal) >= 0; }
 
-// One rank's part of that memory. Only that rank writes it.
+// One rank's part of that memory. Only that rank writes it, apart from `sleepers`.
 struct RankBuffer {
   enum class State : uint32_t { kAbsent, kPresent, kFailed, kClosed };
   struct alignas(128) Counter {
@@ -31,11 +34,15 @@ struct RankBuffer {
   };
   using Slot = std::array<std::byte, kSlotBytes>;
 
-  std::array<Counter, kChannels> published, released;
+  std::array<Counter, kChannels> published, relayed, released;
+  alignas(128) std::atomic<uint32_t> wake_ups;  // a futex
+  std::atomic<int> sleepers;                    // on that
+  std::atomic<int> core;                        // on which it was last seen
   alignas(128) std::atomic<State> state;
   std::atomic<bool> is_in_call;  // or has failed in one
+  cpu_set_t allowed_cores;
   std::array<char, 512> failure;
-  alignas(4096) std::array<std::array<Slot, kSlots>, kChannels> outboxes;
+  alignas(4096) std::array<std::array<Slot, kSlots>, kChannels> outboxes, inboxes;
 };
 
 class Host {
@@ -51,11 +58,22 @@ class Host {
   [[nodiscard]] RankBuffer* buffer(int rank) const { return buffers_[rank]; }
   [[nodiscard]] bool is_forked() const;
 
+  [[nodiscard]] const std::vector<int>& ranks() const { return ranks_; }
+
+  // Sleeps until `rank` calls `wake_sleepers`, or for a few milliseconds, unless is_ready(rank).
+  void sleep_on(int rank, const std::function<bool(int)>& is_ready) const;
+  // After a store, in sequential consistency, for which others may be waiting.
+  void wake_sleepers() const;
+  // Whether another rank was last seen on this one's core, which spinning would keep from it.
+  [[nodiscard]] bool is_core_shared() const;
+  void note_core() const;
+  [[nodiscard]] int share_of_cores() const;
+
   // Why a rank of this host will do no more, if so.
   [[nodiscard]] std::optional<std::string> failure_of(int rank) const;
   void announce_failure(const char* message) const;
 
-  // Keeps the memory until the process ends, for an engine that may still read it.
+  // Keeps the memory until the process ends, for an engine that may still use it.
   void abandon() const;
 
  private:
@@ -63,6 +81,7 @@ class Host {
 
   std::shared_ptr<Mapping> mapping_;
   std::vector<RankBuffer*> buffers_;
+  std::vector<int> ranks_;
   int rank_;
 };
 

@@ -35,9 +35,11 @@ inline core::Plan cpu_plan_for(const Call& call, const Group& group) {
     // Each tile packs all of b again, so tall ones are worth a great deal.
     plan.tile_rows = group.size() * (is_remote ? std::max<int64_t>(rows / 8, 96) : rows);
   } else if (call.b) {
+    // `linear` packs its rows again for each tile.
+    const int64_t most = call.weight.codes ? 8 * kTileBytes : kTileBytes;
     const int64_t bytes =
-        is_remote ? std::clamp(rows * columns * 4 / kRemoteTiles, kLeastRemoteTileBytes, kTileBytes)
-                  : kTileBytes;
+        is_remote ? std::clamp(rows * columns * 4 / kRemoteTiles, kLeastRemoteTileBytes, most)
+                  : most;
     const int64_t blocks = core::divide_up(rows, 2 * cpu::kBlockRows);
     plan.tile_rows = core::round_up(core::divide_up(rows, blocks), group.size());
     plan.tile_columns =

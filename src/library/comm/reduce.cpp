@@ -2,12 +2,12 @@
 //
 // Three stages run a few tiles apart. Each rank puts its values of a tile in the exchange buffer.
 // Each adds up one piece of all ranks'. In an all-reduce the pieces then go to everyone. A sum is
-// made once, by one rank, so all get the same bits.
+// made once, by one rank, so all get the same bits. With two levels, each host first adds up its
+// own ranks' values of every piece, and only those sums cross to the pieces' owners.
 #include "comm/collectives.h"
 #include "comm/matrix.h"
+#include "comm/partial_product.h"
 #include "comm/plan.h"
-#include "comm/slices.h"
-#include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cpu/plan.h"
 #include "cpu/staging.h"
@@ -15,15 +15,13 @@
 namespace plait::comm {
 namespace {
 
-// Up to this size, a second round costs more than every rank's adding up everything.
-constexpr int64_t kMostBytesInOneRound = 16 << 10;
-
 class Reduction {
  public:
   Reduction(const Call& call, Group& group, const core::Context& context)
       : call_(call),
         group_(group),
         context_(context),
+        levels_(group.links().levels),
         ranks_(group.size()),
         rows_(rows_of(call)),
         columns_(columns_of(call)),
@@ -35,7 +33,7 @@ class Reduction {
         out_(call.out, columns_, context.executor) {
     if (rows_ * columns_ == 0) return;
     const core::Plan& plan = context.plan;
-    const int64_t most_piece = group.scatter().most_piece_bytes() / size_;
+    const int64_t most_piece = group.scatter().most_piece_bytes() / (levels_.are_two() ? 4 : size_);
     if (is_scattered_) {
       width_ = std::min({plan.tile_columns, columns_, most_piece});
       height_ = std::min(
@@ -50,7 +48,7 @@ class Reduction {
     context.record(&core::Plan::tile_rows, is_scattered_ ? height_ * ranks_ : height_);
     context.record(&core::Plan::tile_columns, width_);
     context.record(&core::Plan::lag, core::min(lag_, down_ * across_));
-    takes_one_round_ = !is_scattered_ && !call.b &&
+    takes_one_round_ = !is_scattered_ && !call.b && !levels_.are_two() &&
                        columns_ * size_ <= std::min(kMostBytesInOneRound, most_piece * size_);
     bias_ = cpu::as_fp32(call.bias, workspace_, context.executor);
   }
@@ -62,6 +60,7 @@ class Reduction {
       const auto exists = [&](int64_t tile) { return tile >= 0 && tile < tiles; };
       if (step > 0 && exists(step)) group_.poll();
       if (exists(step)) contribute(step);
+      if (exists(step) && levels_.are_two()) add_up_host(step);
       if (exists(step - lag_)) add_up(step - lag_, is_returned);
       if (exists(step - 2 * lag_) && is_returned) collect(step - 2 * lag_);
     }
@@ -114,11 +113,7 @@ class Reduction {
       x_.read(inputs, {0, inputs.count()}, copy);
       a = core::dense_view(copy, call_.x.dtype, {rows, depth});
     }
-    const core::View b = call_.b.part(tile.columns);
-    const core::View out = core::dense_view(to, PLAIT_FP32, {rows, length(tile.columns)});
-    for_each_slice(group_, rows, depth, {0, out.shape[1]}, context_.executor, [&](Range slice) {
-      cpu::matmul({*a, b.part(slice), {}, out.part(slice)}, context_);
-    });
+    partial_product(call_, *a, tile.columns, to, group_, context_);
   }
 
   void contribute(int64_t index) {
@@ -137,19 +132,62 @@ class Reduction {
         }
       }
     }
-    group_.scatter().publish([&](int rank) {
+    levels_.are_two() ? group_.scatter().publish(pieces_in(index, 0), Route::kNone)
+                      : group_.scatter().publish(pieces_in(index, size_));
+  }
+
+  // The bytes of each rank's piece, for values of `size` bytes.
+  [[nodiscard]] std::function<Range(int)> pieces_in(int64_t index, int64_t size) const {
+    return [this, index, size](int rank) {
       const Range piece = piece_of(index, rank);
-      return Range{piece.begin * size_, piece.end * size_};
-    });
+      return Range{piece.begin * size, piece.end * size};
+    };
+  }
+
+  // For this rank's own piece, and those of the ranks whose relay it is.
+  void add_up_host(int64_t index) {
+    const int rank = group_.rank();
+    const Range host = levels_.host_of(rank);
+    const std::span<const std::byte*> slots = group_.scatter().receive();
+    std::byte* const sums = group_.host_sums().open();
+    std::vector<const std::byte*> pieces(length(host));
+    for (int owner = 0; owner < ranks_; ++owner) {
+      if (levels_.relay(rank, owner) != rank) continue;
+      const Range piece = piece_of(index, owner);
+      for (int64_t peer = host.begin; peer < host.end; ++peer)
+        pieces[peer - host.begin] = slots[peer] + piece.begin * size_;
+      if (owner == rank && own_piece(index) != nullptr)
+        pieces[rank - host.begin] = own_piece(index);
+      sum({pieces.data(), static_cast<int>(pieces.size()), dtype_, sums + piece.begin * 4,
+           PLAIT_FP32},
+          {}, piece, nullptr);
+    }
+    group_.scatter().release();
+    group_.host_sums().publish(pieces_in(index, 4), Route::kFromRelays);
+  }
+
+  // Waits for the ranks' or the hosts' values of this rank's piece. The job lacks only its `to`.
+  cpu::SumJob receive_terms(int64_t index, Channel& channel) const {
+    const std::span<const std::byte*> pieces = channel.receive();
+    if (!levels_.are_two()) {
+      if (const std::byte* const own = own_piece(index)) pieces[group_.rank()] = own;
+      return {pieces.data(), ranks_, dtype_, nullptr, call_.out.dtype};
+    }
+    int hosts = 0;
+    for (int peer = 0; peer < ranks_; ++peer) {
+      if (levels_.relay(peer, group_.rank()) == peer) pieces[hosts++] = pieces[peer];
+    }
+    return {pieces.data(), hosts, PLAIT_FP32, nullptr, call_.out.dtype, levels_.places().data()};
   }
 
   void add_up(int64_t index, bool is_returned) {
-    const std::span<const std::byte*> pieces = group_.scatter().receive();
-    if (const std::byte* const own = own_piece(index)) pieces[group_.rank()] = own;
+    Channel& channel = levels_.are_two() ? group_.host_sums() : group_.scatter();
+    cpu::SumJob job = receive_terms(index, channel);
     Tile tile = tile_of(index, group_.rank());
     const Range values = values_of(index, group_.rank());
     if (is_returned) {
-      sum(pieces, tile, values, group_.gather().open());
+      job.to = group_.gather().open();
+      sum(job, tile, values, bias_);
       group_.gather().publish_to_all(length(piece_of(index, 0)) * core::size_of(call_.out.dtype));
       out_.write(tile, values, group_.gather().last_published());  // while it is still in cache
     } else {
@@ -157,26 +195,24 @@ class Reduction {
       tile.rows = {tile.rows.begin - skipped, tile.rows.end - skipped};
       std::byte* const run = out_.run_of(tile, values);
       core::Workspace workspace;
-      std::byte* const to = run != nullptr ? run : workspace.bytes(length(values) * 4);
-      sum(pieces, tile, values, to);
-      if (run == nullptr) out_.write(tile, values, to);
+      job.to = run != nullptr ? run : workspace.bytes(length(values) * 4);
+      sum(job, tile, values, bias_);
+      if (run == nullptr) out_.write(tile, values, job.to);
     }
-    group_.scatter().release();
+    channel.release();
   }
 
-  void sum(std::span<const std::byte*> pieces, const Tile& tile, Range values,
-           std::byte* to) const {
+  void sum(const cpu::SumJob& job, const Tile& tile, Range values, const float* bias) const {
     if (length(values) == 0) return;
-    const cpu::SumJob job = {pieces.data(), ranks_, dtype_, to, call_.out.dtype};
     const auto sum_ranks = cpu::kernels().sum_ranks;
-    const int64_t workers = cpu::workers_for(length(values) * size_ * ranks_, context_.executor);
+    const int64_t workers = cpu::workers_for(length(values) * size_ * job.ranks, context_.executor);
     context_.executor.for_each(workers, workers, [&](int64_t task, int64_t /*worker*/) {
       const Range share = core::share_of(length(values), workers, task, 32);
-      if (bias_ == nullptr) return sum_ranks(job, share, nullptr);
+      if (bias == nullptr) return sum_ranks(job, share, nullptr);
       tile.for_each_run({values.begin + share.begin, values.begin + share.end},
                         [&](int64_t /*row*/, Range columns, int64_t index) {
                           const int64_t first = index - values.begin;
-                          sum_ranks(job, {first, first + length(columns)}, bias_ + columns.begin);
+                          sum_ranks(job, {first, first + length(columns)}, bias + columns.begin);
                         });
     });
   }
@@ -193,6 +229,7 @@ class Reduction {
   const Call& call_;
   Group& group_;
   const core::Context& context_;
+  const Levels& levels_;
   int ranks_;
   int64_t rows_, columns_, lag_;
   plait_dtype dtype_;  // of what is exchanged

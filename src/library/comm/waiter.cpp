@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "core/cores.h"
 #include "core/error.h"
 
 namespace plait::comm {
@@ -17,21 +18,32 @@ std::string name_ranks(const std::vector<int>& ranks) {
   return ranks.size() > kMostNamed ? names + " and more" : names;
 }
 
-// It yields early, as ranks may outnumber the cores, and the one that is awaited may need this one.
-bool Waiter::pause() {
-  constexpr int kSpins = 64;
-  if (spins_ < kSpins) {
-    if (++spins_ == kSpins) start_ = last_check_ = Clock::now();
-    return false;
-  }
+// The clock starts only when it is needed, as most waits are over at once.
+Waiter::Clock::duration Waiter::elapsed() {
   const Clock::time_point now = Clock::now();
-  if (now - start_ < 2ms) {
+  if (start_ == Clock::time_point()) start_ = last_check_ = now;
+  return now - start_;
+}
+
+bool Waiter::pause() {
+  if (const Clock::duration time = elapsed(); time < 2ms) {
     std::this_thread::yield();
   } else {
-    std::this_thread::sleep_for(now - start_ < 100ms ? 20us : 1000us);
+    std::this_thread::sleep_for(time < 100ms ? 20us : 1000us);
   }
-  if (now - last_check_ < 10ms) return false;
-  last_check_ = now;
+  return is_check_due();
+}
+
+// Waking an idle core can take a tenth of this.
+bool Waiter::spin() {
+  core::relax();
+  return elapsed() < 1ms;
+}
+
+bool Waiter::is_check_due() {
+  const Clock::duration time = elapsed();
+  if (start_ + time - last_check_ < kCheckInterval) return false;
+  last_check_ = start_ + time;
   return true;
 }
 

@@ -1,4 +1,5 @@
-// Waits for other ranks: it spins at first, then yields, then sleeps, and ends at a timeout.
+// The clock of a wait for other ranks: how long to spin, when to look for failures, and the
+// timeout.
 #pragma once
 
 #include <chrono>
@@ -22,13 +23,19 @@ struct Timeout {
 // "rank 3", or "ranks 1, 2".
 std::string name_ranks(const std::vector<int>& ranks);
 
-// One wait. Call `pause` each time that what it waits for has not come.
+// One wait.
 class Waiter {
  public:
+  static constexpr std::chrono::milliseconds kCheckInterval{10};
+
   explicit Waiter(const Timeout& timeout) : timeout_(timeout) {}
 
-  // Returns true every few milliseconds, when it is time for `check` and any other slow test.
+  // For what has to be polled: it yields at first, and then naps. Returns `is_check_due()`.
   bool pause();
+  // For what can wake a sleeper: it spins a moment, or returns false once sleeping is cheaper.
+  bool spin();
+  // Whether it is time for `check` and any other slow test.
+  bool is_check_due();
 
   // Throws if the caller has interrupted the wait, or if it has timed out.
   void check(const std::vector<int>& missing) const;
@@ -36,8 +43,9 @@ class Waiter {
  private:
   using Clock = std::chrono::steady_clock;
 
+  Clock::duration elapsed();
+
   const Timeout& timeout_;
-  int spins_ = 0;
   Clock::time_point start_, last_check_;
 };
 

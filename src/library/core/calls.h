@@ -90,7 +90,11 @@ struct NormGradCall {
 struct MatmulCall {
   View a, b, bias, out;
   int64_t whole_columns = 0;  // where b is part of a wider matrix, whose bits are wanted, its N
+  // Equal slices of K, which the CPU sums apart, and adds as it would ranks. For more than one, out
+  // is fp32 and there is no bias.
+  int64_t slices = 1;
 };
+inline constexpr int64_t kMostSlices = 64;
 
 enum class WeightFormat : uint8_t { kFp32, kFp16, kBf16, kFp8, kFp4 };
 inline constexpr size_t kWeightFormats = 5;
@@ -110,6 +114,8 @@ struct Weight {
   WeightFormat format{};
   int64_t depth = 0;  // K
   int64_t block_rows = INT32_MAX, block_columns = INT32_MAX;
+  // Where it lies in a larger matrix, of which it has the scales that it touches.
+  int64_t first_row = 0, first_column = 0, whole_depth = 0;
 };
 
 // out = x * weight^T + bias [E, N]. Without `experts` there is one, which has every row.
@@ -146,6 +152,8 @@ struct CollectiveCall {
   View x, b, bias, out;
   View gathered;            // all ranks' x, if that is wanted beside the product
   int64_t total_rows = -1;  // for a gather of uneven shares
+  int64_t own_slices = 1;   // of K, which a reduction adds up as it does ranks
+  Weight weight{};          // if it has codes, the product is `linear`, and b is only a shape
 };
 
 // A copy of a weight matrix in the layout that a back end's kernels read fastest.

@@ -115,6 +115,18 @@ int64_t usable_memory() {
   return limit > 0 ? min(limit, installed) : installed;
 }
 
+int share_of_cores(const cpu_set_t& own, std::span<const cpu_set_t> masks) {
+  double share = 1e-6;  // so that thirds add up
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (!CPU_ISSET(core, &own)) continue;
+    const auto has_core = [=](const cpu_set_t& mask) { return CPU_ISSET(core, &mask) != 0; };
+    share += 1 / static_cast<double>(std::ranges::count_if(masks, has_core));
+  }
+  const int quota = cgroup_quota("/proc/self");
+  if (quota > 0) share = std::min(share, quota / static_cast<double>(masks.size()));
+  return std::clamp(static_cast<int>(share), 1, PLAIT_MAX_THREADS);
+}
+
 int usable_cores() {
   auto cores = static_cast<int>(std::thread::hardware_concurrency());
 #ifdef __linux__

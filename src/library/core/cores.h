@@ -1,13 +1,28 @@
 // How many cores and how much memory this process may really use.
 #pragma once
 
+#include <sched.h>
+
 #include <cstdint>
+#include <span>
 #include <string>
 
 namespace plait::core {
 
 // The affinity mask's size, lowered to the cgroup's CPU quota.
 int usable_cores();
+
+// For the body of a loop that spins.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// This process's share of its cores, where all of `masks`, its own among them, compete for theirs.
+int share_of_cores(const cpu_set_t& own, std::span<const cpu_set_t> masks);
 
 // The machine's bytes, lowered to the cgroup's limit.
 int64_t usable_memory();

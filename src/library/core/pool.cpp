@@ -24,14 +24,6 @@ namespace {
 // Long enough to bridge the gap between a model's calls, short enough not to be missed by others.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 // One thread and its mailbox. Share i of every job goes to worker i, whose cache still holds the
 // weights that the same share read in the last call.
 class alignas(kCacheLine) Worker {
@@ -148,10 +140,13 @@ std::atomic<Pool*> the_pool = nullptr;
     pthread_atfork(nullptr, nullptr, [] { the_pool = nullptr; });
 
 std::atomic<int> thread_count = 0;
+std::atomic<int> most_default_threads = PLAIT_MAX_THREADS;
+std::atomic<bool> is_count_chosen = false;
 
 int default_threads() {
   const char* setting = std::getenv("PLAIT_NUM_THREADS");
-  if (setting == nullptr || *setting == '\0') return usable_cores();
+  if (setting == nullptr || *setting == '\0')
+    return std::min(usable_cores(), most_default_threads.load());
   const std::string_view text = setting;
   int threads = 0;
   const char* end = std::from_chars(text.begin(), text.end(), threads).ptr;
@@ -164,12 +159,22 @@ int default_threads() {
 }  // namespace
 
 int pool_threads() {
-  int unset = 0;
-  if (thread_count.load() == unset) thread_count.compare_exchange_strong(unset, default_threads());
-  return thread_count.load();
+  int threads = thread_count.load();
+  if (threads != 0) return threads;
+  const int usual = default_threads();
+  return thread_count.compare_exchange_strong(threads, usual) ? usual : threads;
 }
 
-void set_pool_threads(int threads) { thread_count = threads; }
+void set_pool_threads(int threads) {
+  is_count_chosen = true;
+  thread_count = threads;
+}
+
+void limit_default_threads(int threads) {
+  if (threads >= most_default_threads) return;
+  most_default_threads = threads;
+  if (!is_count_chosen) thread_count = 0;
+}
 
 void run_on_pool(int64_t count, plait_task task, void* argument) {
   Pool* pool = the_pool.load();

@@ -36,6 +36,10 @@ StoredWeight ExpertWeights::of(int64_t expert) const {
   const int64_t size = core::size_of(codes.dtype);
   const int64_t run_bytes = kRun * core::bits_of(weight_.format) / 8;
   static_assert(kRun == PLAIT_PANEL_COLUMNS);
+  // A single block counts as whole groups of four runs, which AMX scales at once.
+  const int64_t block_runs = weight_.block_columns >= weight_.whole_depth
+                                 ? padded_runs(weight_.whole_depth)
+                                 : weight_.block_columns / kRun;
   return {codes.locate(expert, 1),
           codes.shape[1],
           weight_.depth,
@@ -45,7 +49,9 @@ StoredWeight ExpertWeights::of(int64_t expert) const {
               ? Rows{scales.locate(expert, 1), scales.dtype, scales.strides[1]}
               : Rows{},
           weight_.block_rows,
-          core::divide_up(weight_.block_columns, kRun)};
+          block_runs,
+          weight_.first_row % weight_.block_rows,
+          weight_.first_column / kRun % block_runs};
 }
 
 }  // namespace plait::cpu

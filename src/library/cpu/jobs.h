@@ -108,6 +108,9 @@ struct SumJob {
   plait_dtype dtype;
   std::byte* to;
   plait_dtype to_dtype;
+  // Null, unless the sources are sums of aligned runs of ranks. Then each run's first rank, divided
+  // by its length.
+  const int* places = nullptr;
 };
 
 // One row of elements, at any stride and alignment.

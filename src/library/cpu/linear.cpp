@@ -18,6 +18,28 @@ constexpr int64_t kMostPackedFloats = 3 << 20;
 // Decoding a weight costs about as much as multiplying this many rows by it.
 constexpr int64_t kRowsOfDecoding = 4;
 
+Slices slices_of(const core::Weight& weight) {
+  const int64_t runs = runs_of(weight.depth);
+  const int64_t whole_runs = runs_of(weight.whole_depth);
+  Slices slices = {kSlices, {}};
+  auto& firsts = slices.first_runs;
+  for (int slice = 0; slice < kSlices; ++slice) {
+    firsts[slice] =
+        std::clamp<int64_t>(slice * whole_runs / kSlices - weight.first_column / kRun, 0, runs);
+  }
+  firsts[kSlices] = runs;
+  while (slices.count > 1) {
+    const int half = slices.count / 2;
+    if (firsts[half] == 0) {
+      std::shift_left(firsts.begin(), firsts.end(), half);
+    } else if (firsts[half] < runs) {
+      break;
+    }
+    slices.count = half;
+  }
+  return slices;
+}
+
 class LinearLaunch {
  public:
   LinearLaunch(const core::LinearCall& call, const core::View& out, const core::Executor& executor)
@@ -29,9 +51,10 @@ class LinearLaunch {
         columns_(out.shape[-1]),
         depth_(call.weight.depth),
         runs_(runs_of(depth_)),
+        slices_(slices_of(call.weight)),
         slice_of_run_(reinterpret_cast<uint8_t*>(workspace_.bytes(padded_runs(depth_)))) {
-    for (int slice = 0; slice < kSlices; ++slice) {
-      std::fill(slice_of_run_ + first_run_of(slice, runs_), slice_of_run_ + padded_runs(depth_),
+    for (int slice = 0; slice < slices_.count; ++slice) {
+      std::fill(slice_of_run_ + slices_.first_runs[slice], slice_of_run_ + padded_runs(depth_),
                 slice);
     }
     if (call.bias) {
@@ -145,6 +168,7 @@ class LinearLaunch {
     const auto multiply = [&](const Piece& piece, int64_t share, int64_t shares, int64_t worker) {
       const LinearJob job = {weights_.of(piece.expert),
                              runs_,
+                             slices_,
                              slice_of_run_,
                              packed + piece.first_row * row_floats,
                              targets + piece.first_row,
@@ -173,6 +197,7 @@ class LinearLaunch {
   AdjacentRows x_;
   const core::View& out_;
   int64_t columns_, depth_, runs_;
+  Slices slices_;
   uint8_t* slice_of_run_;
   float* bias_ = nullptr;
 };

@@ -27,9 +27,11 @@ PLAIT_INLINE constexpr int64_t padded_runs(int64_t depth) {
   return core::round_up(runs_of(depth), 4);
 }
 
-PLAIT_INLINE constexpr int64_t first_run_of(int64_t slice, int64_t runs) {
-  return slice * runs / kSlices;
-}
+// A whole product has eight. A part of one has the least subtree that holds its runs.
+struct Slices {
+  int count;
+  std::array<int64_t, kSlices + 1> first_runs;
+};
 
 // One matrix [N, K] as it is stored. A run's values are adjacent.
 struct StoredWeight {
@@ -38,11 +40,13 @@ struct StoredWeight {
   int64_t row_bytes, run_bytes;  // from one to the next
   Rows scales;                   // fp32 or e8m0, or absent. A row of blocks is a token
   int64_t block_rows, block_runs;
+  int64_t skipped_rows, skipped_runs;  // of the first block, where this is part of a larger matrix
 };
 
 struct LinearJob {
   StoredWeight weight;
   int64_t runs;
+  Slices slices;
   const uint8_t* slice_of_run;  // and of the runs that pad K
   const float* packed;          // x, in tiles of rows
   std::byte* const* out;        // for each row

@@ -33,8 +33,9 @@ class Launch {
         plan_(plan_matmul(job, rows, columns, kernel_, context)),
         blocks_(plan_.row_blocks * plan_.column_blocks) {}
 
-  void run() const {
+  void run(int64_t slices) const {
     if (chunks_ == 0) return run_empty();
+    if (slices > 1) return run_sliced(slices);
     plan_.shares > 1 ? run_split() : run_whole();
   }
 
@@ -54,15 +55,48 @@ class Launch {
     kernel_.add_chunks(job_, {0, rows_}, {0, columns_}, {zeros, 0, 0}, 1, true);
   }
 
-  void run_whole() const {
+  // Calls body(block, sums, workspace) for each block, with `chunks`.
+  void for_each_block(int64_t chunks, const auto& body) const {
     const int64_t stride = plan_.block_columns + 16;
     const WorkerWorkspace workspace(plan_.workers,
                                     kernel_.workspace_floats + block_of(0, {}).rows.end * stride);
     executor_.for_each(blocks_, plan_.workers, [&](int64_t task, int64_t worker) {
-      kernel_.multiply(job_, block_of(task, {0, chunks_}),
-                       {workspace[worker] + kernel_.workspace_floats, stride, 0},
-                       workspace[worker]);
+      body(block_of(task, {0, chunks}),
+           Sums{workspace[worker] + kernel_.workspace_floats, stride, 0}, workspace[worker]);
     });
+  }
+
+  void run_whole() const {
+    for_each_block(chunks_,
+                   [&](const auto&... arguments) { kernel_.multiply(job_, arguments...); });
+  }
+
+  // Each slice is a product of its own. A block's are added while they are still in cache.
+  void run_sliced(int64_t slices) const {
+    core::Workspace shared;
+    std::vector<MatmulJob> jobs(slices, job_);
+    const int64_t depth = job_.depth / slices;
+    for (int64_t slice = 0; slice < slices; ++slice) {
+      MatmulJob& job = jobs[slice];
+      job.depth = depth;
+      for (Operand* const operand : {&job.a, &job.b}) {
+        operand->data +=
+            slice * depth * (operand->is_along_k ? 1 : operand->stride) * core::size_of(job.dtype);
+      }
+      if (slice > 0) job.out = {shared.bytes(rows_ * columns_ * 4), PLAIT_FP32, columns_};
+    }
+    for_each_block(core::divide_up(depth, kernel_.chunk),
+                   [&](const Block& block, const auto&... memory) {
+                     for (const MatmulJob& job : jobs) kernel_.multiply(job, block, memory...);
+                     for (int64_t row = block.rows.begin; row < block.rows.end; ++row) {
+                       std::array<const std::byte*, core::kMostSlices> terms;
+                       for (int64_t slice = 0; slice < slices; ++slice)
+                         terms[slice] = jobs[slice].out.at<std::byte>(4 * row);
+                       kernels().sum_ranks({terms.data(), static_cast<int>(slices), PLAIT_FP32,
+                                            job_.out.at<std::byte>(4 * row), PLAIT_FP32},
+                                           block.columns, nullptr);
+                     }
+                   });
   }
 
   // After the first round, the first slot holds the total so far.
@@ -118,7 +152,7 @@ void multiply_rows(const core::MatmulCall& call, const Operand& b, const core::C
     job.a = a.value_or(Operand{staged.data, staged.token_stride, true});
     if (a && job.depth > 0)
       job.a.data += done * (a->is_along_k ? a->stride : 1) * core::size_of(job.dtype);
-    Launch(job, rows, call.b.shape[1], context).run();
+    Launch(job, rows, call.b.shape[1], context).run(call.slices);
     done += rows;
   });
 }
@@ -130,7 +164,7 @@ void multiply_panels(const core::MatmulCall& call, const core::Context& context)
   for (const Range some : {Range{0, head}, Range{head, columns}}) {
     if (length(some) == 0) continue;
     const View b = call.b.part(some);
-    multiply_rows({call.a, b, call.bias.part(some), call.out.part(some)},
+    multiply_rows({call.a, b, call.bias.part(some), call.out.part(some), 0, call.slices},
                   {b.data, b.strides[0], false, b.panel_stride}, context);
   }
 }
@@ -152,8 +186,8 @@ void matmul(const core::MatmulCall& call, const core::Context& context) {
     const View b = call.b.part(columns);
     copy_array(b.transposed(), core::dense_view(copy, b.dtype, {length(columns), depth}),
                context.executor);
-    multiply_rows({call.a, b, call.bias.part(columns), call.out.part(columns)}, {copy, depth, true},
-                  context);
+    multiply_rows({call.a, b, call.bias.part(columns), call.out.part(columns), 0, call.slices},
+                  {copy, depth, true}, context);
   }
 }
 

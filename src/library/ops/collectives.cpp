@@ -1,6 +1,9 @@
 // The collectives: check what one rank can check alone, then run.
 #include "comm/collectives.h"
 
+#include <bit>
+
+#include "ops/linear.h"
 #include "ops/matmul.h"
 #include "tuning/table.h"
 
@@ -52,7 +55,7 @@ tuning::Op tuned_op(const comm::Call& call) {
 void launch(Operands& operands, const comm::Call& call, plait_group* group) {
   core::Context& context = operands.context;
   context.plan = plan_of(operands.given.plan);
-  if (call.b) {
+  if (call.b && !call.weight.codes) {
     tuning::consult(context, call.x.device, [&] {
       return tuning::product_key(tuned_op(call), call.x, call.b, group->size(), group->hosts());
     });
@@ -72,14 +75,51 @@ plait_status plain(const char* name, Pattern pattern, const plait_tensor* x, int
   });
 }
 
+int64_t own_slices_of(int64_t slices, const View& a, const plait_group& group) {
+  using core::kMostSlices;
+  if (slices == 0) return 1;
+  require(slices > 0 && slices <= kMostSlices && std::has_single_bit<uint64_t>(slices) &&
+              slices % group.size() == 0,
+          "slices is ", slices, "; expected a power of two up to ", kMostSlices,
+          " that is a multiple of the group's size, ", group.size());
+  const int64_t own = slices / group.size();
+  require(a.shape[-1] % own == 0, "slices is ", slices, ", of which this rank has ", own,
+          ", but a has shape ", a.shape);
+  require(own == 1 || a.device.kind == PLAIT_CPU, "slices is ", slices, ", but a is on ", a.device,
+          "; only the CPU cuts a rank's K");
+  return own;
+}
+
+plait_status fused_linear(const char* name, Pattern pattern, const LinearArguments& given,
+                          const plait_tensor* out, plait_group* group,
+                          const plait_context* context) {
+  return guard(name, group, [&] {
+    Operands operands(context);
+    const core::LinearCall inputs = linear_inputs(operands, given, true);
+    require(inputs.x.device.kind == PLAIT_CPU, "x is on ", inputs.x.device,
+            "; only the CPU has this operator");
+    const int64_t columns = inputs.out.shape[-1];
+    const View b = core::dense_view(nullptr, inputs.x.dtype, {inputs.weight.depth, columns});
+    comm::Call call = {name, pattern, inputs.x, b, inputs.bias, {}, {}};
+    Shape shape = shape_after(call, call.x.rank() - 1, group);
+    shape[-1] = columns;
+    call.out = linear_output(operands, call.x, out, shape);
+    call.weight = inputs.weight;
+    add_expert_axis({&call.weight.codes, &call.weight.scales});
+    launch(operands, call, group);
+  });
+}
+
 plait_status fused(const char* name, Pattern pattern, const plait_tensor* a, const plait_tensor* b,
                    const plait_tensor* bias, int64_t total_rows, const plait_tensor* out,
-                   const plait_tensor* gathered, plait_group* group, const plait_context* context) {
+                   const plait_tensor* gathered, plait_group* group, const plait_context* context,
+                   int64_t slices = 0) {
   return guard(name, group, [&] {
     Operands operands(context);
     const core::MatmulCall inputs = matmul_inputs(operands, a, b, bias);
     comm::Call call = {name, pattern, inputs.a, inputs.b, inputs.bias, {}, {}, total_rows};
     const Shape shape = shape_after(call, call.x.rank() - 1, group);
+    call.own_slices = own_slices_of(slices, call.x, *group);
     call.out = matmul_output(operands, inputs, out, shape.first(shape.size() - 1));
     if (gathered != nullptr)
       call.gathered = operands.output("gathered", gathered, {shape, call.x, call.x.dtype});
@@ -108,15 +148,46 @@ plait_status plait_all_gather(const plait_tensor* x, int64_t total_rows, const p
 plait_status plait_matmul_all_reduce(const plait_tensor* a, const plait_tensor* b,
                                      const plait_tensor* bias, const plait_tensor* out,
                                      plait_group* group, const plait_context* context) {
+  return plait_sliced_matmul_all_reduce(a, b, bias, 0, out, group, context);
+}
+
+plait_status plait_sliced_matmul_all_reduce(const plait_tensor* a, const plait_tensor* b,
+                                            const plait_tensor* bias, int64_t slices,
+                                            const plait_tensor* out, plait_group* group,
+                                            const plait_context* context) {
   return fused("matmul_all_reduce", Pattern::kAllReduce, a, b, bias, PLAIT_EQUAL_SHARES, out,
-               nullptr, group, context);
+               nullptr, group, context, slices);
+}
+
+plait_status plait_linear_all_reduce(const plait_tensor* x, const plait_tensor* weight,
+                                     const plait_tensor* bias, const plait_tensor* scales,
+                                     const plait_linear_options* options, const plait_tensor* out,
+                                     plait_group* group, const plait_context* context) {
+  return fused_linear("linear_all_reduce", Pattern::kAllReduce,
+                      {x, weight, nullptr, bias, scales, options, false}, out, group, context);
 }
 
 plait_status plait_matmul_reduce_scatter(const plait_tensor* a, const plait_tensor* b,
                                          const plait_tensor* bias, const plait_tensor* out,
                                          plait_group* group, const plait_context* context) {
+  return plait_sliced_matmul_reduce_scatter(a, b, bias, 0, out, group, context);
+}
+
+plait_status plait_sliced_matmul_reduce_scatter(const plait_tensor* a, const plait_tensor* b,
+                                                const plait_tensor* bias, int64_t slices,
+                                                const plait_tensor* out, plait_group* group,
+                                                const plait_context* context) {
   return fused("matmul_reduce_scatter", Pattern::kReduceScatter, a, b, bias, PLAIT_EQUAL_SHARES,
-               out, nullptr, group, context);
+               out, nullptr, group, context, slices);
+}
+
+plait_status plait_linear_reduce_scatter(const plait_tensor* x, const plait_tensor* weight,
+                                         const plait_tensor* bias, const plait_tensor* scales,
+                                         const plait_linear_options* options,
+                                         const plait_tensor* out, plait_group* group,
+                                         const plait_context* context) {
+  return fused_linear("linear_reduce_scatter", Pattern::kReduceScatter,
+                      {x, weight, nullptr, bias, scales, options, false}, out, group, context);
 }
 
 plait_status plait_all_gather_matmul(const plait_tensor* a, const plait_tensor* b,

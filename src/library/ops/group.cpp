@@ -69,6 +69,14 @@ plait_status plait_group_get_info(const plait_group* group, plait_group_info* in
   });
 }
 
+plait_status plait_group_get_cores(const plait_group* group, int32_t* cores) {
+  return guard("group_get_cores", [&] {
+    require(group != nullptr, "group is missing");
+    require(cores != nullptr, "cores is missing");
+    *cores = group->cores();
+  });
+}
+
 plait_status plait_group_check(plait_group* group) {
   return guard("group_check", [&] {
     require(group != nullptr, "group is missing");

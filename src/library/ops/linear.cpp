@@ -1,18 +1,12 @@
 // `linear`, `grouped_linear` and their backward passes: check the arguments, then launch.
-#include <bit>
+#include "ops/linear.h"
 
-#include "ops/operands.h"
+#include <bit>
 
 using namespace plait;
 using namespace plait::ops;
 
 namespace {
-
-struct LinearArguments {
-  const plait_tensor *x, *weight, *experts, *bias, *scales;
-  int64_t block_rows, block_columns;
-  bool is_grouped;
-};
 
 core::WeightFormat format_of(plait_dtype dtype) {
   using enum core::WeightFormat;
@@ -32,14 +26,29 @@ int64_t block_length(int64_t size, int64_t count) {
   return core::divide_up(size, power) == count ? power : size % count == 0 ? size / count : 0;
 }
 
-void add_scales(Operands& operands, const LinearArguments& given, core::Weight& weight) {
+void place_part(const plait_linear_options& options, core::Weight& weight) {
+  const int64_t first = weight.first_column = options.first_column;
+  const bool is_whole = first == 0 && options.whole_columns == 0;
+  const int64_t whole = weight.whole_depth = is_whole ? weight.depth : options.whole_columns;
+  require(first >= 0 && whole >= first && whole <= PLAIT_MAX_MATMUL_SIZE &&
+              weight.depth <= whole - first,
+          "part is (", first, ", ", whole, "); expected room for x's ", weight.depth,
+          " columns, among at most ", PLAIT_MAX_MATMUL_SIZE);
+  require(
+      first % core::kRun == 0 && (weight.depth % core::kRun == 0 || first + weight.depth == whole),
+      "part is (", first, ", ", whole, "), for ", weight.depth,
+      " columns; expected them to start and end at multiples of ", core::kRun, ", or at the end");
+}
+
+void add_scales(Operands& operands, const LinearArguments& given,
+                const plait_linear_options& options, core::Weight& weight) {
   const View& codes = weight.codes;
   const bool is_quantised = core::bits_of(weight.format) <= 8;
   if (given.scales == nullptr) {
     require(!is_quantised, "scales is missing, but ", codes.name, " has dtype ",
             core::name_of(codes.dtype));
-    require(given.block_rows == 0 && given.block_columns == 0, "block is (", given.block_rows, ", ",
-            given.block_columns, "), but there are no scales");
+    require(options.block_rows == 0 && options.block_columns == 0, "block is (", options.block_rows,
+            ", ", options.block_columns, "), but there are no scales");
     return;
   }
   require(is_quantised, "scales was given, but ", codes.name, " has dtype ",
@@ -54,29 +63,34 @@ void add_scales(Operands& operands, const LinearArguments& given, core::Weight& 
   weight.scales = scales;
   while (weight.scales.rank() < codes.rank())
     weight.scales = weight.scales.with_unit_axis(weight.scales.rank());
-  Shape block = {given.block_rows, given.block_columns};
+  Shape block = {options.block_rows, options.block_columns};
   require(block[0] >= 0 && block[1] >= 0, "block is (", block[0], ", ", block[1],
           "); expected positive sizes");
+  require(block[1] > 0 || weight.depth == weight.whole_depth,
+          "block is missing, but the scales of a part do not show it");
+  const Shape first = {0, weight.first_column};
+  const Shape whole = {matrix[0], weight.whole_depth};
   for (int k = 0; k < 2; ++k) {
     const int64_t count = weight.scales.shape[axis + k];
     if (block[k] == 0) block[k] = block_length(matrix[k], count);
     require(block[k] > 0, "scales has shape ", scales.shape,
             ", which does not cut weights of shape ", matrix, " into blocks");
-    const int64_t length = core::min(block[k], std::max<int64_t>(matrix[k], 1));
-    require(matrix[k] == 0 || core::divide_up(matrix[k], length) == count, "scales has shape ",
-            scales.shape, ", but weights of shape ", matrix, " have ",
-            core::divide_up(matrix[k], length), " blocks of ", block[k],
+    const int64_t length = core::min(block[k], std::max<int64_t>(whole[k], 1));
+    const int64_t touched = core::divide_up(first[k] % length + matrix[k], length);
+    require(matrix[k] == 0 || touched == count, "scales has shape ", scales.shape,
+            ", but weights of shape ", matrix, " have ", touched, " blocks of ", block[k],
             k == 0 ? " rows" : " columns");
     (k == 0 ? weight.block_rows : weight.block_columns) = length;
   }
-  require(block[1] % core::kRun == 0 || block[1] >= weight.depth, "scales has shape ", scales.shape,
+  require(block[1] % core::kRun == 0 || block[1] >= whole[1], "scales has shape ", scales.shape,
           ", for blocks of ", block[1], " columns; expected a multiple of ", core::kRun,
-          ", or all ", weight.depth);
+          ", or all ", whole[1]);
 }
 
-// Checks all but `out`, of which it sets the shape. Views keep the ranks that they were given with.
-core::LinearCall linear_inputs(Operands& operands, const LinearArguments& given,
-                               bool reads_panels) {
+}  // namespace
+
+core::LinearCall plait::ops::linear_inputs(Operands& operands, const LinearArguments& given,
+                                           bool reads_panels) {
   const Dtypes formats = {PLAIT_FP32,     PLAIT_FP16,  PLAIT_BF16,
                           PLAIT_FP8_E4M3, PLAIT_UINT8, PLAIT_INT8};
   const char* const name = given.is_grouped ? "weights" : "weight";
@@ -108,25 +122,34 @@ core::LinearCall linear_inputs(Operands& operands, const LinearArguments& given,
           "x has shape ", x.shape, " and ", name, " has shape ", codes.shape,
           "; the limit of each size, and of all rows, is ", PLAIT_MAX_MATMUL_SIZE);
   call.bias = operands.optional("bias", given.bias, {codes.shape.first(codes.rank() - 1), codes});
-  add_scales(operands, given, call.weight);
+  if (given.options != nullptr) require_struct("options", given.options);
+  const plait_linear_options options =
+      given.options != nullptr ? *given.options : plait_linear_options{};
+  place_part(options, call.weight);
+  add_scales(operands, given, options, call.weight);
   call.out.shape = rows + Shape{codes.shape[-2]};
   return call;
 }
 
-// The back ends take a plain weight as one expert's.
-void add_expert_axis(std::initializer_list<View*> views) {
+View plait::ops::linear_output(Operands& operands, const View& x, const plait_tensor* out,
+                               const Shape& shape) {
+  require_struct("out", out, offsetof(plait_tensor, panel_stride));
+  const plait_dtype dtype = is_request(out) && out->dtype == PLAIT_NO_DTYPE ? x.dtype : out->dtype;
+  require_dtype(is_request(out) ? "out_dtype" : "out", dtype);
+  return operands.output("out", out, {shape, x, dtype});
+}
+
+void plait::ops::add_expert_axis(std::initializer_list<View*> views) {
   for (View* const view : views) {
     if (*view) *view = view->with_unit_axis(0);
   }
 }
 
+namespace {
+
 void run_linear(Operands& operands, const LinearArguments& given, const plait_tensor* out) {
   core::LinearCall call = linear_inputs(operands, given, true);
-  require_struct("out", out, offsetof(plait_tensor, panel_stride));
-  const plait_dtype dtype =
-      is_request(out) && out->dtype == PLAIT_NO_DTYPE ? call.x.dtype : out->dtype;
-  require_dtype(is_request(out) ? "out_dtype" : "out", dtype);
-  call.out = operands.output("out", out, {call.out.shape, call.x, dtype});
+  call.out = linear_output(operands, call.x, out, call.out.shape);
   if (!given.is_grouped) add_expert_axis({&call.weight.codes, &call.weight.scales, &call.bias});
   operands.launch(&Backend::linear, call);
 }
@@ -152,43 +175,37 @@ void run_linear_backward(Operands& operands, const LinearArguments& given,
 }  // namespace
 
 plait_status plait_linear(const plait_tensor* x, const plait_tensor* weight,
-                          const plait_tensor* bias, const plait_tensor* scales, int64_t block_rows,
-                          int64_t block_columns, const plait_tensor* out,
+                          const plait_tensor* bias, const plait_tensor* scales,
+                          const plait_linear_options* options, const plait_tensor* out,
                           const plait_context* context) {
-  return run_operator(
-      "linear", context, run_linear,
-      LinearArguments{x, weight, nullptr, bias, scales, block_rows, block_columns, false}, out);
+  return run_operator("linear", context, run_linear,
+                      LinearArguments{x, weight, nullptr, bias, scales, options, false}, out);
 }
 
 plait_status plait_grouped_linear(const plait_tensor* x, const plait_tensor* weights,
                                   const plait_tensor* experts, const plait_tensor* bias,
-                                  const plait_tensor* scales, int64_t block_rows,
-                                  int64_t block_columns, const plait_tensor* out,
-                                  const plait_context* context) {
-  return run_operator(
-      "grouped_linear", context, run_linear,
-      LinearArguments{x, weights, experts, bias, scales, block_rows, block_columns, true}, out);
+                                  const plait_tensor* scales, const plait_linear_options* options,
+                                  const plait_tensor* out, const plait_context* context) {
+  return run_operator("grouped_linear", context, run_linear,
+                      LinearArguments{x, weights, experts, bias, scales, options, true}, out);
 }
 
 plait_status plait_linear_backward(const plait_tensor* grad_out, const plait_tensor* x,
                                    const plait_tensor* weight, const plait_tensor* bias,
-                                   const plait_tensor* scales, int64_t block_rows,
-                                   int64_t block_columns, const plait_tensor* grad_x,
-                                   const plait_tensor* grad_weight, const plait_tensor* grad_bias,
-                                   const plait_context* context) {
-  return run_operator(
-      "linear_backward", context, run_linear_backward,
-      LinearArguments{x, weight, nullptr, bias, scales, block_rows, block_columns, false}, grad_out,
-      grad_x, grad_weight, grad_bias);
+                                   const plait_tensor* scales, const plait_linear_options* options,
+                                   const plait_tensor* grad_x, const plait_tensor* grad_weight,
+                                   const plait_tensor* grad_bias, const plait_context* context) {
+  return run_operator("linear_backward", context, run_linear_backward,
+                      LinearArguments{x, weight, nullptr, bias, scales, options, false}, grad_out,
+                      grad_x, grad_weight, grad_bias);
 }
 
 plait_status plait_grouped_linear_backward(
     const plait_tensor* grad_out, const plait_tensor* x, const plait_tensor* weights,
     const plait_tensor* experts, const plait_tensor* bias, const plait_tensor* scales,
-    int64_t block_rows, int64_t block_columns, const plait_tensor* grad_x,
+    const plait_linear_options* options, const plait_tensor* grad_x,
     const plait_tensor* grad_weights, const plait_tensor* grad_bias, const plait_context* context) {
-  return run_operator(
-      "grouped_linear_backward", context, run_linear_backward,
-      LinearArguments{x, weights, experts, bias, scales, block_rows, block_columns, true}, grad_out,
-      grad_x, grad_weights, grad_bias);
+  return run_operator("grouped_linear_backward", context, run_linear_backward,
+                      LinearArguments{x, weights, experts, bias, scales, options, true}, grad_out,
+                      grad_x, grad_weights, grad_bias);
 }

@@ -57,9 +57,40 @@ struct Weights {
   Values values;
 };
 
+// The fp32 products of the halves of K, added as two ranks would add them.
+Values sum_of_halves(const Array& x, const Weights& weights, int64_t rows) {
+  const int64_t n = weights.codes.shape()[1];
+  const int64_t k = x.shape()[2];
+  const int64_t middle = core::divide_up(k, 32) / 2 * 32;
+  const auto columns = [](Tensor tensor, int64_t begin, int64_t end) {
+    tensor.data = static_cast<std::byte*>(tensor.data) + begin * core::size_of(tensor.dtype);
+    tensor.shape[2] = end - begin;
+    return tensor;
+  };
+  const int64_t packed = k / weights.codes.shape()[2];
+  const std::vector<int32_t> experts(rows);
+  const Array some = x.slice(0, rows);
+  Values total(rows * n);
+  for (const auto& [begin, end] : {std::pair{int64_t{0}, middle}, {middle, k}}) {
+    Scales scales = {std::nullopt, weights.block.first, weights.block.second};
+    if (weights.scales) {
+      scales.values = columns(*weights.scales, begin / scales.block_columns,
+                              core::divide_up(end, scales.block_columns));
+    }
+    const Array out(PLAIT_FP32, {rows, 1, n});
+    grouped_linear(columns(some, begin, end), columns(weights.codes, begin / packed, end / packed),
+                   Tensor(experts.data(), PLAIT_INT32, {rows, 1}), std::nullopt, out, scales, {},
+                   {begin, k});
+    std::ranges::transform(total, out.values(), total.begin(), [](double a, double b) {
+      return static_cast<float>(a) + static_cast<float>(b);
+    });
+  }
+  return total;
+}
+
 void check_linear(Report& report, plait_dtype format, plait_dtype dtype, int64_t n, int64_t k,
                   Random& random) {
-  constexpr int64_t kRows = 17;
+  constexpr int64_t kRows = 41;
   report.begin(core::name_of(dtype), " by ", core::name_of(format), " N=", n, " K=", k);
   const Weights weights(format, n, k, random);
   const Array x(dtype, {kRows, 1, k}, random);
@@ -85,6 +116,14 @@ void check_linear(Report& report, plait_dtype format, plait_dtype dtype, int64_t
   for (const int64_t rows : {1, 3, 5}) {
     report.expect("linear: same bits in any batch",
                   product(rows, Threads(3)) == whole.slice(0, rows));
+  }
+  std::ranges::fill(experts, 0);
+  const Array unbiased(PLAIT_FP32, {kRows, 1, n});
+  grouped_linear(x, weights.codes, Tensor(experts.data(), PLAIT_INT32, {kRows, 1}), std::nullopt,
+                 unbiased, {weights.scales, weights.block.first, weights.block.second});
+  for (const int64_t rows : {int64_t{1}, kRows}) {
+    report.expect("linear: same bits from two halves",
+                  sum_of_halves(x, weights, rows) == unbiased.slice(0, rows).values());
   }
 }
 

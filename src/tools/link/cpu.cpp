@@ -91,16 +91,18 @@ class Side {
   void await(const std::atomic<int64_t>& counter, int64_t repeat) const {
     const int peer = is_active_ ? probe_.passive : probe_.active;
     comm::Requests none;
-    links_.await(
-        [&](int rank) { return rank != peer || counter.load(std::memory_order_acquire) >= repeat; },
-        none);
+    links_.await([&](int rank) { return rank != peer || counter >= repeat; }, none);
+  }
+
+  void announce(std::atomic<int64_t>& counter, int64_t repeat) const {
+    counter = repeat;
+    links_.host->wake_sleepers();
   }
 
   void serve(int64_t repeat) {
     comm::Requests requests;
     messages_.serve([&] {
-      probe_.shared_bytes > 0 ? progress_.ready.store(repeat, std::memory_order_release)
-                              : messages_.signal(requests);
+      probe_.shared_bytes > 0 ? announce(progress_.ready, repeat) : messages_.signal(requests);
     });
     probe_.shared_bytes > 0 ? await(progress_.moved, repeat) : messages_.await(requests);
   }
@@ -126,7 +128,7 @@ class Side {
     while (!messages_.is_done()) step(true);
     while (helped_.load(std::memory_order_acquire) < repeat * (workers_ - 1))
       std::this_thread::yield();
-    progress_.moved.store(repeat, std::memory_order_release);
+    announce(progress_.moved, repeat);
   }
 
   // It spins, and is no task of the pool's, so that all workers really start at once.

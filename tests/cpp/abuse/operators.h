@@ -59,6 +59,8 @@ struct Operator {
   plait_status (*call)(Arguments& a);
 };
 
+inline constexpr plait_linear_options kRunScales = {sizeof(plait_linear_options), 1, 32, 0, 0};
+
 // clang-format off
 inline const std::vector<Operator> kOperators = {
     {"static_pre", "xPTD pn > xBTD", [](Arguments& a) { return plait_static_pre(a[0], a[1], a[2], &a.context); }},
@@ -78,14 +80,14 @@ inline const std::vector<Operator> kOperators = {
     {"matmul", "xBTD xDN fN > xBTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
     {"matmul", "xTD xDN xN > fTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
     {"matmul", "xBTD xBDN fN > xBTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},
-    {"linear", "xBTD yND pN > pBTN", [](Arguments& a) { return plait_linear(a[0], a[1], a[2], nullptr, 0, 0, a[3], &a.context); }},
-    {"linear", "xTD qND fN1 > xTN", [](Arguments& a) { return plait_linear(a[0], a[1], nullptr, a[2], 0, 0, a[3], &a.context); }},
+    {"linear", "xBTD yND pN > pBTN", [](Arguments& a) { return plait_linear(a[0], a[1], a[2], nullptr, nullptr, a[3], &a.context); }},
+    {"linear", "xTD qND fN1 > xTN", [](Arguments& a) { return plait_linear(a[0], a[1], nullptr, a[2], nullptr, a[3], &a.context); }},
     {"grouped_linear", "xT1E bnND iTB pnN bnNG > xTBN", [](Arguments& a) {
-       return plait_grouped_linear(a[0], a[1], a[2], a[3], a[4], 1, 32, a[5], &a.context); }},
+       return plait_grouped_linear(a[0], a[1], a[2], a[3], a[4], &kRunScales, a[5], &a.context); }},
     {"linear_backward", "yTN xTD pND pN > xTD pND pN", [](Arguments& a) {
-       return plait_linear_backward(a[0], a[1], a[2], a[3], nullptr, 0, 0, a[4], a[5], a[6], &a.context); }},
+       return plait_linear_backward(a[0], a[1], a[2], a[3], nullptr, nullptr, a[4], a[5], a[6], &a.context); }},
     {"grouped_linear_backward", "xTBN xTBE bnND iTB pnN bnNG > xTBE pnN", [](Arguments& a) {
-       return plait_grouped_linear_backward(a[0], a[1], a[2], a[3], a[4], a[5], 1, 32, a[6], nullptr, a[7], &a.context); }},
+       return plait_grouped_linear_backward(a[0], a[1], a[2], a[3], a[4], a[5], &kRunScales, a[6], nullptr, a[7], &a.context); }},
     {"attention", "xBnTD xB1ND xB1Nn mB1TN pn > xBnTn", [](Arguments& a) {
        return plait_attention(a[0], a[1], a[2], a[3], a[4], 1, 9, 0.3, a[5], &a.context); }},
     {"attention", "x1BTn x1BNn x1BND yBTN > x1BTD", [](Arguments& a) {

@@ -28,8 +28,8 @@ for rows, tile_rows, dtype in itertools.product([0, 2, 11], [0, 5], [torch.float
     compare("reduce_scatter", a, *place, None)
     compare("all_gather", a, *place, -1, None)
     compare("all_gather", own, *place, rows, None)
-    compare("matmul_all_reduce", a, b, bias, *place, 0, None)
-    compare("matmul_reduce_scatter", a, b, None, *place, 1, None)
+    compare("matmul_all_reduce", a, b, bias, *place, 0, 0, None)
+    compare("matmul_reduce_scatter", a, b, None, *place, 1, 0, None)
     compare("all_gather_matmul", own, b, bias, *place, 0, rows, True, None)
 
 x = torch.ones(4)

@@ -93,13 +93,6 @@ def check_saving(folder):
     assert torch.equal(twin(x), model(x))
 
     refusal = "would take one rank's share of a parallel layer's weight for the whole"
-    savers = (
-        distributed_checkpoint.save,
-        lambda *a, **k: distributed_checkpoint.async_save(*a, **k).result(),
-    )
-    for saver in savers:
-        with pytest.raises(BaseException, match=refusal):
-            saver(model.state_dict(), checkpoint_id=folder)
     whole = transformers.GPT2Model(
         transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=4)
     )

@@ -1,12 +1,17 @@
 """Starts real processes as ranks, in each of the ways that users do."""
 
+import datetime
+import functools
 import multiprocessing.connection
 import os
+import pickle
 import secrets
 import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+import traceback
 from pathlib import Path
 
 import plait
@@ -101,3 +106,36 @@ def local_ranks(size, function, timeout=30):
         return lambda: function(plait.Group.from_name(name, rank, size, timeout))
 
     return forked([join(rank) for rank in range(size)])
+
+
+def torch_ranks(size, function, *backends, timeout=60, prepare=None):
+    """Runs function(rank) under each back end in turn. Returns each rank's list of results."""
+    import plait.torch  # noqa: F401
+    import torch
+
+    def run_under(backend, rank, store):
+        limit = datetime.timedelta(seconds=timeout)
+        torch.distributed.init_process_group(backend, store, limit, size, rank)
+        torch.manual_seed(0)
+        result = function(rank)
+        torch.distributed.destroy_process_group()
+        return result
+
+    def start(rank, folder):
+        torch.set_num_threads(1)  # the parent's threads are not here
+        os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
+        try:
+            if prepare is not None:
+                prepare(rank)
+            # A pickled tensor would be a handle to memory that ends with this process.
+            return pickle.dumps(
+                [run_under(each, rank, f"file://{folder}/{each}") for each in backends]
+            )
+        except Exception:
+            return traceback.format_exc()
+
+    with tempfile.TemporaryDirectory() as folder:
+        results = forked([functools.partial(start, rank, folder) for rank in range(size)], 180)
+    failures = [each for each in results if not isinstance(each, bytes | None)]
+    assert not failures, "\n".join(map(str, failures))
+    return [each and pickle.loads(each) for each in results]

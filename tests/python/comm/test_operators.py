@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import shlex
-import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -47,31 +46,6 @@ def test_under_mpi(size, links, hosts):
 
 def test_under_torchrun():
     assert f"hosts 2 digest {digest_for(3)}" in torchrun(3, SCRIPT, "torch", "auto", "engine")
-
-
-@pytest.fixture
-def two_hosts():
-    """Network namespaces, joined by a cable whose ends are both called `wire`."""
-    names = [f"plait{os.getpid()}-{end}" for end in range(2)]
-
-    def ip(arguments, check=True):
-        subprocess.run(["ip", *arguments.split()], check=check, capture_output=True)
-
-    try:
-        ip(f"netns add {names[0]}")
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"this user cannot make network namespaces: {error}")
-    try:
-        ip(f"netns add {names[1]}")
-        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-        for end, name in enumerate(names):
-            ip(f"-n {name} address add 192.0.2.{end + 1}/24 dev wire")
-            ip(f"-n {name} link set wire up")
-            ip(f"-n {name} link set lo up")
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            ip(f"netns delete {name}", check=False)
 
 
 def test_two_hosts_are_found_by_themselves(two_hosts):

@@ -48,7 +48,10 @@ def test_any_weight_in_any_layout_against_float64(data, weight, dtype, rows):
     expected = x.double() @ values.T + bias
     assert_one_rounding(got, expected, 5e-6)
     torch.testing.assert_close(
-        plain.linear(x.double(), weight.codes, bias, weight.scales, *weight.block or ()), expected
+        plain.linear(
+            x.double(), weight.codes, bias, weight.scales, (*(weight.block or (0, 0)), 0, 0)
+        ),
+        expected,
     )
     x, codes, scales = (rearranged(data.draw, each) for each in (x, weight.codes, weight.scales))
     out = scattered(data.draw, torch.empty_like(got))

@@ -62,7 +62,7 @@ def patch(model: Model, frozen: bool = False, *, whole: bool = False) -> Model:
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, in place, and returns the model. An unpatched model is left as it is.
 
-    Modules with quantised weights stay with Plait, as torch could not run them.
+    Modules with quantised or split weights stay with Plait, as torch could not run them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
@@ -70,7 +70,9 @@ def unpatch(model: Model) -> Model:
         if handle := vars(module).pop("_plait_hook", None):
             handle.remove()
         attention.turn_off(module)
-        is_quantised = isinstance(module, parts.Product) and module._plait_is_quantised()
-        if isinstance(module, classes.Patched) and not is_quantised:
+        must_stay = isinstance(module, parts.Product) and (
+            module._plait_is_quantised() or module.plait_split is not None
+        )
+        if isinstance(module, classes.Patched) and not must_stay:
             classes.release(module)
     return model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,15 +67,22 @@ class Layer(Patched):
         named.update(zip(list(named)[: len(args)], args, strict=True))
         others = {name: value for name, value in kwargs.items() if name not in named}
 
+        if relay is not None:
+            x = relay.enter(x)
+        tokens = None if relay is None else relay.own_tokens
+        attend, feed = convention.attention.make, convention.mlp.make
+        if tokens is not None:
+            attend, feed = partial(tokens.call, attend), partial(tokens.call, feed)
+
         entry = None if relay is None else relay.take(self, x)
         if entry is None:
             entry = self._plait_enter(self.attn_hc, self.input_layernorm, x)
-        attended = convention.attention.make(self.self_attn, entry.u, named, others)
+        attended = attend(self.self_attn, entry.u, named, others)
         y = attended[0] if convention.returns_tuple else attended
         x, pending = self._plait_defer_post(y, entry, dtype)
 
         entry = self._plait_enter(self.ffn_hc, self.post_attention_layernorm, x, pending)
-        y = convention.mlp.make(self.mlp, entry.u, named, others)
+        y = feed(self.mlp, entry.u, named, others)
         x, pending = self._plait_defer_post(y, entry, dtype)
 
         # The streams between the two sublayers are ours alone, unless autograd or a hook has them.
@@ -95,6 +103,8 @@ class Layer(Patched):
             x = entry.x
         else:
             x = mhc_post(pending[0], x, pending[1], pending[2], out=out)
+        if tokens is not None and successor is None:
+            x = tokens.gather(x)
         extras = [None if index is None else attended[index] for index in convention.extras]
         return (x, *extras) if extras else x
 

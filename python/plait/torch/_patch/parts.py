@@ -16,6 +16,7 @@ from plait.torch._operators import grouped_linear, linear, mhc_mix, rms_norm
 from plait.torch._patch import attention, probes
 from plait.torch._patch.classes import Patched
 from plait.torch._patch.families import eps_of
+from plait.torch._patch.ranks import Split
 from plait.torch._patch.same_bits import SameBits, is_ours, ordered_sum, outside_modes
 
 # After a quantised weight's name, that of its scales, as transformers has it.
@@ -79,13 +80,16 @@ class Product(Part):
     """A module whose weights may be quantised."""
 
     plait_weights: ClassVar[tuple[str, ...]] = ("weight",)
+    plait_split: Split | None = None
 
     def _plait_is_quantised(self) -> bool:
         return any(getattr(self, name).element_size() == 1 for name in self.plait_weights)
 
     def _plait_takes(self, x: Tensor, weight: Tensor) -> bool:
-        return weight.element_size() == 1 or (
-            is_ours(x) and is_ours(weight) and self._plait_is_checked()
+        return (
+            weight.element_size() == 1
+            or self.plait_split is not None
+            or (is_ours(x) and is_ours(weight) and self._plait_is_checked())
         )
 
     def _plait_scales(self, name: str, weight: Tensor) -> Tensor | None:
@@ -101,6 +105,8 @@ class Product(Part):
     @property
     def compute_dtype(self) -> torch.dtype:
         """peft gives an adapter this type. Without it, an adapter would take that of the codes."""
+        if self.plait_split is not None:
+            raise ValueError("a model that is split over ranks takes no adapter")
         if not self._plait_is_quantised():
             raise AttributeError("compute_dtype")
         return torch.float32
@@ -151,7 +157,10 @@ def _project(module: Any, x: Tensor) -> Tensor:
     weight = module.weight
     if not module._plait_takes(x, weight):
         return module._plait_original.forward(module, x)  # type: ignore[no-any-return]
-    return linear(_cast(x), weight, module.bias, scales=module._plait_scales("weight", weight))
+    scales = module._plait_scales("weight", weight)
+    if module.plait_split is not None:
+        return module.plait_split.project(_cast(x), module, scales)  # type: ignore[no-any-return]
+    return linear(_cast(x), weight, module.bias, scales=scales)
 
 
 class GroupedLinear(Product):
@@ -180,6 +189,13 @@ def _project_groups(x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
     return grouped_linear(_cast(x), weight.unflatten(0, (groups, -1)), each, scales=scales)
 
 
+def _weigh(each: Tensor, weights: Tensor) -> Tensor:
+    """Adds up each token's experts, in the router's order."""
+    if 0 < each.shape[1] <= _core.MAX_STREAMS:
+        return mhc_mix(each, weights)
+    return ordered_sum(each.float() * weights.unsqueeze(-1), 1)
+
+
 class Experts(Product):
     """Those that follow transformers' interface for experts, with a gate and no bias."""
 
@@ -199,11 +215,17 @@ class Experts(Product):
         )
         with SameBits():
             gated = self._apply_gate(both.flatten(0, 1)).unflatten(0, experts.shape)
-        each = grouped_linear(gated, down, experts, scales=self._plait_scales("down_proj", down))
-        if 0 < experts.shape[1] <= _core.MAX_STREAMS:
-            total = mhc_mix(each, top_k_weights)
+        scales, split = self._plait_scales("down_proj", down), self.plait_split
+        if split is None:
+            total = _weigh(grouped_linear(gated, down, experts, scales=scales), top_k_weights)
         else:
-            total = ordered_sum(each.float() * top_k_weights.unsqueeze(-1), 1)
+            place = {"block": split.block, "part": split.part}
+            total = split.ranks.add_up(
+                grouped_linear(
+                    gated, down, experts, scales=scales, out_dtype=torch.float32, **place
+                ),
+                lambda each, tokens: _weigh(each.to(gated.dtype), top_k_weights[tokens]),
+            )
         return total.to(hidden_states.dtype)
 
     def _plait_compare(self: Any) -> None:

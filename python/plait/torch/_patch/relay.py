@@ -8,11 +8,16 @@ import textwrap
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from plait.torch import _private
-from plait.torch._patch import layers
+from plait.torch._patch import layers, watchers
 from plait.torch._patch.connections import Entry
+from plait.torch._patch.ranks import OwnTokens, Ranks
+
+# With fewer, the gathers cost more than every rank's running mHC on all of them.
+_LEAST_OWN_TOKENS = 4
 
 
 class Relay:
@@ -22,10 +27,28 @@ class Relay:
     wrapper, so a layer that is called by another loop, which may edit anything, gets no relay.
     """
 
-    def __init__(self, successors: dict[nn.Module, nn.Module]) -> None:
+    def __init__(self, successors: dict[nn.Module, nn.Module], ranks: Ranks | None = None) -> None:
         self.successors = successors
+        self.own_tokens: OwnTokens | None = None
+        self._ranks = ranks  # that may share out the tokens, until the first layer is entered
         self._receiver: nn.Module | None = None
         self._entry: Entry | None = None
+
+    def enter(self, x: Tensor) -> Tensor:
+        """The streams that this rank holds. With many tokens, those are its own share."""
+        ranks, self._ranks = self._ranks, None
+        if ranks is None or x.shape[0] * x.shape[1] < _LEAST_OWN_TOKENS * ranks.group.size:
+            return x
+        every = {*self.successors, *self.successors.values()}
+        is_unseen = all(layer._plait_is_open() for layer in every) and not any(  # type: ignore[operator]
+            watchers.has_user_hooks(module) or watchers.is_wrapped(module)
+            for layer in every
+            for module in layer.modules()
+        )
+        if not every or not is_unseen:
+            return x
+        self.own_tokens = OwnTokens(ranks, x.shape[:2])
+        return self.own_tokens.keep(x)
 
     def give(self, receiver: nn.Module, entry: Entry) -> None:
         self._receiver, self._entry = receiver, entry
@@ -86,4 +109,11 @@ def start_relay(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # A layer that stands twice in the list has no one successor.
     if len(successors) != len(model.layers) - 1:
         return None
-    return args, {**kwargs, "plait_relay": Relay(successors)}
+    ranks = vars(model).get("plait_ranks")
+    if ranks is not None and (
+        torch.compiler.is_compiling()
+        or kwargs.get("output_hidden_states")
+        or model.config.output_hidden_states
+    ):
+        ranks = None
+    return args, {**kwargs, "plait_relay": Relay(successors, ranks)}

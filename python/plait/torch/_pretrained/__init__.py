@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import os
 import re
 import threading
@@ -14,6 +15,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from plait import _core
+from plait._group import Group, agree, counted, place_of
 from plait.torch._patch import patch
 from plait.torch._routes import DTYPES
 
@@ -72,7 +75,10 @@ def _dtype_of(given: Any, config: Any) -> torch.dtype:
     return dtype  # type: ignore[no-any-return]
 
 
-def from_pretrained(path: str | os.PathLike[str], *, dtype: Any = None, **kwargs: Any) -> Any:
+@counted
+def from_pretrained(
+    path: str | os.PathLike[str], *, dtype: Any = None, group: Group | None = None, **kwargs: Any
+) -> Any:
     """Returns a transformers model on the CPU, as `patch(model, whole=True)` leaves one.
 
     FP8 and MXFP4 weights stay quantised, so the model takes the memory that its files do.
@@ -80,13 +86,17 @@ def from_pretrained(path: str | os.PathLike[str], *, dtype: Any = None, **kwargs
     Args:
         path: A folder, or a model's name on the Hugging Face hub. Weights must be safetensors.
         dtype: Of the activations and the unquantised weights. The default is the config's.
+        group: Splits the model over these ranks, for inference. All of them call this, and then
+            call the model with the same inputs.
         kwargs: The hub's options, such as `revision` and `token`; `attn_implementation`; and
             changes to the config. A checkpoint's own code is never run.
     """
     transformers = importlib.import_module("transformers")
-    from plait.torch._pretrained import files, weights  # these import transformers too
+    from plait.torch._pretrained import files, split, weights  # these import transformers too
 
     path = _folder_or_name(path)
+    if group is not None:
+        place_of(group, None)
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
     for name, harmless in _HARMLESS_OPTIONS.items():
         if (value := kwargs.pop(name, None)) not in (None, *harmless):
@@ -110,9 +120,17 @@ def from_pretrained(path: str | os.PathLike[str], *, dtype: Any = None, **kwargs
     )
     with _without_weights():
         model = builder.from_config(config, dtype=_dtype_of(dtype, config), trust_remote_code=False)
+    patch(model, whole=True)
+    cuts = {} if group is None or group.size == 1 else split.plan(model, group)
     with torch.no_grad():
-        weights.load(patch(model, whole=True), stored)
+        weights.load(model, stored, cuts)
     if file := files.find(path, "generation_config.json", hub):
         with files.as_plain_json(file) as folder:
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if group is not None and group.size > 1:
+        split.guard(model, group, cuts)
+        # Ranks whose kernels gave other bits could choose different experts for a token.
+        level = f"PLAIT_ISA={_core.cpu_info()['isa']}"
+        size = f"{sum(math.prod(each.shape) for each in stored.values())} stored values"
+        agree(group, "from_pretrained", type(model).__name__, size, model.dtype, level)
     return model.eval()

@@ -38,6 +38,9 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     format: str  # as safetensors names it
+    # For a part of a stored tensor: the shape that the whole is seen in, and the part's index.
+    whole: tuple[int, ...] | None = None
+    taken: tuple[Any, ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,9 +48,15 @@ class Stored(NamedTuple):
             raise ValueError(f"{self.key} is stored as {self.format}, which Plait cannot read")
         return _DTYPES[self.format]
 
-    def read(self) -> Tensor:
-        with _open(self.file) as file:
-            return file.get_tensor(self.key).clone()  # type: ignore[no-any-return]
+    def part(self, whole: tuple[int, ...], *index: Any) -> Stored:
+        """`index` is of the last axes."""
+        shape = tuple(torch.empty(whole, device="meta")[(..., *index)].shape)
+        return self._replace(shape=shape, whole=whole, taken=index)
+
+    def range_of(self, axis: int) -> range:
+        """Of the whole's, for an axis that is counted from the end and not picked from."""
+        every = range((self.whole or self.shape)[axis])
+        return every[self.taken[axis]] if len(self.taken) >= -axis else every  # type: ignore[no-any-return]
 
 
 def _open(file: str) -> Any:
@@ -106,5 +115,13 @@ def copy_all(copies: Iterable[tuple[Stored, Tensor]]) -> None:
     for stored, target in sorted(copies, key=lambda copy: (-copy[1].nbytes, copy[0].file)):
         if stored.file != name or mapped > _MAPPED_BYTES:
             file, name, mapped = _open(stored.file), stored.file, 0
-        target.copy_(file.get_tensor(stored.key).view(target.shape))  # type: ignore[union-attr]
-        mapped += target.nbytes
+        source = file.get_tensor(stored.key)  # type: ignore[union-attr]
+        mapped += source.nbytes
+        if source.element_size() == target.element_size() == 1 and source.dtype == target.dtype:
+            source, target = (
+                source.view(torch.uint8),
+                target.view(torch.uint8),
+            )  # which can be indexed
+        if stored.whole is not None:
+            source = source.view(stored.whole)[(..., *stored.taken)]
+        target.copy_(source.view(target.shape))

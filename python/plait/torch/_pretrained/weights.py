@@ -16,6 +16,7 @@ from plait.torch._plain_layers import block_length
 from plait.torch._pretrained import files, names
 from plait.torch._pretrained.files import Stored
 from plait.torch._pretrained.names import Sources
+from plait.torch._pretrained.split import Cut
 
 
 def _shape_of(name: str, sources: Sources) -> tuple[int, ...]:
@@ -46,9 +47,25 @@ def _places(sources: Sources, whole: Tensor) -> Iterator[tuple[Stored, Tensor]]:
         yield from zip(pieces, targets, strict=True)
 
 
-def _block_rows(piece: Stored, scales: Stored, depth: int, block: Any) -> int:
-    """The rows that each scale covers, once `linear` has accepted the two."""
-    codes = torch.empty(piece.shape[-2:], dtype=piece.dtype, device="meta")
+def _cut(name: str, sources: Sources, cut: Cut, per_byte: int) -> Sources:
+    """The pieces of this rank's share. `per_byte` values share a stored element, along the rows."""
+    axis = len(sources.parts[0][0].shape) + cut.axis
+    if len(sources.parts) > 1 and sources.axis != axis:
+        raise ValueError(f"{name} is stored in pieces that Plait cannot split over ranks")
+    unit, kept, offset = per_byte if cut.axis == -1 else 1, [], 0
+    for part in sources.parts:
+        size = part[0].shape[axis]
+        for own in cut.kept:
+            begin, end = max(own.start // unit - offset, 0), min(own.stop // unit - offset, size)
+            index = (slice(begin, end), slice(None))[: -cut.axis]
+            kept += [[piece.part(piece.shape, *index) for piece in part]] if begin < end else []
+        offset += size
+    return Sources(kept, sources.is_stacked, axis)
+
+
+def _block_of(piece: Stored, scales: Stored, depth: int, block: Any) -> tuple[int, int]:
+    """What each scale covers, once `linear` has accepted the two."""
+    codes = torch.empty((piece.whole or piece.shape)[-2:], dtype=piece.dtype, device="meta")
     grid = torch.empty(scales.shape[len(piece.shape) - 2 :], dtype=scales.dtype, device="meta")
     # Finer scales than the config's are those that `_scales` has made.
     is_configured = piece.dtype.is_floating_point and grid.dim() == 2 and len(grid) < len(codes)
@@ -61,57 +78,63 @@ def _block_rows(piece: Stored, scales: Stored, depth: int, block: Any) -> int:
         )
     except (TypeError, ValueError) as error:
         raise ValueError(f"{piece.key} cannot be read with {scales.key}: {error}") from None
-    return block_length(len(codes), grid.shape[0] if grid.dim() else 1)
+    down, across = (*grid.shape, 1, 1)[:2]
+    return block_length(len(codes), down), block_length(depth, across)
 
 
 def _scales(
-    name: str,
-    sources: Sources,
-    stored: dict[str, Stored],
-    depth: int,
-    groups: int,
-    block: Any,
-    copies: list[Any],
-) -> Tensor:
-    """Where parts or groups would cut through a block, each row gets its own copy of its scales."""
-    found = [[names.scales_of(piece, stored) for piece in part] for part in sources.parts]
+    sources: Sources, stored: dict[str, Stored], depth: int, groups: int, block: Any
+) -> tuple[Sources, tuple[int, int]]:
+    """The pieces of a weight's scales, and the block that each will cover.
+
+    Where parts, groups or ranks would cut through a block's rows, each row gets its own scales.
+    """
+    found: list[list[Any]] = [
+        [names.scales_of(piece, stored) for piece in part] for part in sources.parts
+    ]
     for part, scales in zip(sources.parts, found, strict=True):
-        if None in scales:
-            piece = part[scales.index(None)]
-            raise ValueError(f"{piece.key} is stored as {piece.format}, but it has no scales")
-    own = Sources(found, sources.is_stacked, sources.axis)  # type: ignore[arg-type]
-    firsts = [(part[0], scales[0]) for part, scales in zip(sources.parts, own.parts, strict=True)]
-    blocks = [_block_rows(piece, scales, depth, block) for piece, scales in firsts]
-    is_whole = len(firsts) == 1 and groups == 1
-    is_aligned = (
+        for piece, own in zip(part, scales, strict=True):
+            if own is None:
+                raise ValueError(f"{piece.key} is stored as {piece.format}, but it has no scales")
+        _shape_of(f"the scales of {part[0].key}", Sources([scales], sources.is_stacked))
+    firsts = [part[0] for part in sources.parts]
+    blocks = [
+        _block_of(piece, own[0], depth, block) for piece, own in zip(firsts, found, strict=True)
+    ]
+    height = blocks[0][0]
+    is_whole = (
+        len(firsts) == groups == 1
+        and firsts[0].shape[-2] == (firsts[0].whole or firsts[0].shape)[-2]
+    )
+    if is_whole and firsts[0].whole is None:
+        return Sources(found, sources.is_stacked), blocks[0]
+    keeps_blocks = is_whole or (
         len(set(blocks)) == 1
-        and blocks[0] & (blocks[0] - 1) == 0
+        and height & (height - 1) == 0
         and all(
-            len(scales.shape) == len(piece.shape) and piece.shape[-2] % (groups * blocks[0]) == 0
-            for piece, scales in firsts
+            piece.range_of(-2).start % height == piece.shape[-2] % (groups * height) == 0
+            for piece in firsts
         )
     )
-    if is_whole or is_aligned:
-        whole = empty_weight(_shape_of(name + parts.SCALES, own), own.parts[0][0].dtype)
-        copies += _places(own, whole)
-        return whole
 
-    def by_row(piece: Stored, scales: Stored, rows: int) -> Tensor:
-        grid = scales.read()
-        grid = grid.view(*grid.shape, *[1] * (2 - grid.dim()))
-        bits = grid.view(torch.uint8) if grid.element_size() == 1 else grid
-        return bits[torch.arange(piece.shape[0]) // rows]
+    def touched(piece: Stored, scales: Stored, block: tuple[int, int]) -> Stored:
+        rows, stored_columns = piece.range_of(-2), piece.range_of(-1)
+        per_byte = 1 if piece.dtype.is_floating_point else 2
+        first, end = stored_columns.start * per_byte, stored_columns.stop * per_byte
+        down: Any = slice(rows.start // block[0], -(-rows.stop // block[0]))
+        if not keeps_blocks:
+            down = torch.arange(rows.start, rows.stop) // block[0]
+        grid = (*scales.shape, 1, 1)[: len(piece.shape)]
+        return scales.part(grid, down, slice(first // block[1], -(-end // block[1])))
 
-    each = [
-        torch.cat(
-            [
-                by_row(part[index], scales[index], rows)
-                for part, scales, rows in zip(sources.parts, own.parts, blocks, strict=True)
-            ]
-        )
-        for index in range(len(sources.parts[0]))
+    own = [
+        [touched(piece, each, block) for piece, each in zip(part, scales, strict=True)]
+        for part, scales, block in zip(sources.parts, found, blocks, strict=True)
     ]
-    return (torch.stack(each) if sources.is_stacked else each[0]).view(own.parts[0][0].dtype)
+    return Sources(own, sources.is_stacked, sources.axis), (
+        height if keeps_blocks else 1,
+        blocks[0][1],
+    )
 
 
 def _dtype_of(model: Any, name: str, blank: Tensor) -> torch.dtype:
@@ -122,7 +145,7 @@ def _dtype_of(model: Any, name: str, blank: Tensor) -> torch.dtype:
     return torch.float32 if is_kept else blank.dtype
 
 
-def load(model: Any, stored: dict[str, Stored]) -> None:
+def load(model: Any, stored: dict[str, Stored], cuts: dict[str, Cut]) -> None:
     """The model is patched already, so its modules say which can take a quantised weight."""
     matched, state = names.match(model, stored), model.state_dict(keep_vars=True)
     loaded = {id(state[name]) for name in matched}  # a tied weight has two names
@@ -133,6 +156,12 @@ def load(model: Any, stored: dict[str, Stored]) -> None:
     copies: list[tuple[Stored, Tensor]] = []
     made: dict[int, Tensor] = {}
     block = (getattr(model.config, "quantization_config", None) or {}).get("weight_block_size")
+
+    def allocate(name: str, sources: Sources, dtype: torch.dtype) -> Tensor:
+        tensor = empty_weight(_shape_of(name, sources), dtype)
+        copies.extend(_places(sources, tensor))
+        return tensor
+
     for name, sources in matched.items():
         path, _, own = name.rpartition(".")
         module, blank, first = model.get_submodule(path), state[name], sources.parts[0][0]
@@ -162,19 +191,16 @@ def load(model: Any, stored: dict[str, Stored]) -> None:
             raise ValueError(
                 f"{name} is stored with shape {list(shape)}; the config expects {list(expected)}"
             )
+        if name in cuts:
+            sources = _cut(name, sources, cuts[name], blank.shape[-1] // shape[-1])
         if is_quantised:
-            scales = _scales(
-                name,
-                sources,
-                stored,
-                blank.shape[-1],
-                getattr(module, "n_groups", 1),
-                block,
-                copies,
-            )
-            setattr(module, own + parts.SCALES, nn.Parameter(scales, requires_grad=False))
-        tensor = empty_weight(shape, dtype)
-        copies += _places(sources, tensor)
+            groups = getattr(module, "n_groups", 1)
+            scales, covered = _scales(sources, stored, blank.shape[-1], groups, block)
+            grid = allocate(name + parts.SCALES, scales, scales.parts[0][0].dtype)
+            setattr(module, own + parts.SCALES, nn.Parameter(grid, requires_grad=False))
+            if name in cuts and cuts[name].axis == -1:
+                module.plait_split.block = covered
+        tensor = allocate(name, sources, dtype)
         if isinstance(blank, nn.Parameter):
             tensor = nn.Parameter(tensor, blank.requires_grad and not is_quantised)
         made[id(blank)] = tensor

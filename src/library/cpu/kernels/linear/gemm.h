@@ -23,9 +23,9 @@ struct SlicePart {
 
 PLAIT_INLINE void for_each_slice_part(const LinearJob& job, Range runs, const auto& visit) {
   const int first_slice = runs.begin == 0 ? 0 : job.slice_of_run[runs.begin];
-  for (unsigned slice = first_slice; slice < kSlices; ++slice) {
-    const Range own = {first_run_of(slice, job.runs), first_run_of(slice + 1, job.runs)};
-    if (own.begin >= runs.end) break;
+  for (unsigned slice = first_slice; slice < static_cast<unsigned>(job.slices.count); ++slice) {
+    const Range own = {job.slices.first_runs[slice], job.slices.first_runs[slice + 1]};
+    if (own.begin >= runs.end && runs.end < job.runs) break;
     visit(SlicePart{{std::max(own.begin, runs.begin), core::min(own.end, runs.end)},
                     std::popcount(slice),
                     own.begin >= runs.begin,

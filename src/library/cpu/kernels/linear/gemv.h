@@ -43,14 +43,14 @@ class Gemv {
   static constexpr int kInterleaved = core::min(F::kStripRuns, kLanes == 16 && kHeight == 1 ? 4
                                                                : kHeight < 3                ? 2
                                                                                             : 1);
-  using Slices = Vec[kSlices][kHeight];
+  using SliceSums = Vec[kSlices][kHeight];
 
   // One vector of columns.
   [[gnu::noinline]] void multiply(int64_t column, int64_t end, Vec (&totals)[kHeight]) {
     const StripReader<F> reader(job_.weight, column);
     WeightPrefetcher next(job_.weight, core::up_to(column + kLanes, kLanes, end), {0, job_.runs},
                           F::kRunBytes);
-    Slices slices;  // `= {}` becomes a string instruction, which is slow to start
+    SliceSums slices;  // `= {}` becomes a string instruction, which is slow to start
     PLAIT_UNROLL
     for (int k = 0; k < kSlices * kHeight; ++k) slices[k / kHeight][k % kHeight] = Vec{};
     SmallestMagnitude smallest = smallest_;
@@ -79,7 +79,7 @@ class Gemv {
   }
 
   PLAIT_INLINE void add_strip(const Vec* words, int64_t first_run, const Vec* scales,
-                              Slices& slices, WeightPrefetcher& next) const {
+                              SliceSums& slices, WeightPrefetcher& next) const {
     constexpr int kFetches = kLanes * F::kStripBytes / 256;
     const float* const x = job_.packed + first_run * kHeight * F::kRunWords;
     Vec sums[F::kStripRuns][kHeight] = {};

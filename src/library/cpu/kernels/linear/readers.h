@@ -99,6 +99,8 @@ inline constexpr int64_t kSpareScales = 64;
     }
     return;
   }
+  first_row += weight.skipped_rows;
+  runs = {runs.begin + weight.skipped_runs, runs.end + weight.skipped_runs};
   const int64_t top = first_row / weight.block_rows;
   const bool is_one_block = first_row + rows <= (top + 1) * weight.block_rows;
   for (int64_t run = runs.begin, block = run / weight.block_runs; run < runs.end; ++block) {

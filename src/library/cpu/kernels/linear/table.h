@@ -81,9 +81,11 @@ void widen_stored(const StoredWeight& weight, Range rows, Range k, const Rows& t
       }
     }
     const int64_t block_columns = weight.block_runs * kRun;
-    for (int64_t first = k.begin, block = first / block_columns; first < k.end; ++block) {
+    const int64_t skipped = weight.skipped_runs * kRun;
+    for (int64_t first = k.begin, block = (first + skipped) / block_columns; first < k.end;
+         ++block) {
       const Vec scale = splat(scale_at(weight.scales, row / weight.block_rows, block));
-      const Range some = {first, core::min((block + 1) * block_columns, k.end)};
+      const Range some = {first, core::min((block + 1) * block_columns - skipped, k.end)};
       core::with_type(to.dtype, [&]<class T>() {
         for_each_pair({some.begin - k.begin, some.end - k.begin},
                       [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {

@@ -19,6 +19,12 @@ inline int64_t packed_row_floats(int64_t depth) {
                        : (core::divide_up(runs, kTileBlockRuns) | 1) * kTileBlockRuns);
 }
 
+// A block of K ends where the whole product has a multiple of four runs, so that it cuts no group.
+PLAIT_INLINE Range block_of_runs(const LinearJob& job, int64_t run, int64_t most) {
+  const int64_t late = job.runs - run <= most ? 0 : (run + job.weight.skipped_runs) % kQuad;
+  return core::up_to(run, most - late, job.runs);
+}
+
 struct TileWorkspace {
   static int64_t floats(int64_t rows) {
     const int64_t tiles = kTileBlockStrips * core::divide_up(rows, kTileSide);
@@ -58,8 +64,9 @@ template <WeightFormat kFormat, int kWidth>
       decode_share();
       b += rows * kLanes;
     };
-    for (int64_t run = 0; run < job.runs; run += StripScales::kMostRuns) {
-      const Range runs = core::up_to(run, StripScales::kMostRuns, job.runs);
+    for (int64_t run = 0; run < job.runs;) {
+      const Range runs = block_of_runs(job, run, StripScales::kMostRuns);
+      run = runs.end;
       if (strip.needs_scales()) own.scales.read(job.weight, some, runs);
       add_runs_by_tiles<kWidth>(job, runs, strip.needs_scales() ? &own.scales : nullptr,
                                 *own.totals(), own.sums, multiply);
@@ -85,17 +92,17 @@ class TileGemm {
       const Range block = core::up_to(first, width, columns.end);
       const Range next_block = core::up_to(block.end, width, columns.end);
       WeightStrip<kFormat> strips[kTileBlockStrips];
-      for (int64_t run = 0; run < job_.runs; run += block_runs) {
-        const Range runs = core::up_to(run, block_runs, job_.runs);
+      for (Range runs = block_of_runs(job_, 0, block_runs); length(runs) > 0;
+           runs = block_of_runs(job_, runs.end, block_runs)) {
         const bool is_last = runs.end == job_.runs;
-        next_runs_ = core::up_to(is_last ? 0 : runs.end, block_runs, job_.runs);
+        next_runs_ = block_of_runs(job_, is_last ? 0 : runs.end, block_runs);
         next_ = {job_.weight, is_last ? next_block : block, next_runs_,
                  WeightStrip<kFormat>::kRunBytes};
         const int64_t count = core::divide_up(length(block), kTileSide);
         fetches_ = core::divide_up(next_.fetches<1>(), count * tiles_ * length(runs));
         for (strip_ = 0; strip_ < count; ++strip_) {
           const Range some = core::up_to(first + strip_ * kTileSide, kTileSide, block.end);
-          if (run == 0) strips[strip_] = {job_.weight, some};
+          if (runs.begin == 0) strips[strip_] = {job_.weight, some};
           multiply_strip(strips[strip_], some, runs);
         }
       }

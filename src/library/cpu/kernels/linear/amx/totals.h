@@ -33,8 +33,8 @@ PLAIT_INLINE void add_runs_by_tiles(const LinearJob& job, Range runs, const Stri
   constexpr int kVectors = 2 * kWidth;
   static constexpr TileSums kZeros = {};
   // Leaving the tile registers is slow, so four runs that share a scale are added up first.
-  const int64_t block_runs = job.weight.block_runs;
-  const int64_t together = block_runs % kQuad == 0 || block_runs >= job.runs ? kQuad : 1;
+  const int64_t together = job.weight.block_runs % kQuad == 0 ? kQuad : 1;
+  const int64_t skipped = job.weight.skipped_runs;
   for_each_slice_part(job, runs, [&](const SlicePart& part) PLAIT_INLINE_LAMBDA {
     Vec* const totals = all[part.depth];
     const Vec* so_far = part.is_first ? kZeros : totals;
@@ -42,8 +42,8 @@ PLAIT_INLINE void add_runs_by_tiles(const LinearJob& job, Range runs, const Stri
     int64_t run = part.runs.begin;
     do {
       const int64_t first = run;
-      const int64_t end =
-          core::min(is_scaled ? (run | (together - 1)) + 1 : job.runs, part.runs.end);
+      const int64_t end = core::min(
+          is_scaled ? ((run + skipped) | (together - 1)) + 1 - skipped : job.runs, part.runs.end);
       is_scaled || part.is_first ? zero_tile_sums() : load_tile_sums(totals, kStride, kIsWide);
       for (; run < end; ++run) multiply(run);
       store_tile_sums(is_scaled ? sums : totals, kStride, kIsWide);

@@ -1,0 +1,38 @@
+"""Gives torch as many threads as this rank has cores, unless the user has chosen a number."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+
+from plait._group import OPEN_GROUPS, WHEN_JOINED, Group
+
+_untouched = torch.get_num_threads()  # any other number is the program's own
+_most = None  # the least share so far, as a smaller group's ranks still share their host
+
+
+def _is_set_by_user() -> bool:
+    """torchrun sets OMP_NUM_THREADS to 1 unless it was started with that variable."""
+    if "OMP_NUM_THREADS" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
+        with contextlib.suppress(OSError):
+            launchers = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
+            if os.environ["OMP_NUM_THREADS"] == "1" and "MKL_NUM_THREADS" not in os.environ:
+                return any(each.startswith(b"OMP_NUM_THREADS=") for each in launchers)
+    return "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ
+
+
+def _follow(group: Group) -> None:
+    global _most, _untouched
+    if group.host_ranks == 1 or torch.get_num_threads() != _untouched or _is_set_by_user():
+        return
+    is_torchruns = _most is None and "OMP_NUM_THREADS" in os.environ
+    _most = _untouched = group.cores if is_torchruns else min(group.cores, _untouched)
+    torch.set_num_threads(_untouched)
+
+
+WHEN_JOINED.append(_follow)
+for _group in OPEN_GROUPS.values():
+    _follow(_group)
