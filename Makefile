@@ -64,6 +64,7 @@ TOOLS := $(ENV)/.plait-tools
 $(TOOLS): pyproject.toml | $(BIN)/python
 	$(INSTALL) --upgrade pip uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirements pyproject.toml --extra test \
+	    --compile-bytecode \
 	    cmake ninja 'nanobind>=3.0' 'scikit-build-core>=1.0'
 	@touch $@
 

@@ -35,6 +35,10 @@ SUITES: dict[str, dict[str, tuple[str, ...]]] = {
     "static": {"static": (*BENCH, "static", "--seconds", "0.2")},
     "matmul": {"matmul": (*BENCH, "matmul", "--seconds", "0.3")},
     "comm": {"comm": ("mpiexec", "-n", "2", *BENCH, "comm", "--seconds", "0.3")},
+    "split": {
+        "split": (*BENCH, "split"),
+        "split_smollm2": (*BENCH, "split", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    },
     "tune": {"tune": (*BENCH, "tune"), "tune_fused": (*BENCH, "tune", "--ranks", "2")},
 }
 # Other tables have their suite's name.

@@ -215,11 +215,39 @@ def collectives(reports: Reports) -> str:
             time(row["seconds"]),
             _gain(row, "gloo"),
             _gain(row, "mpi"),
+            ratio(row["gloo_seconds"] / row["backend_seconds"]),
         ]
         for row in reports["comm"]["collectives"]
         if row["bytes"] in (8 << 10, 4 << 20)
     )
-    return _table(["operator", "size", "Plait", "gain over Gloo", "gain over Open MPI"], lines)
+    headers = ["operator", "size", "Plait", "gain over Gloo", "gain over Open MPI"]
+    return _table([*headers, "the back end's gain over Gloo"], lines)
+
+
+def split(reports: Reports) -> str:
+    lines = []
+    for report in (reports[name]["split"] for name in ("split", "split_smollm2")):
+        name, runs = report["model"].rpartition("/")[2], report["runs"]
+        steps = {
+            "prefill_seconds": f"a prompt of {report['prompt']}",
+            "decode_seconds": "a later token",
+        }
+        for ours, theirs in (("split", "one process"), ("DTensor on plait", "DTensor on gloo")):
+            for key, step in steps.items():
+                if ours in runs and (seconds := runs[ours][key]):
+                    other = runs[theirs][key]
+                    lines.append(
+                        [
+                            name,
+                            step,
+                            f"{ours}, beside {theirs}",
+                            time(seconds),
+                            time(other),
+                            ratio(other / seconds),
+                        ]
+                    )
+                    name = ""
+    return _table(["model", "", "", "time", "the other's", "gain"], lines, 3)
 
 
 def fused(reports: Reports) -> str:

@@ -155,6 +155,12 @@ int32_t Call::checked(void* state) {
   return 0;
 }
 
+void Call::skip_if_uncounted() const {
+  int64_t number = 0;
+  if (!is_counted_ && !frontend_.only_checks() && nb::try_cast(value_of(signature_.group), number))
+    skip_group_call(number);
+}
+
 nb::object Call::finish(plait_status status) {
   released_.reset();
   if (failure_to_make_) std::rethrow_exception(failure_to_make_);

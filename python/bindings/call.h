@@ -52,10 +52,14 @@ class Call {
     // The others release the GIL once their results are made. These may wait even if refused.
     if (group_) {
       count_group_call();
+      is_counted_ = true;
       released_.emplace();
     }
     return finish(std::apply(function, values));
   }
+
+  // After a failure. Compiled graphs and backward passes go round the Python code that does this.
+  void skip_if_uncounted() const;
 
  private:
   static constexpr size_t kMostArrays = 24;
@@ -108,6 +112,7 @@ class Call {
   plait_mhc_param_grads param_grads_;
   plait_linear_options linear_options_;
   std::shared_ptr<Group> group_;
+  bool is_counted_ = false;
   plait_plan plan_;
   plait_results maker_;
   Placement placement_;

@@ -106,6 +106,14 @@ std::shared_ptr<Group> group_of(int64_t number) {
 
 void count_group_call() { ++calls_counted; }
 
+void skip_group_call(int64_t number) {
+  if (!groups.contains(number)) return;
+  const std::shared_ptr<Group> group = group_of(number);
+  const WithoutGil released;
+  count_group_call();
+  plait_group_skip_call(group->get());
+}
+
 void raise_interruption() {
   if (!interruption) return;
   interruption->restore();
@@ -128,13 +136,7 @@ void bind_groups(nb::module_& module) {
   module.def("check_group", [](int64_t number) { group_of(number)->check(); });
   module.def("close_group", [](int64_t number) { groups.extract(number); });
   module.def("calls_counted", [] { return calls_counted; });
-  module.def("skip_call", [](int64_t number) {
-    if (!groups.contains(number)) return;
-    const std::shared_ptr<Group> group = group_of(number);
-    const WithoutGil released;
-    count_group_call();
-    plait_group_skip_call(group->get());
-  });
+  module.def("skip_call", skip_group_call);
 }
 
 }  // namespace plait::python

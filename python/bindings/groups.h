@@ -12,6 +12,7 @@ std::shared_ptr<Group> group_of(int64_t number);
 
 // Notes a call that the library will count. Python counts those that never get so far.
 void count_group_call();
+void skip_group_call(int64_t number);
 
 // After a wait has failed: raises what a signal handler raised during it, if one did.
 void raise_interruption();

@@ -76,7 +76,12 @@ nb::object bind(const Frontend& frontend, const std::string& name,
       [&frontend, operation, keeps_frontend = nb::find(frontend),
        signature = Signature(operation->operands, parameters, results)](const nb::args& arguments) {
         Call call(frontend, signature, arguments);
-        return operation->run(call);
+        try {
+          return operation->run(call);
+        } catch (...) {
+          call.skip_if_uncounted();
+          throw;
+        }
       });
 }
 

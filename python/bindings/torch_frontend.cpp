@@ -150,8 +150,10 @@ class TorchFrontend final : public Frontend {
   // and on a device that has a kernel.
   [[nodiscard]] bool are_ordinary(const nb::tuple& arguments, bool recording,
                                   bool has_cuda_kernel) const {
+    nb::handle last;  // which `out` often is
     return std::all_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
-      return !is_tensor(value) || is_ordinary(value, recording, has_cuda_kernel);
+      return !is_tensor(value) || std::exchange(last, value).is(value) ||
+             is_ordinary(value, recording, has_cuda_kernel);
     });
   }
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import plait.torch as pt
@@ -307,11 +308,21 @@ def test_loading_and_generating_take_little_more_than_the_files(tmp_path):
             status = open("/proc/self/status").read()
             return 1024 * int(re.search(field + r":\\s*(\\d+)", status)[1])
         transformers.DeepseekV4ForCausalLM
+        group = pt.Group.from_name({tmp_path.name!r} + "PLACE"[-1], PLACE)
         before = resident("VmRSS")
-        pt.from_pretrained({str(tmp_path)!r}).generate(torch.arange(3, 67)[None], max_new_tokens=4)
+        model = pt.from_pretrained({str(tmp_path)!r}, group=group)
+        model.generate(torch.arange(3, 67)[None], max_new_tokens=4)
         print(resident("VmHWM") - before)
     """
-    assert int(run_python(source)) < 1.15 * (tmp_path / "model.safetensors").stat().st_size + 100e6
+    stored = (tmp_path / "model.safetensors").stat().st_size
+    held_by_all = 2048 * 6016 * 2 + 5e6  # the embedding, mHC and the small products
+    with ThreadPoolExecutor(3) as pool:
+        places = ("0, 1", "0, 2", "1, 2")
+        whole, *halves = map(
+            int, pool.map(lambda place: run_python(source.replace("PLACE", place)), places)
+        )
+    assert whole < 1.15 * stored + 100e6
+    assert max(halves) < 1.15 * (stored + held_by_all) / 2 + 100e6
 
 
 @pytest.mark.slow
@@ -325,3 +336,6 @@ def test_the_benchmark(published):
     (row,) = json.loads(plait(f"bench model --model {published} --prompt 9 --json"))["model"]
     assert row["logits_difference"] < 0.05
     assert row["plait"]["weight_bytes"] < row["transformers"]["weight_bytes"]
+    report = json.loads(plait(f"bench split --model {published} --prompt 9 --json"))["split"]
+    assert report["same_bits"]
+    assert report["weight_bytes"] < row["plait"]["weight_bytes"]

@@ -42,13 +42,6 @@ def add_arguments(parser: argparse._ActionsContainer, default: str = "2") -> Non
     )
 
 
-def share_threads(group: Group, asked: int | None) -> None:
-    """Unless a number is asked for or set, ranks that can all see every core share them out."""
-    share = max((os.cpu_count() or 1) // group.host_ranks, 1)
-    if asked or not os.environ.get("PLAIT_NUM_THREADS"):
-        plait.set_num_threads(asked or min(plait.get_num_threads(), share))
-
-
 def connect_gloo(group: Group) -> Any:
     """Returns torch.distributed, with these ranks as its world."""
     distributed = importlib.import_module("torch.distributed")
@@ -69,12 +62,20 @@ def connect_gloo(group: Group) -> Any:
     return _start_gloo(store=store, rank=group.rank, world_size=group.size)
 
 
-def _start_gloo(**arguments: Any) -> Any:
-    """Some versions greet on standard output, which is the report's."""
-    distributed, report = importlib.import_module("torch.distributed"), os.dup(1)
+def quietly(connect: Callable[..., Any], **arguments: Any) -> Any:
+    """Some versions of Gloo greet on standard output, which is the report's."""
+    report = os.dup(1)
     os.dup2(2, 1)
-    distributed.init_process_group("gloo", **arguments)
-    os.dup2(report, 1)
+    try:
+        return connect(**arguments)
+    finally:
+        os.dup2(report, 1)
+        os.close(report)
+
+
+def _start_gloo(**arguments: Any) -> Any:
+    distributed = importlib.import_module("torch.distributed")
+    quietly(distributed.init_process_group, backend="gloo", **arguments)
     return distributed
 
 

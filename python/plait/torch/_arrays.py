@@ -32,6 +32,8 @@ def counted(function: Function) -> Function:
 
 
 def total_of(total_rows: int | None) -> int:
+    if total_rows is None:
+        return -1
     return total_rows if isinstance(total_rows, torch.SymInt) else _arguments.total_of(total_rows)
 
 

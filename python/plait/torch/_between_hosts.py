@@ -214,8 +214,9 @@ def routed(schema: Schema, native: Callable[..., Any]) -> Callable[..., Any]:
     name, position = schema.name, schema.names.index("group")
 
     def kernel(*arguments: Any) -> Any:
-        is_cuda = getattr(arguments[0], "is_cuda", False)
-        group = OPEN_GROUPS.get(arguments[position]) if is_cuda else None
+        if not getattr(arguments[0], "is_cuda", False):
+            return native(*arguments)
+        group = OPEN_GROUPS.get(arguments[position])
         before = _core.calls_counted()
         try:
             return (KERNELS[name] if group and group.hosts > 1 else native)(*arguments)

@@ -48,7 +48,7 @@ class Operator:
         self._definition = Definition(parsed)
         self._is_collective = "plan" in parsed.names
         self.kernel = kernel or parsed.bind(FRONTEND)
-        if self._is_collective:
+        if self._is_collective and self._on_cuda:
             self.kernel = routed(parsed, self.kernel)
 
         saving = parsed.bind(FRONTEND, saving=True) if parsed.saves else self.kernel
@@ -93,7 +93,7 @@ class Operator:
             return results if len(results) > 1 else results[0]
         results = self.kernel(*arguments)
         if out is not None:
-            increment_version(out)
+            _private.increment_versions((out,))
         return results
 
     def _dispatch(self, arguments: Sequence[Any], out: Tensor | None) -> Results:

@@ -33,6 +33,10 @@ def is_observed() -> bool:
         return True
 
 
+# The public function adds a third to the time of a small call's checks.
+increment_versions = getattr(_C, "_increment_version", torch.autograd.graph.increment_version)
+
+
 def is_func_differentiating() -> bool | None:
     """Whether this is inside one of torch.func's derivatives. None if there is no telling."""
     try:

@@ -46,14 +46,14 @@ Channel::Channel(Links& links, int index) : links_(links), index_(index), pieces
     links.under_way.insert(links.under_way.end(), {&round.sends, &round.receives});
 }
 
-void Channel::advance(Counters counters, Count count) const {
-  (links_.host->buffer(links_.rank)->*counters)[index_].value = count;
+void Channel::advance(Counter counter, Count count) const {
+  links_.host->buffer(links_.rank)->counters[index_].*counter = count;
   links_.host->wake_sleepers();
 }
 
-void Channel::await(Counters counters, Count goal, Requests& requests) const {
+void Channel::await(Counter counter, Count goal, Requests& requests) const {
   const auto is_ready = [&](int peer) {
-    return has_reached((links_.host->buffer(peer)->*counters)[index_].value, goal);
+    return has_reached(links_.host->buffer(peer)->counters[index_].*counter, goal);
   };
   links_.await(std::cref(is_ready), requests);
 }
@@ -65,7 +65,7 @@ bool Channel::carries(Route route, int from, int to) const {
 }
 
 std::byte* Channel::open() {
-  await(&RankBuffer::released, published_ - kSlots + 1, rounds_[published_ % kSlots].sends);
+  await(&Counters::released, published_ - kSlots + 1, rounds_[published_ % kSlots].sends);
   return outbox(links_.rank, published_);
 }
 
@@ -75,7 +75,7 @@ void Channel::publish(const std::function<core::Range(int)>& piece_of, Route rou
   Round& round = rounds_[number % kSlots];
   round.piece = piece_of(rank);
   round.route = route;
-  advance(&RankBuffer::published, published_);
+  advance(&Counters::published, published_);
   // Each rank starts with another peer, so that no link is asked for by all at once.
   for (int step = 1; step < links_.size; ++step) {
     const int peer = (rank + step) % links_.size;
@@ -96,10 +96,10 @@ void Channel::publish(const std::function<core::Range(int)>& piece_of, Route rou
 std::span<const std::byte*> Channel::receive() {
   Round& round = rounds_[released_ % kSlots];
   const bool is_relayed = round.route == Route::kToRelays;
-  await(&RankBuffer::published, released_ + 1, round.receives);
+  await(&Counters::published, released_ + 1, round.receives);
   if (is_relayed) {
-    advance(&RankBuffer::relayed, released_ + 1);
-    await(&RankBuffer::relayed, released_ + 1, round.receives);
+    advance(&Counters::relayed, released_ + 1);
+    await(&Counters::relayed, released_ + 1, round.receives);
   }
   for (int peer = 0; peer < links_.size; ++peer) {
     pieces_[peer] = links_.host->buffer(peer) != nullptr
@@ -110,7 +110,7 @@ std::span<const std::byte*> Channel::receive() {
   return pieces_;
 }
 
-void Channel::release() { advance(&RankBuffer::released, ++released_); }
+void Channel::release() { advance(&Counters::released, ++released_); }
 
 void Channel::finish_sending() {
   for (Round& round : rounds_) {

@@ -81,10 +81,11 @@ class Channel {
     Route route{};
     Requests sends, receives;
   };
-  using Counters = std::array<RankBuffer::Counter, kChannels> RankBuffer::*;
+  using Counters = RankBuffer::Counters;
+  using Counter = std::atomic<Count> Counters::*;
 
-  void advance(Counters counters, Count count) const;
-  void await(Counters counters, Count goal, Requests& requests) const;
+  void advance(Counter counter, Count count) const;
+  void await(Counter counter, Count goal, Requests& requests) const;
   [[nodiscard]] bool carries(Route route, int from, int to) const;
   [[nodiscard]] std::byte* outbox(int rank, Count round) const {
     return links_.host->buffer(rank)->outboxes[index_][round % kSlots].data();

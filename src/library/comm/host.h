@@ -29,12 +29,13 @@ inline bool has_reached(Count count, Count goal) { return static_cast<int16_t>(c
 // One rank's part of that memory. Only that rank writes it, apart from `sleepers`.
 struct RankBuffer {
   enum class State : uint32_t { kAbsent, kPresent, kFailed, kClosed };
-  struct alignas(128) Counter {
-    std::atomic<Count> value;
+  // On one cache line, so that a round moves only that between the cores.
+  struct alignas(128) Counters {
+    std::atomic<Count> published, relayed, released;
   };
   using Slot = std::array<std::byte, kSlotBytes>;
 
-  std::array<Counter, kChannels> published, relayed, released;
+  std::array<Counters, kChannels> counters;
   alignas(128) std::atomic<uint32_t> wake_ups;  // a futex
   std::atomic<int> sleepers;                    // on that
   std::atomic<int> core;                        // on which it was last seen

@@ -35,7 +35,8 @@ class Launch {
 
   void run(int64_t slices) const {
     if (chunks_ == 0) return run_empty();
-    if (slices > 1) return run_sliced(slices);
+    const bool is_gemv = rows_ == 1 && job_.b.is_along_k && kernel_.has_row_kernel;
+    if (slices > 1) return is_gemv ? run_sliced_row(slices) : run_sliced(slices);
     plan_.shares > 1 ? run_split() : run_whole();
   }
 
@@ -69,6 +70,14 @@ class Launch {
   void run_whole() const {
     for_each_block(chunks_,
                    [&](const auto&... arguments) { kernel_.multiply(job_, arguments...); });
+  }
+
+  void run_sliced_row(int64_t slices) const {
+    const WorkerWorkspace workspace(plan_.workers, job_.depth + slices * kSpareSliceFloats);
+    executor_.for_each(plan_.workers, plan_.workers, [&](int64_t task, int64_t worker) {
+      kernel_.multiply_sliced_row(job_, core::share_of(columns_, plan_.workers, task, kPanelUnit),
+                                  slices, workspace[worker]);
+    });
   }
 
   // Each slice is a product of its own. A block's are added while they are still in cache.

@@ -43,6 +43,9 @@ inline constexpr int64_t kMostBlockColumns = 256;
 // A single row needs no panels, so its blocks can be wider.
 inline constexpr int64_t kMostRowColumns = 4096;
 
+// A sliced row's workspace has a float for each value of K, and this many more for each slice.
+inline constexpr int64_t kSpareSliceFloats = 64;
+
 // The matmul of one type on one instruction-set level.
 struct MatmulKernels {
   int64_t chunk;
@@ -53,6 +56,9 @@ struct MatmulKernels {
   // Adds up `chunks` stored sums in order, into `out` if `is_last` and otherwise into the first.
   void (*add_chunks)(const MatmulJob& job, Range rows, Range columns, const Sums& sums,
                      int64_t chunks, bool is_last);
+  // For one row, an fp32 result and a b along K. Null where there is no row kernel.
+  void (*multiply_sliced_row)(const MatmulJob& job, Range columns, int64_t slices,
+                              float* workspace);
 };
 
 }  // namespace plait::cpu

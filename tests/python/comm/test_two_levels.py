@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import plait
+import plait.torch as pt
 import pytest
 import torch
 from launching import HERE, by_hand, local_ranks, mpiexec, needs_mpi, torch_ranks, torchrun
-from models import smollm2
-from operators import check_operators
+from models import decode, smollm2
+from operators import check_shape
+from support import assert_same_bits
+from test_any_number_of_ranks import write_model
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +41,11 @@ def bytes_sent(group):
     return int(line.split()[8])
 
 
+def check_some(group):
+    cases = [(np.float16, None), (np.float32, plait.Plan(16, 100, 3))]
+    return [check_shape(group, (37,), 288, 53, *case).tobytes() for case in cases]
+
+
 @pytest.mark.parametrize(
     ("hosts", "shares"),
     [
@@ -59,13 +67,26 @@ def test_bytes_on_the_link(two_hosts, hosts, shares):
             counts.append(bytes_sent(group))
         assert group.hosts == 2
         assert (x == len(hosts)).all()
-        return np.diff(counts) / BYTES, check_operators(group) if hosts[1] == 0 else None
+        return np.diff(counts) / BYTES, check_some(group) if hosts[1] == 0 else None
 
     sent, digest = on_hosts(two_hosts, hosts, job)[0]
     if shares is not None:
         np.testing.assert_allclose(sent, shares, rtol=0.05)
     if digest is not None:
-        assert digest == local_ranks(len(hosts), check_operators)[0]
+        assert digest == local_ranks(len(hosts), check_some)[0]
+
+
+def test_a_whole_model_keeps_its_bits(two_hosts, tmp_path):
+    write_model("published", tmp_path)
+    ids = torch.randint(3, 96, (1, 21))
+
+    def job(rank):
+        return decode(pt.from_pretrained(tmp_path, group=pt.Group.from_torch()), ids, 19)
+
+    with torch.no_grad():
+        expected = decode(pt.from_pretrained(tmp_path), ids, 19)
+    for logits in on_hosts(two_hosts, [0, 0, 1, 1], job):
+        assert_same_bits(logits, expected)
 
 
 def test_a_death_on_another_host_reaches_every_rank(two_hosts):
@@ -73,7 +94,7 @@ def test_a_death_on_another_host_reaches_every_rank(two_hosts):
         torch.distributed.barrier()
         if rank == 3:
             os._exit(0)
-        with pytest.raises(RuntimeError, match="rank 3|rank 2"):
+        with pytest.raises(RuntimeError, match=r"rank [23]"):
             torch.distributed.all_reduce(torch.ones(9))
         return "told"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -23,11 +24,12 @@ def _peers(
     peers: dict[str, Callable[[], object]] = {}
     if gloo := harness.gloo:
         source, target = x.new_zeros(x.shape), out.clone()
-        peers["gloo"] = {
-            "all_reduce": lambda: gloo.all_reduce(source),
-            "reduce_scatter": lambda: gloo.reduce_scatter_tensor(target, source),
-            "all_gather": lambda: gloo.all_gather_into_tensor(target, source),
+        call = {
+            "all_reduce": functools.partial(gloo.all_reduce, source),
+            "reduce_scatter": functools.partial(gloo.reduce_scatter_tensor, target, source),
+            "all_gather": functools.partial(gloo.all_gather_into_tensor, target, source),
         }[operator]
+        peers |= {"gloo": call, "backend": functools.partial(call, group=harness.on_plait)}
     if (mpi := harness.mpi) and min(x.nbytes, out.nbytes) % 4 == 0:  # it has no 16-bit floats
         sent, received = (np.zeros(array.nbytes // 4, np.float32) for array in (x, out))
         comm = mpi.COMM_WORLD
@@ -72,6 +74,7 @@ def measure(harness: RankHarness, operator: str, size: int, dtype: str) -> Row:
         "busbw": rate * (group.size - 1) / group.size * (2 if operator == "all_reduce" else 1),
         "wrong": int(harness.gather(wrong).sum()),
         "gloo_seconds": times.get("gloo"),
+        "backend_seconds": times.get("backend"),
         "mpi_seconds": times.get("mpi"),
     }
 
@@ -89,7 +92,7 @@ def show(rows: list[Row]) -> None:
     ]
     print()
     print_table(
-        [*headers, "over Gloo", "over MPI"],
+        [*headers, "over Gloo", "over MPI", "back end"],
         [
             (
                 *(str(row[name]) for name in ("operator", "dtype", "bytes", "count")),
@@ -97,12 +100,14 @@ def show(rows: list[Row]) -> None:
                 *(f"{row[name] / 1e9:.2f}" for name in ("algbw", "busbw")),
                 str(row["wrong"]),
                 *(format_ratio(row[f"{peer}_seconds"], row["seconds"]) for peer in ("gloo", "mpi")),
+                format_ratio(row["gloo_seconds"], row["backend_seconds"]),
             )
             for row in rows
         ],
         labels=2,
     )
     print("\nMPI, which runs under mpiexec, moves the same bytes of fp32.")
+    print('The last column is torch.distributed\'s call on the back end "plait", over Gloo.')
 
 
 def plot(axes: Any, rows: list[Row]) -> None:

@@ -19,6 +19,7 @@ ROUNDS = 5
 # On some CPUs torch's 16-bit matmul is a plain loop. After this long, no more rounds are begun.
 PATIENCE_SECONDS = 90
 DECODED_TOKENS = 16
+DEFAULT_MODEL = "DeepSeek-V4, 2 layers, 16 experts"
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
@@ -28,6 +29,12 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--prompt", type=positive(int, 1 << 20), default=512, help="tokens (default: 512)"
     )
+
+
+def write_default(folder: Path) -> str:
+    importlib.import_module("torch").manual_seed(0)
+    importlib.import_module("plait.cli.bench.checkpoint").write(folder)
+    return str(folder)
 
 
 def _load(harness: Harness, path: str, dtype: Any) -> dict[str, Any]:
@@ -40,7 +47,7 @@ def _load(harness: Harness, path: str, dtype: Any) -> dict[str, Any]:
     return {"plait": ours, "transformers": theirs.from_pretrained(path, dtype=dtype)}
 
 
-def _generate(model: Any, ids: Any, prompt: int) -> tuple[float, list[float], Any]:
+def generate(model: Any, ids: Any, prompt: int) -> tuple[float, list[float], Any]:
     """The prompt's seconds, each later token's, and the prompt's last logits."""
     start = time.perf_counter()
     first = result = model(ids[:, :prompt], use_cache=True, logits_to_keep=1)
@@ -69,7 +76,7 @@ def _measure(harness: Harness, path: str, label: str, dtype: str, prompt: int) -
             if done > 1 and time.monotonic() > deadline:
                 break
             for name, model in models.items():
-                runs[name].append(_generate(model, ids, prompt))
+                runs[name].append(generate(model, ids, prompt))
     row: Row = {"model": label, "dtype": dtype, "prompt": prompt}
     for name, (_, *timed) in runs.items():
         row[name] = {
@@ -90,12 +97,9 @@ def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
         raise ValueError("the model suite runs on the CPU, and needs torch and transformers")
     importlib.import_module("transformers").logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        if options.model is None:
-            harness.torch.manual_seed(0)
-            importlib.import_module("plait.cli.bench.checkpoint").write(Path(folder))
-        label = options.model or "DeepSeek-V4, 2 layers, 16 experts"
+        path, label = options.model or write_default(Path(folder)), options.model or DEFAULT_MODEL
         return [
-            _measure(harness, options.model or folder, label, dtype, options.prompt)
+            _measure(harness, path, label, dtype, options.prompt)
             for dtype in options.dtype or ["bf16"]
         ]
 

@@ -26,11 +26,11 @@ class RankHarness(Harness):
         self, group: plait.Group, threads: int | None, seconds: float, *, with_torch: bool
     ) -> None:
         self.group = group
-        ranks.share_threads(group, threads)
-        super().__init__(None, seconds, with_torch=with_torch)
+        super().__init__(threads, seconds, with_torch=with_torch)
         self._random = np.random.default_rng(group.rank)
         self.mpi: Any = importlib.import_module("mpi4py.MPI") if ranks.launcher() == "mpi" else None
         self.gloo: Any = ranks.connect_gloo(group) if self.torch and self.device == "cpu" else None
+        self.on_plait: Any = self.gloo and ranks.quietly(self.gloo.new_group, backend="plait")
 
     def measure_limits(self) -> dict[str, float]:
         return {}

@@ -133,7 +133,7 @@ def _show(rows: Sequence[Row]) -> None:
 
 
 def _measure_all(group: Group, options: argparse.Namespace) -> None:
-    ranks.share_threads(group, options.threads)
+    plait.set_num_threads(options.threads or plait.get_num_threads())
     cases = ALONE if group.size == 1 else FUSED
     device = device_of(options.device, group.rank)
     rows = [

@@ -96,7 +96,7 @@ def _profile(group: Group, options: argparse.Namespace) -> None:
         )
     if group.rank == 0:
         make_room(options.out / "matrix.csv")
-    ranks.share_threads(group, options.threads)
+    plait.set_num_threads(options.threads or plait.get_num_threads())
     lacks_engine = ranks.launcher() is None and options.device == "cpu"
     if not lacks_engine or options.no_torch or not importlib.util.find_spec("torch"):
         return _profile_links(group, options)

@@ -135,7 +135,7 @@ def _open_results(
 def _search_all(group: Group, options: argparse.Namespace) -> None:
     for warning in options.shapes.warnings if group.rank == 0 else []:
         print(f"plait: warning: {options.file}: {warning}", file=sys.stderr)
-    ranks.share_threads(group, options.threads)
+    plait.set_num_threads(options.threads or plait.get_num_threads())
     search = functools.partial(_search, group, options)
     tasks = [Task(op, shape) for shape in options.shapes.lines for op in options.op]
     # Before any timing, these refuse a shape that cannot fit and a file that cannot be written.

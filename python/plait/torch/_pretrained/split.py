@@ -21,8 +21,8 @@ from plait.torch._patch.families import origin_of
 from plait.torch._patch.ranks import Ranks, Split
 from plait.torch._shard import Shard
 
-# A smaller product takes less time than gathering its result.
-_LEAST_GATHERED_WEIGHTS = 1 << 20
+# A smaller product takes less time than gathering its result does, on one host and on several.
+_LEAST_GATHERED_WEIGHTS = (1 << 20, 1 << 24)
 _RUN = 32
 
 
@@ -79,7 +79,7 @@ class _Planner:
             module.in_features = own.stop - own.start
 
     def _gather(self, module: Any, is_tied: bool) -> None:
-        is_large = module.weight.numel() >= _LEAST_GATHERED_WEIGHTS
+        is_large = module.weight.numel() >= _LEAST_GATHERED_WEIGHTS[self._group.hosts > 1]
         if is_large and module.out_features % self._group.size == 0:
             self._cut_outputs(module, self._group.share(module.out_features), "gathered")
             if is_tied:

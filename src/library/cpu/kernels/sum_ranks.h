@@ -9,6 +9,8 @@ namespace plait::cpu::PLAIT_ISA {
 // As in counting in binary, each trailing 1 of a rank's number closes one subtree.
 PLAIT_INLINE Pair sum_tree(int ranks, const int* places, const auto& value_of) {
   if (ranks == 2) return value_of(0) + value_of(1);
+  if (ranks == 4 && places == nullptr)
+    return (value_of(0) + value_of(1)) + (value_of(2) + value_of(3));
   Pair open[16];
   int depth = 0;
   for (int rank = 0; rank < ranks; ++rank) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/matmul/row.h"
+#include "cpu/kernels/matmul/sliced_row.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -196,8 +197,16 @@ void multiply(const MatmulJob& job, const Block& block, const Sums& sums, float*
 }
 
 template <class T>
-inline constexpr MatmulKernels kMatmulOf = {GemmBlock<T>::kDepth, MicrokernelOf<T>::kRows,
-                                            kMatmulWorkspace,     MicrokernelOf<T>::kHasRowKernel,
-                                            multiply<T>,          add_chunks};
+inline constexpr MatmulKernels kMatmulOf = [] {
+  MatmulKernels kernels = {GemmBlock<T>::kDepth,
+                           MicrokernelOf<T>::kRows,
+                           kMatmulWorkspace,
+                           MicrokernelOf<T>::kHasRowKernel,
+                           multiply<T>,
+                           add_chunks,
+                           nullptr};
+  if constexpr (MicrokernelOf<T>::kHasRowKernel) kernels.multiply_sliced_row = SlicedGemv<T>::run;
+  return kernels;
+}();
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -1,0 +1,150 @@
+"""`plait bench split`: a whole model on several ranks, beside one process with as many threads.
+
+An unquantised model is also run by transformers, with its MLPs under DTensor, on both back ends.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import os
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plait
+from plait import Group
+from plait.cli import ranks
+from plait.cli.bench.model import DECODED_TOKENS, DEFAULT_MODEL, generate, write_default
+from plait.cli.bench.ranks import RankHarness
+from plait.cli.info import describe_machine, name_machine
+from plait.cli.output import format_time, print_json, print_table
+
+ROUNDS = 7
+_SHORT_PROMPT = 16  # for transformers, of which only decoding is compared
+
+Run = Callable[[], Any]  # returns what `generate` does, or None on a rank that takes no part
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.device != "cpu" or options.no_torch or not importlib.util.find_spec("transformers"):
+        raise ValueError("the split suite runs on the CPU, and needs torch and transformers")
+    if options.plot:
+        raise ValueError("--plot was given, but the split suite has no plot")
+    options.cores = os.sched_getaffinity(0)
+    with tempfile.TemporaryDirectory() as folder:
+        options.path = options.model or write_default(Path(folder))
+        return ranks.run(_measure, options)
+
+
+def _in_one_process(harness: RankHarness, options: argparse.Namespace, ids: Any, dtype: Any) -> Run:
+    """The first rank borrows the others' cores, while they sleep."""
+    if harness.group.rank > 0:
+        return lambda: None
+    model, torch = harness.plait.from_pretrained(options.path, dtype=dtype), harness.torch
+    own, threads = os.sched_getaffinity(0), torch.get_num_threads()
+
+    def use(cores: set[int], count: int) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), cores)
+        torch.set_num_threads(count)
+
+    def run() -> Any:
+        use(options.cores, threads * harness.group.host_ranks)
+        result = generate(model, ids, options.prompt)
+        use(own, threads)
+        return result
+
+    return run
+
+
+def _under_dtensor(harness: RankHarness, path: str, backend: str, ids: Any, dtype: Any) -> Run:
+    parallel = importlib.import_module("torch.distributed.tensor.parallel")
+    group = harness.on_plait if backend == "plait" else harness.gloo.group.WORLD
+    # DTensor's caches would take two meshes of one name for the same, whatever their back ends.
+    mesh = harness.gloo.DeviceMesh.from_group(group, "cpu", mesh_dim_names=(backend,))
+    model = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(
+        path, dtype=dtype
+    )
+    plan = dict.fromkeys(("gate_proj", "up_proj"), parallel.ColwiseParallel())
+    for layer in model.model.layers:
+        parallel.parallelize_module(
+            layer.mlp, mesh, plan | {"down_proj": parallel.RowwiseParallel()}, src_data_rank=None
+        )
+    return lambda: generate(model, ids[:, -_SHORT_PROMPT - DECODED_TOKENS :], _SHORT_PROMPT)
+
+
+def _measure(group: Group, options: argparse.Namespace) -> None:
+    harness = RankHarness(group, options.threads, options.seconds, with_torch=True)
+    torch, dtype = harness.torch, harness.torch_dtype((options.dtype or ["bf16"])[0])
+    importlib.import_module("transformers").logging.disable_progress_bar()
+    model = harness.plait.from_pretrained(options.path, dtype=dtype, group=group)
+    words = model.config.get_text_config().vocab_size
+    ids = torch.randint(
+        words, (1, options.prompt + DECODED_TOKENS), generator=torch.Generator().manual_seed(0)
+    )
+    contenders = {
+        "split": lambda: generate(model, ids, options.prompt),
+        "one process": _in_one_process(harness, options, ids, dtype),
+    }
+    has_plain_mlps = all(hasattr(layer.mlp, "gate_proj") for layer in model.model.layers)
+    if (
+        has_plain_mlps
+        and not hasattr(model.config, "quantization_config")
+        and options.prompt >= _SHORT_PROMPT
+    ):
+        for backend in ("plait", "gloo"):
+            contenders[f"DTensor on {backend}"] = _under_dtensor(
+                harness, options.path, backend, ids, dtype
+            )
+    runs: dict[str, list[Any]] = {name: [] for name in contenders}
+    with torch.no_grad():
+        for _ in range(1 + ROUNDS):  # the first warms up
+            for name, contender in contenders.items():
+                runs[name].append(contender())
+                plait.all_reduce(np.zeros(1, np.float32), group)
+    harness.gloo.destroy_process_group()
+    if group.rank > 0:
+        return
+    report = {
+        "model": options.model or DEFAULT_MODEL,
+        "prompt": options.prompt,
+        "same_bits": torch.equal(runs["split"][0][2], runs["one process"][0][2]),
+        "weight_bytes": sum(each.nbytes for each in model.parameters()),
+        "runs": {
+            name: {
+                "prefill_seconds": None
+                if "DTensor" in name
+                else statistics.median(run[0] for run in timed),
+                "decode_seconds": statistics.median(step for run in timed for step in run[1]),
+            }
+            for name, (_, *timed) in runs.items()
+        },
+    }
+    if options.json:
+        print_json(
+            {**describe_machine(), "ranks": group.size, "hosts": group.hosts, "split": report}
+        )
+        return
+    print(f"{name_machine('cpu')}; ranks: {group.size}, hosts: {group.hosts}")
+    show(report)
+
+
+def show(report: dict[str, Any]) -> None:
+    print(f"\n{report['model']}\n")
+    print_table(
+        ["", f"a prompt of {report['prompt']}", "each later token"],
+        [
+            (name, *(format_time(each) if each else "-" for each in times.values()))
+            for name, times in report["runs"].items()
+        ],
+    )
+    verdict = "the same bits as" if report["same_bits"] else "other bits than"
+    print(
+        f"\nA rank holds {report['weight_bytes'] / 1e6:.0f} MB. Its logits have {verdict} one process's."
+    )
