@@ -10,7 +10,7 @@ import numpy as np
 
 from plait import _core
 from plait._arguments import total_of, whole_number
-from plait._group import counted
+from plait._group import Function, counted
 from plait._prepared import Prepared
 from plait._schema import Schema
 from plait._types import TYPES
@@ -22,6 +22,7 @@ __all__ = [
     "define",
     "factors",
     "looks_packed",
+    "quick",
     "total_of",
     "unwrap",
 ]
@@ -34,6 +35,11 @@ _name_of = functools.lru_cache(maxsize=16)(lambda dtype: str(np.dtype(dtype)))
 
 def define(schema: str, *, on_cuda: bool = True) -> Callable[..., Any]:
     return Schema(schema).bind(FRONTEND)
+
+
+def quick(operator: Any, *defaults: int) -> Callable[[Function], Function]:
+    """Only tensors have enough checks in Python to need a quicker way."""
+    return counted
 
 
 def code_of(out_dtype: Any, expected: str = "float32, float16 or bfloat16") -> int:

@@ -22,7 +22,17 @@ from plait._group import Group, Plan, place_of
 from plait._prepared import Prepared
 from plait._variant import Variant, epsilon_of, fields_of
 
-from ._arrays import code_of, constant, counted, define, factors, looks_packed, total_of, unwrap
+from ._arrays import (
+    code_of,
+    constant,
+    counted,
+    define,
+    factors,
+    looks_packed,
+    quick,
+    total_of,
+    unwrap,
+)
 
 __all__ = [
     "activation",
@@ -347,7 +357,7 @@ def activation(x: Array, function: str, *, out: Array | None = None) -> Array:
     return ACTIVATION(x, function_of(function), out)
 
 
-@counted
+@quick(ALL_REDUCE)
 def all_reduce(
     x: Array, group: Group, *, out: Array | None = None, plan: Plan | None = None
 ) -> Array:
@@ -355,7 +365,7 @@ def all_reduce(
     return ALL_REDUCE(x, *place_of(group, plan), out)
 
 
-@counted
+@quick(REDUCE_SCATTER)
 def reduce_scatter(
     x: Array, group: Group, *, out: Array | None = None, plan: Plan | None = None
 ) -> Array:
@@ -363,7 +373,7 @@ def reduce_scatter(
     return REDUCE_SCATTER(x, *place_of(group, plan), out)
 
 
-@counted
+@quick(ALL_GATHER, total_of(None))
 def all_gather(
     x: Array,
     group: Group,

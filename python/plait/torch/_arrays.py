@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from plait import _arguments, _group
-from plait._group import Function
+from plait._group import AUTOMATIC_PLAN, Function, Group
 from plait._prepared import is_in_panels
 from plait.torch._dispatch import Operator as define
+from plait.torch._library import FRONTEND
 from plait.torch._prepare import unwrap
-from plait.torch._private import autocast_dtype
-from plait.torch._routes import DTYPES
+from plait.torch._private import autocast_dtype, increment_versions, is_observed
+from plait.torch._routes import COUNTERS, DTYPES
 
 __all__ = [
     "code_of",
@@ -22,18 +26,48 @@ __all__ = [
     "define",
     "factors",
     "looks_packed",
+    "quick",
     "total_of",
     "unwrap",
 ]
 
 
 def counted(function: Function) -> Function:
-    return _group.counted(function, torch.compiler.is_dynamo_compiling)
+    return _group.counted(function, is_dynamo_compiling)
+
+
+def quick(operator: Any, *defaults: int) -> Callable[[Function], Function]:
+    """`counted`, for a plain collective. Its usual call takes one frame of Python in place of five,
+    which would be a third of a small one's time. `defaults` are the arguments after the plan.
+    """
+    kernel, settings = operator.native, (AUTOMATIC_PLAN, *defaults)
+
+    def decorate(function: Function) -> Function:
+        general = counted(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+            if (
+                is_dynamo_compiling()
+                or kwargs
+                or len(args) != 2
+                or type(args[1]) is not Group
+                or COUNTERS
+                or is_observed()
+                or not FRONTEND.are_ordinary((args[0], out), is_grad_enabled(), False)
+            ):
+                return general(*args, out=out, **kwargs)
+            result = kernel(args[0], args[1]._number, *settings, out)
+            if out is not None:
+                increment_versions((out,))
+            return result
+
+        return cast(Function, call)
+
+    return decorate
 
 
 def total_of(total_rows: int | None) -> int:
-    if total_rows is None:
-        return -1
     return total_rows if isinstance(total_rows, torch.SymInt) else _arguments.total_of(total_rows)
 
 

@@ -47,7 +47,7 @@ class Operator:
         self._on_cuda = on_cuda and _routes.HAS_CUDA
         self._definition = Definition(parsed)
         self._is_collective = "plan" in parsed.names
-        self.kernel = kernel or parsed.bind(FRONTEND)
+        self.kernel = self.native = kernel or parsed.bind(FRONTEND)
         if self._is_collective and self._on_cuda:
             self.kernel = routed(parsed, self.kernel)
 
@@ -125,7 +125,7 @@ class Operator:
         name = self._schema.name
         if "group" in self._schema.names:
             raise TypeError(f"{name} takes each rank's own tensors; pass a DTensor's to_local()")
-        if not any(isinstance(each, _dtensor.DTensor) for each in arguments):
+        if not any(type(each).__name__ == "DTensor" for each in arguments):
             raise TypeError(f"{name}: out is a DTensor, but no other argument is")
         arguments = self._for_out(arguments, out)
         if not is_dynamo_compiling():

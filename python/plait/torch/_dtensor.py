@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from plait._prepared import is_in_panels
 from plait._schema import Schema
@@ -102,7 +102,8 @@ def _local(name: str, value: Tensor, mesh: Any, cuts: Sequence[_Cut | None]) -> 
 
 
 def _whole(local: Tensor, named: dict[str, Any], mesh: Any, cuts: Sequence[_Cut | None]) -> DTensor:
-    shape, placements = list(local.shape), []
+    shape = list(local.shape)
+    placements: list[Placement] = []
     for cut in cuts:
         if cut is None or cut.result is None:
             placements.append(Replicate() if cut is None else Partial())

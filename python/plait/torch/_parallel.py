@@ -67,7 +67,7 @@ class _ParallelLinear(nn.Module):
         _optimizer_state.follow(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         _optimizer_state.follow(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -83,7 +83,7 @@ class Shard(Tensor):
         own = Extent((0,) * self.dim(), tuple(self.shape))
         return self.extent if self.extent is not None and _saver_of_one_copy() else own
 
-    def size(self, *axis: Any) -> Any:  # type: ignore[override]
+    def size(self, *axis: Any) -> Any:
         """The checkpoint's planner compares this with the size of the whole."""
         caller = cast(Any, inspect.currentframe()).f_back.f_globals.get("__name__")
         is_planner = caller == f"{_CHECKPOINT}.default_planner" and not axis
@@ -92,7 +92,7 @@ class Shard(Tensor):
     # By these three, torch.distributed.checkpoint saves and loads a part of a tensor.
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         return [ChunkStorageMetadata(torch.Size(self._placed().offsets), self.shape)]
 

@@ -138,10 +138,6 @@ std::string compare_headers(Group& group, CallHeader& own, Short with = {}) {
   for (;;) {
     publish(group, own, with);
     const Headers headers = group.gather().receive();
-    for (size_t rank = 0; rank < headers.size(); ++rank) {  // so that its lines come all at once
-      for (int64_t line = 0; line < Short::kOffset + 512; line += core::kCacheLine)
-        __builtin_prefetch(headers[rank] + line);
-    }
     std::string refusal = find_skip(headers, own.number);
     bool is_in_step = true;
     for (size_t rank = 0; rank < headers.size(); ++rank)

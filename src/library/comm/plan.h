@@ -30,7 +30,7 @@ inline core::Plan cpu_plan_for(const Call& call, const Group& group) {
   const bool is_remote = group.hosts() > 1;
   const int64_t rows = std::max<int64_t>(rows_of(call), 1);
   const int64_t columns = std::max<int64_t>(columns_of(call), 1);
-  core::Plan plan = {.lag = is_remote ? 2 : 1};
+  core::Plan plan = {.lag = is_remote || !call.b ? 2 : 1};
   if (call.pattern == Pattern::kAllGather && call.b) {
     // Each tile packs all of b again, so tall ones are worth a great deal.
     plan.tile_rows = group.size() * (is_remote ? std::max<int64_t>(rows / 8, 96) : rows);

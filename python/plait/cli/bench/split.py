@@ -144,7 +144,6 @@ def show(report: dict[str, Any]) -> None:
             for name, times in report["runs"].items()
         ],
     )
+    megabytes = report["weight_bytes"] / 1e6
     verdict = "the same bits as" if report["same_bits"] else "other bits than"
-    print(
-        f"\nA rank holds {report['weight_bytes'] / 1e6:.0f} MB. Its logits have {verdict} one process's."
-    )
+    print(f"\nA rank holds {megabytes:.0f} MB. Its logits have {verdict} one process's.")

@@ -76,7 +76,7 @@ class PlaitProcessGroup(ProcessGroup):
     """Sends and receives need nothing of ours, and go straight to Gloo."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-overload]
+        super().__init__(rank, size)
         self.gloo = ProcessGroup(store, rank, size)
         backend = ProcessGroupGloo(store, rank, size, timeout)
         for group in (self, self.gloo):

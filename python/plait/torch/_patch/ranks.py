@@ -38,10 +38,10 @@ class Ranks:
     def add_up_product(self, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
         _require_no_gradient(x, weight)
         if not self.scatters:
-            return linear_all_reduce(x, weight, self.group, **options)  # type: ignore[no-any-return]
+            return linear_all_reduce(x, weight, self.group, **options)
         rows = x.flatten(0, -2)
         own = linear_reduce_scatter(rows, weight, self.group, **options)
-        return self._with_others(own, len(rows)).unflatten(0, x.shape[:-1])
+        return self._with_others(own, len(rows)).unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
 
     def add_up(self, terms: Tensor, finish: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """`finish` takes the sums of some tokens, and which those are."""
@@ -61,7 +61,7 @@ def _require_no_gradient(*operands: Tensor) -> None:
 class Split:
     """A product's `plait_split`: the features of which this rank has a share.
 
-    A share of the outputs stays with the rank, unless it is gathered. Shares of inputs are added up.
+    A share of the outputs stays with the rank, or is gathered. Shares of inputs are added up.
     """
 
     ranks: Ranks
@@ -75,7 +75,7 @@ class Split:
             options = {"bias": bias, "scales": scales, "block": self.block, "part": self.part}
             return self.ranks.add_up_product(x, weight, **options)
         if self.features == "outputs":
-            return linear(x, weight, bias, scales=scales)  # type: ignore[no-any-return]
+            return linear(x, weight, bias, scales=scales)
         _require_no_gradient(x, weight)
         if len(weight) == module.out_features:  # it is tied to the embedding, which all ranks hold
             weight = weight[group.share(len(weight))]
@@ -94,7 +94,7 @@ class OwnTokens:
 
     def gather(self, own: Tensor) -> Tensor:
         every: Tensor = all_gather(own[0], self.ranks.group, total_rows=math.prod(self._shape))
-        return every.unflatten(0, self._shape)
+        return every.unflatten(0, self._shape)  # type: ignore[no-any-return]
 
     def call(self, sublayer: Callable[..., Any], module: Any, u: Tensor, *others: Any) -> Any:
         """The sublayer sees every token, but its output is right only for this rank's."""

@@ -56,7 +56,7 @@ class Stored(NamedTuple):
     def range_of(self, axis: int) -> range:
         """Of the whole's, for an axis that is counted from the end and not picked from."""
         every = range((self.whole or self.shape)[axis])
-        return every[self.taken[axis]] if len(self.taken) >= -axis else every  # type: ignore[no-any-return]
+        return every[self.taken[axis]] if len(self.taken) >= -axis else every
 
 
 def _open(file: str) -> Any:
