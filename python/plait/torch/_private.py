@@ -145,3 +145,8 @@ def put_on_gloo(group: Any, backend: Any) -> None:
     """Gives a new process group its back end for the CPU. There is no other way to do that."""
     group._set_default_backend(group.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)
+
+
+def name_group(group: Any, name: str, description: str) -> None:
+    group._set_group_name(name)
+    group._set_group_desc(description)

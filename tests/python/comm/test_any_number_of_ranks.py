@@ -155,7 +155,7 @@ def write_model(name, folder):
         checkpoint.write(folder, **V4)
         pt.from_pretrained(folder).save_pretrained(folder, save_original_format=False)
     elif name.islower():
-        tiny_model(name, layers=2).save_pretrained(folder)
+        tiny_model(name, moe_intermediate_size=64).save_pretrained(folder)
     else:
         sizes = {
             "num_attention_heads": 8,
@@ -177,6 +177,7 @@ def write_model(name, folder):
         ("Llama", (2, 3, 8)),
         ("Qwen3Moe", (4,)),
         ("hy4", (2,)),
+        ("glm5", (2,)),
     ],
 )
 def test_a_whole_model(name, sizes, tmp_path):
@@ -193,10 +194,10 @@ def test_a_whole_model(name, sizes, tmp_path):
 
     def check(group):
         model = pt.from_pretrained(tmp_path, group=group)
-        assert name == "hy4" or sum(each.nbytes for each in model.parameters()) < weights
+        assert sum(each.nbytes for each in model.parameters()) < weights
         with pt.count_routes() as routes:
             results = run(model)
-        assert (routes["reduce_scatter", "kernel"] > 0) == (name in ("published", "saved again"))
+        assert (routes["reduce_scatter", "kernel"] > 0) == name.islower()
         for got, each in zip(results, expected, strict=True):
             if group.size == 3:  # a rounding may send a token to another expert
                 assert (got - each).abs().median() < 0.02

@@ -12,6 +12,7 @@ from launching import torch_ranks
 from models import tiny_llama, token_ids
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
@@ -110,6 +111,16 @@ def test_sums_are_plaits_own():
     assert torch_ranks(4, job, "plait") == [["plait"]] * 4
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older torches split only groups of GPUs")
+def test_a_group_that_is_split():
+    def job(rank):
+        x = torch.tensor([rank + 1.0])
+        dist.all_reduce(x, group=dist.split_group(split_ranks=[[0, 2], [1]]))
+        return x.item()
+
+    assert torch_ranks(3, job, "plait") == [[4], [2], [4]]
+
+
 def test_work_goes_on_though_nobody_waits_for_it():
     def job(rank):
         x, signal = torch.ones(2), torch.zeros(1)
@@ -153,6 +164,16 @@ def test_training_in_parallel():
         return train(replicated, rank), train(sharded, rank), train(both, rank // 2)
 
     compare_with_gloo(4, job)
+
+
+def test_a_hook_that_waits_inside_its_callbacks():
+    def job(rank):
+        model = nn.parallel.DistributedDataParallel(mlp())
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return train(model, rank)
+
+    compare_with_gloo(2, job)
 
 
 def test_transformers_own_plan(tmp_path):

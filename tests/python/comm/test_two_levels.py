@@ -116,6 +116,16 @@ def test_a_hosts_ranks_divide_its_cores():
         assert all(f"threads {expected} {expected}" in each for each in printed), printed
 
 
+def test_torchruns_default_of_one_thread_is_not_the_users_choice(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import plait.torch, torch, types\n"
+        "for cores in (5, 3, 4):\n"
+        "    plait.torch._cores._follow(types.SimpleNamespace(host_ranks=2, cores=cores))\n"
+        "print(f'threads {torch.get_num_threads()}')"
+    )
+    assert "threads 3" in torchrun(2, tmp_path / "job.py")
+
+
 @pytest.mark.parametrize("launcher", [torchrun, pytest.param(mpiexec, marks=needs_mpi)])
 def test_the_example(launcher):
     assert "2 ranks gave the same bits" in launcher(2, EXAMPLE, "--model", smollm2())

@@ -76,7 +76,7 @@ class PlaitProcessGroup(ProcessGroup):
     """Sends and receives need nothing of ours, and go straight to Gloo."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
+        super().__init__(store, rank, size)
         self.gloo = ProcessGroup(store, rank, size)
         backend = ProcessGroupGloo(store, rank, size, timeout)
         for group in (self, self.gloo):
@@ -95,11 +95,22 @@ class PlaitProcessGroup(ProcessGroup):
         self._group.close()
         self.gloo.abort()
 
+    def split_group(
+        self, ranks: list[int], timeout: Any, group_name: str, group_desc: Any, **_: Any
+    ) -> Any:
+        if self.rank() not in ranks:
+            return None
+        store = torch.distributed.PrefixStore(f"{group_name}/", self.get_group_store())  # type: ignore[attr-defined]
+        group = PlaitProcessGroup(store, ranks.index(self.rank()), len(ranks), timeout)
+        _private.name_group(group, group_name, group_desc or "")
+        return group
+
     def _run(self, job: Callable[[Group], None], results: Any, options: Any) -> Work:
         is_async = getattr(options, "asyncOp", True)
         return self._calls.run(lambda: _run_counted(job, self._group), results, is_async)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        opts = op if opts is None else opts
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if len(tensors) == 1 and can_take(tensors[0]) and (mean := _is_average(opts)) is not None:
             return self._run(

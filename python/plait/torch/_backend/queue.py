@@ -74,19 +74,25 @@ class CallQueue:
     def __init__(self) -> None:
         self.finished = threading.Condition()
         self._pending: deque[Call] = deque()
-        self._running = threading.RLock()  # a future's callback may make another call
+        self._running = threading.RLock()
+        self._runner: int | None = None  # the thread that is running a call, or its callbacks
         self._has_calls, self._is_hurried = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
         self._done = Call(self, None, [])
 
     def run(self, job: Callable[[], None], results: Any, is_async: bool) -> Call:
+        """A future's callback may make a call and wait for it, so such a call goes first."""
+        is_in_callback = self._runner == threading.get_ident()
         if not is_async:
             with self._running:
-                while self._pending:
-                    self._pending.popleft().run()
+                if self._pending and not is_in_callback:
+                    self.run_through()
                 job()
             return self._done
         call = Call(self, job, results)
+        if is_in_callback:
+            call.run()
+            return call
         self._pending.append(call)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="plait", daemon=True)
@@ -98,8 +104,12 @@ class CallQueue:
     def run_through(self, last: Call | None = None) -> None:
         """By default, all of them."""
         with self._running:
-            while self._pending and (last is None or last in self._pending):
-                self._pending.popleft().run()
+            outer, self._runner = self._runner, threading.get_ident()
+            try:
+                while self._pending and (last is None or last in self._pending):
+                    self._pending.popleft().run()
+            finally:
+                self._runner = outer
 
     def hurry(self) -> None:
         self._is_hurried.set()
