@@ -32,9 +32,9 @@ static void bad_tensors(void) {
   EXPECT(refused(pre(), "x.struct_size is 8"));
   x.data = NULL;
   EXPECT(refused(pre(), "x has shape [2, 4] but its data is null"));
-  h.dtype = (plait_dtype)9;
+  h.dtype = (plait_dtype)99;
   EXPECT(pre() == PLAIT_INVALID_TYPE);
-  EXPECT(refused(pre(), "h has dtype 9"));
+  EXPECT(refused(pre(), "h has dtype 99"));
   out.device = PLAIT_CUDA;
   out.device_index = 3;
   EXPECT(refused(pre(), "out is on device cuda:3"));
