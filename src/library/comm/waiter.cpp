@@ -26,6 +26,11 @@ Waiter::Clock::duration Waiter::elapsed() {
 }
 
 bool Waiter::pause() {
+  constexpr int kQuickPolls = 64;  // beside a busy process, a yield costs a whole time slice
+  if (polls_ < kQuickPolls) {
+    ++polls_;
+    return false;
+  }
   if (const Clock::duration time = elapsed(); time < 2ms) {
     std::this_thread::yield();
   } else {

@@ -30,7 +30,7 @@ class Waiter {
 
   explicit Waiter(const Timeout& timeout) : timeout_(timeout) {}
 
-  // For what has to be polled: it yields at first, and then naps. Returns `is_check_due()`.
+  // For what has to be polled: it soon yields, and later naps. Returns `is_check_due()`.
   bool pause();
   // For what can wake a sleeper: it spins a moment, or returns false once sleeping is cheaper.
   bool spin();
@@ -46,6 +46,7 @@ class Waiter {
   Clock::duration elapsed();
 
   const Timeout& timeout_;
+  int polls_ = 0;
   Clock::time_point start_, last_check_;
 };
 
