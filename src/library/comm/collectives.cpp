@@ -162,7 +162,7 @@ void run(const Call& call, Group& group, core::Context context) {
   header.number = group.count_call();
   if (is_short(call, group)) {
     return group.run([&] { return compare_headers(group, header, {&call, &context.executor}); },
-                     [] {});
+                     [&] { group.require_no_failure(); });
   }
   group.run([&] { return compare_headers(group, header); },
             [&] {

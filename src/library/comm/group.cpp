@@ -122,6 +122,13 @@ void Group::poll() {
   }
 }
 
+void Group::require_no_failure() const {
+  for (const int peer : links_.host->ranks()) {
+    if (links_.host->buffer(peer)->state != RankBuffer::State::kFailed) continue;
+    core::fail(PLAIT_RUNTIME_ERROR, links_.host->failure_of(peer).value_or(""));
+  }
+}
+
 void Group::check() {
   const CallLock lock(*this);
   for (int peer = 0; peer < size_; ++peer) {

@@ -94,6 +94,9 @@ class Group {
   // rank has gone that had not finished it. It looks only a few times a second.
   void poll();
 
+  // Throws if a rank of this host has failed, as by giving up on a round that it had published.
+  void require_no_failure() const;
+
   // Every rank's `value`, of up to 4 KiB. Only inside `run`.
   template <class Value>
   std::vector<Value> exchange(const Value& value) {

@@ -39,8 +39,8 @@ struct RankBuffer {
   alignas(128) std::atomic<uint32_t> wake_ups;  // a futex
   std::atomic<int> sleepers;                    // on that
   std::atomic<int> core;                        // on which it was last seen
+  alignas(128) std::atomic<bool> is_in_call;    // or has failed in one
   alignas(128) std::atomic<State> state;
-  std::atomic<bool> is_in_call;  // or has failed in one
   cpu_set_t allowed_cores;
   std::array<char, 512> failure;
   alignas(4096) std::array<std::array<Slot, kSlots>, kChannels> outboxes, inboxes;
