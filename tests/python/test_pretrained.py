@@ -65,7 +65,8 @@ def configure(folder, **changes):
 
 
 def widened(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model.float()  # older versions leave some weights in bf16
 
 
 def test_the_published_format_stays_quantised_and_gives_transformers_logits(published):

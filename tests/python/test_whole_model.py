@@ -6,6 +6,7 @@ import pickle
 import plait.torch as pt
 import pytest
 import torch
+import transformers
 from models import FAMILIES, decode, smollm2, tiny_llama, tiny_model, token_ids
 from support import assert_same_bits
 
@@ -21,7 +22,7 @@ def build(name, **settings):
 def loss_gradients(model):
     logits = model(token_ids()).logits
     weights = [each for each in model.parameters() if each.requires_grad]
-    return logits, torch.autograd.grad(logits.square().mean(), weights, allow_unused=True)
+    return logits, torch.autograd.grad(logits.square().mean(), weights, materialize_grads=True)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *LLAMA_LIKE])
@@ -50,7 +51,10 @@ def assert_same_bits_however_it_comes(model, length):
         mask[0, :5], mask[1, -9:] = 0, 0
         padded = torch.nn.functional.pad(ids, (5, 0), value=7)
         positions = (mask.cumsum(1) - 1).clamp(min=0)
-        assert_same_bits(model(padded, mask, position_ids=positions).logits[:1, 5:], alone)
+        # Older versions count compression steps from the start of the batch, padding and all.
+        v4 = transformers.models.deepseek_v4.modeling_deepseek_v4
+        if model.config.model_type != "deepseek_v4" or hasattr(v4, "create_compression_mask"):
+            assert_same_bits(model(padded, mask, position_ids=positions).logits[:1, 5:], alone)
         assert_same_bits(model(padded.roll(-5, 1), mask.roll(-5, 1)).logits[:1, :-5], alone)
     torch.set_num_threads(1)
     with_gradients = model(ids[:1]).logits

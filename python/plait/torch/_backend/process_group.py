@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ class PlaitProcessGroup(ProcessGroup):
     """Sends and receives need nothing of ours, and go straight to Gloo."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(store, rank, size)
+        super().__init__(rank, size)  # older torches cannot give a subclass a store
         self.gloo = ProcessGroup(store, rank, size)
         backend = ProcessGroupGloo(store, rank, size, timeout)
         for group in (self, self.gloo):
@@ -86,6 +86,12 @@ class PlaitProcessGroup(ProcessGroup):
 
     def getBackendName(self) -> str:
         return "plait"
+
+    def get_group_store(self) -> Any:
+        return self.gloo.get_group_store()
+
+    def merge_remote_group(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise NotImplementedError("a group of the plait back end cannot be merged; use new_group")
 
     def shutdown(self) -> None:
         self._calls.close()

@@ -214,7 +214,8 @@ class Experts(Product):
             x, gate_up, experts, scales=self._plait_scales("gate_up_proj", gate_up)
         )
         with SameBits():
-            gated = self._apply_gate(both.flatten(0, 1)).unflatten(0, experts.shape)
+            gated = self._apply_gate(both.flatten(0, 1))
+        gated = gated.unflatten(0, experts.shape)
         scales, split = self._plait_scales("down_proj", down), self.plait_split
         if split is None:
             total = _weigh(grouped_linear(gated, down, experts, scales=scales), top_k_weights)
