@@ -83,5 +83,5 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The pool's size: as set, or `PLAIT_NUM_THREADS`, or the cores that this process may use."""
+    """The pool's size: as set, or `PLAIT_NUM_THREADS`, or this process's share of the cores."""
     return _core.get_num_threads()

@@ -31,7 +31,8 @@ def _peers(
         }[operator]
         peers |= {"gloo": call, "backend": functools.partial(call, group=harness.on_plait)}
     if (mpi := harness.mpi) and min(x.nbytes, out.nbytes) % 4 == 0:  # it has no 16-bit floats
-        sent, received = (np.zeros(array.nbytes // 4, np.float32) for array in (x, out))
+        # Written, as ours are, so that each page has memory of its own.
+        sent, received = (np.full(array.nbytes // 4, 0, np.float32) for array in (x, out))
         comm = mpi.COMM_WORLD
         peers["mpi"] = {
             "all_reduce": lambda: comm.Allreduce(mpi.IN_PLACE, received),
