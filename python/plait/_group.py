@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 AUTOMATIC_PLAN = (0, 0, 0)
-_RUN = 32  # columns of `linear`, which no slice cuts through
+RUN = 32  # columns of `linear`, which no slice cuts through
 _HEADER_BYTES = 512
 
 
@@ -86,8 +86,8 @@ class Group:
         cls, comm: Any, timeout: float = _core.DEFAULT_TIMEOUT, *, link: Link = "auto"
     ) -> Group:
         """From an mpi4py communicator."""
-        _seconds(timeout), _is_forced(link)  # before any other rank is waited for
-        return cls._over(MpiEngine(comm, timeout), timeout, link)
+        settings = _seconds(timeout), _is_forced(link)
+        return cls._over(MpiEngine(comm, timeout), *settings)
 
     @classmethod
     def from_torch(
@@ -101,9 +101,9 @@ class Group:
 
         Its back end is "plait" or Gloo, which may have NCCL beside it.
         """
-        _seconds(timeout), _is_forced(link)
+        settings = _seconds(timeout), _is_forced(link)
         process_group = process_group_of(process_group)
-        group = cls._over(TorchEngine(process_group), timeout, link)
+        group = cls._over(TorchEngine(process_group), *settings)
         group._process_group = process_group
         return group
 
@@ -118,8 +118,8 @@ class Group:
         return cls._adopt(_core.group_from_name(name, *place, _seconds(timeout)))
 
     @classmethod
-    def _over(cls, engine: Any, timeout: float, link: Link) -> Group:
-        return cls._adopt(_core.group_from_engine(engine, _seconds(timeout), _is_forced(link)))
+    def _over(cls, engine: Any, seconds: float, is_forced: bool) -> Group:
+        return cls._adopt(_core.group_from_engine(engine, seconds, is_forced))
 
     @classmethod
     def _adopt(cls, made: tuple[int, ...]) -> Group:
@@ -139,8 +139,8 @@ class Group:
 
     def columns(self, total: int) -> slice:
         """This rank's part of the `total` columns of a `linear`, cut between its slices of K."""
-        runs = -(-total // _RUN)
-        begin, end = (_RUN * (rank * runs // self.size) for rank in (self.rank, self.rank + 1))
+        runs = -(-total // RUN)
+        begin, end = (RUN * (rank * runs // self.size) for rank in (self.rank, self.rank + 1))
         return slice(begin, min(end, total))
 
     def check(self) -> None:
@@ -183,17 +183,16 @@ def agree(group: Group, name: str, *facts: object) -> None:
     """A call on the group, which raises on every rank unless all pass the same."""
     text = f"{name} on {', '.join(map(str, facts))}" if facts else name
     header = text.encode()[:_HEADER_BYTES].ljust(_HEADER_BYTES)
-    headers = _gather_bytes()(
-        np.frombuffer(header, np.float32), group._number, AUTOMATIC_PLAN, -1
-    ).tobytes()
-    for rank in range(group.size) if headers != header * group.size else ():
-        first, theirs = (
-            headers[each * _HEADER_BYTES :][:_HEADER_BYTES].decode(errors="replace").strip()
-            for each in (0, rank)
-        )
-        if theirs != first:
+    own = np.frombuffer(header, np.float32)[None]
+    headers = _gather_bytes()(own, group._number, AUTOMATIC_PLAN, -1)
+    if headers.tobytes() == header * group.size:
+        return
+    texts = [row.tobytes().decode(errors="replace").strip() for row in headers]
+    for rank, theirs in enumerate(texts):
+        if theirs != texts[0]:
             raise ValueError(
-                f"{name}: the ranks disagree: rank 0 calls {first}, but rank {rank} calls {theirs}"
+                f"{name}: the ranks disagree: rank 0 calls {texts[0]}, "
+                f"but rank {rank} calls {theirs}"
             )
 
 

@@ -214,12 +214,13 @@ def routed(schema: Schema, native: Callable[..., Any]) -> Callable[..., Any]:
     name, position = schema.name, schema.names.index("group")
 
     def kernel(*arguments: Any) -> Any:
-        if not getattr(arguments[0], "is_cuda", False):
-            return native(*arguments)
-        group = OPEN_GROUPS.get(arguments[position])
+        is_cuda = getattr(arguments[0], "is_cuda", False)
+        group = OPEN_GROUPS.get(arguments[position]) if is_cuda else None
+        if group is None or group.hosts == 1:
+            return native(*arguments)  # which counts its own failures
         before = _core.calls_counted()
         try:
-            return (KERNELS[name] if group and group.hosts > 1 else native)(*arguments)
+            return KERNELS[name](*arguments)
         except BaseException:  # as in `counted`, which compiled graphs and backward passes go round
             if _core.calls_counted() == before:
                 _core.skip_call(arguments[position])

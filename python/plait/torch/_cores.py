@@ -11,7 +11,7 @@ import torch
 from plait._group import OPEN_GROUPS, WHEN_JOINED, Group
 
 _untouched = torch.get_num_threads()  # any other number is the program's own
-_most = None  # the least share so far, as a smaller group's ranks still share their host
+_has_resized = False  # from then on it only shrinks, as a subgroup's ranks still share their host
 
 
 def _is_set_by_user() -> bool:
@@ -25,11 +25,12 @@ def _is_set_by_user() -> bool:
 
 
 def _follow(group: Group) -> None:
-    global _most, _untouched
+    global _has_resized, _untouched
     if group.host_ranks == 1 or torch.get_num_threads() != _untouched or _is_set_by_user():
         return
-    is_torchruns = _most is None and "OMP_NUM_THREADS" in os.environ
-    _most = _untouched = group.cores if is_torchruns else min(group.cores, _untouched)
+    is_torchruns = not _has_resized and "OMP_NUM_THREADS" in os.environ
+    _has_resized = True
+    _untouched = group.cores if is_torchruns else min(group.cores, _untouched)
     torch.set_num_threads(_untouched)
 
 

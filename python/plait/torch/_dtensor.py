@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from plait._group import RUN
 from plait._prepared import is_in_panels
 from plait._schema import Schema
 from plait.torch._library import Results, as_tuple
@@ -33,7 +34,7 @@ def _cuts_of_linear(named: dict[str, Any], ranks: int) -> Iterator[_Cut]:
     last = x.dim() - 1
     for axis, others, result in ((0, {"bias": 0}, last), (1, {"x": last}, None)):
         size = x.shape[-1] if axis else weight.shape[0]
-        unit = 1 if scales is None else 32 if axis else 1
+        unit = 1 if scales is None else RUN if axis else 1
         if scales is not None and scales.dim() > axis and scales.shape[axis] > 1:
             unit, others = named["layout"][axis], {**others, "scales": axis}
         if (
@@ -150,7 +151,7 @@ def run(operator: Callable[..., Any], schema: Schema, arguments: Sequence[Any]) 
         }
     if schema.name == "linear" and len(summed) == 1:
         each, rest = divmod(named["x"].shape[-1], mesh.size(summed[0]))
-        if each % 32 == rest == 0:
+        if each % RUN == rest == 0:
             part = (each * mesh.get_local_rank(summed[0]), named["x"].shape[-1])
             given["layout"] = [*named["layout"][:2], *part]
     locals_ = [

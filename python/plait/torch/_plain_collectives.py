@@ -109,12 +109,16 @@ def matmul_all_reduce(
     return epilogue(all_reduce(product(a, b), group), bias, out_dtype or a.dtype)
 
 
+def _scatter_product(own: Tensor, bias: Tensor | None, group: int, dtype: torch.dtype) -> Tensor:
+    bias = None if bias is None else shared(wide(bias), group)
+    return epilogue(reduce_scatter(own, group), bias, dtype)
+
+
 def matmul_reduce_scatter(
     a: Tensor, b: Tensor, bias: Tensor | None, group: int, out_dtype: torch.dtype | None
 ) -> Tensor:
     _rows_of(a, "a", 2)
-    bias = None if bias is None else shared(wide(bias), group)
-    return epilogue(reduce_scatter(product(a, b), group), bias, out_dtype or a.dtype)
+    return _scatter_product(product(a, b), bias, group, out_dtype or a.dtype)
 
 
 def linear_all_reduce(
@@ -141,8 +145,7 @@ def linear_reduce_scatter(
 ) -> Tensor:
     _rows_of(x, "x", 2)
     own = linear(wide(x), weight, None, scales, layout)
-    bias = None if bias is None else shared(wide(bias), group)
-    return epilogue(reduce_scatter(own, group), bias, out_dtype or x.dtype)
+    return _scatter_product(own, bias, group, out_dtype or x.dtype)
 
 
 def all_gather_matmul(

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ProcessGroupGloo, ReduceOp, Work
 
 from plait._engines import TorchEngine
-from plait._group import Group, agree, counted
+from plait._group import Group, _seconds, agree, counted
 from plait.torch import _private
 from plait.torch._backend import collectives
 from plait.torch._backend.collectives import can_take
@@ -81,7 +81,8 @@ class PlaitProcessGroup(ProcessGroup):
         backend = ProcessGroupGloo(store, rank, size, timeout)
         for group in (self, self.gloo):
             _private.put_on_gloo(group, backend)
-        self._group = Group._over(TorchEngine(self.gloo), timeout.total_seconds(), "auto")
+        seconds = _seconds(timeout.total_seconds())
+        self._group = Group._over(TorchEngine(self.gloo), seconds, is_forced=False)
         self._calls = CallQueue()
 
     def getBackendName(self) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from plait._group import Group, agree
+from plait._group import RUN, Group, agree
 from plait.torch._patch import attention, parts
 from plait.torch._patch.families import origin_of
 from plait.torch._patch.ranks import Ranks, Split
@@ -23,7 +23,6 @@ from plait.torch._shard import Shard
 
 # A smaller product takes less time than gathering its result does, on one host and on several.
 _LEAST_GATHERED_WEIGHTS = (1 << 20, 1 << 24)
-_RUN = 32
 
 
 class Cut(NamedTuple):
@@ -86,7 +85,7 @@ class _Planner:
                 del self.cuts[id(module.weight)]
 
     def _has_a_run_for_each(self, features: int) -> bool:
-        return features > _RUN * (self._group.size - 1)
+        return features > RUN * (self._group.size - 1)
 
     def _cut_mlp(self, mlp: Any) -> None:
         names = ("gate_proj", "up_proj", "down_proj")
@@ -122,7 +121,7 @@ class _Planner:
         can_be_cut = (
             module.q_proj.out_features == features
             and module.v_proj.out_features == module.k_proj.out_features
-            and features % (size * width) == features % (size * _RUN) == 0
+            and features % (size * width) == features % (size * RUN) == 0
             and 0 in (kv_heads % size, size % kv_heads)
             and all(
                 name.endswith("norm.weight") and each.shape == (width,)
@@ -145,7 +144,7 @@ class _Planner:
         can_be_cut = (
             _are_linears(module, "q_b_proj", "o_b_proj")
             and groups % group.size == module.num_heads % group.size == 0
-            and module.o_b_proj.in_features % (group.size * _RUN) == 0
+            and module.o_b_proj.in_features % (group.size * RUN) == 0
         )
         if not can_be_cut:
             return
