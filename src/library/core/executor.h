@@ -6,16 +6,19 @@
 
 #include "core/error.h"
 #include "core/float_mode.h"
+#include "core/meeting.h"
+#include "core/memory.h"
 #include "core/plan.h"
 #include "core/pool.h"
 #include "core/range.h"
+#include "core/simulation.h"
 
 namespace plait::core {
 
 class Executor {
  public:
-  Executor() : threads_(pool_threads()) {}
-  explicit Executor(const plait_executor& theirs) : theirs_(&theirs), threads_(theirs.threads) {}
+  Executor() : Executor(nullptr, pool_threads()) {}
+  explicit Executor(const plait_executor& theirs) : Executor(&theirs, theirs.threads) {}
 
   [[nodiscard]] int threads() const { return threads_; }
 
@@ -25,6 +28,11 @@ class Executor {
   template <class Body>
   void for_each(int64_t tasks, int64_t workers, const Body& body) const {
     workers = min(workers, tasks);
+    if (simulation_ != nullptr) {
+      const DefaultFloatMode mode;
+      // One workspace serves all, and so stays in the cache as each worker's own would.
+      return simulation_->run(tasks, workers, [&](int64_t task) { body(task, 0); });
+    }
     std::atomic<int64_t> next = workers;
     auto work = [&](int64_t begin, int64_t end) {
       const DefaultFloatMode mode;
@@ -47,8 +55,39 @@ class Executor {
     }
   }
 
+  // Two steps in one fork-join. It calls first(group, part, worker) for each part of each group,
+  // and once a group is complete, second(group, share, worker) for each of its shares.
+  template <class First, class Second>
+  void for_each_then(int64_t groups, int64_t parts, int64_t shares, int64_t workers,
+                     const First& first, const Second& second) const {
+    if (simulation_ != nullptr) {  // which charges the meeting as a whole fork-join
+      for_each(groups * parts, workers,
+               [&](int64_t task, int64_t worker) { first(task / parts, task % parts, worker); });
+      for_each(groups * shares, workers,
+               [&](int64_t task, int64_t worker) { second(task / shares, task % shares, worker); });
+      return;
+    }
+    Workspace workspace;
+    auto* const meetings =
+        reinterpret_cast<Meeting*>(workspace.bytes(groups * int64_t{sizeof(Meeting)}));
+    for (int64_t group = 0; group < groups; ++group) new (meetings + group) Meeting(parts);
+    const bool can_wait = groups * parts <= workers;
+    for_each(groups * parts, workers, [&](int64_t task, int64_t worker) {
+      const int64_t group = task / parts;
+      meetings[group].attend(
+          task % parts, shares, can_wait, [&] { first(group, task % parts, worker); },
+          [&](int64_t share) { second(group, share, worker); });
+    });
+  }
+
  private:
-  const plait_executor* theirs_ = nullptr;
+  Executor(const plait_executor* theirs, int threads)
+      : theirs_(theirs),
+        simulation_(Simulation::current()),
+        threads_(simulation_ == nullptr ? threads : simulation_->workers()) {}
+
+  const plait_executor* theirs_;
+  Simulation* simulation_;
   int threads_;
 };
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <vector>
 
 namespace plait::core {
 
@@ -22,8 +23,15 @@ Buffer allocate(int64_t bytes);
 // it in 4 KiB at a time takes longer than a kernel does.
 void advise_huge_pages(void* memory, int64_t bytes);
 
-// Hands out uninitialised, aligned memory that lasts until the Workspace ends. The calling thread
-// keeps the memory, so that a repeated call allocates nothing and touches no fresh page.
+// What a thread keeps from call to call, so that a repeated call allocates nothing and touches no
+// fresh page.
+struct KeptBlock {
+  Buffer memory;
+  int64_t bytes = 0;
+};
+struct Arena;
+
+// Hands out uninitialised, aligned memory of the calling thread's, until the Workspace ends.
 class Workspace {
  public:
   Workspace();
@@ -35,11 +43,29 @@ class Workspace {
   float* floats(int64_t count) { return reinterpret_cast<float*>(bytes(count * 4)); }
 
  private:
-  struct Arena;
-  static Arena& this_threads_arena();
-
   Arena& arena_;
   size_t first_;
 };
+
+// The same for each worker of one launch. A worker always gets the same pages, and is the first to
+// touch them, which puts them on its own NUMA node.
+class WorkerWorkspace {
+ public:
+  WorkerWorkspace(int64_t workers, int64_t floats);
+  ~WorkerWorkspace();
+  WorkerWorkspace(const WorkerWorkspace&) = delete;
+  WorkerWorkspace& operator=(const WorkerWorkspace&) = delete;
+
+  float* operator[](int64_t worker) const {
+    return reinterpret_cast<float*>(blocks_[worker].memory.get());
+  }
+
+ private:
+  Arena& arena_;
+  const KeptBlock* blocks_;
+};
+
+// Frees what the calling thread keeps, but for what a call in progress holds.
+void release_workspaces();
 
 }  // namespace plait::core

@@ -30,6 +30,11 @@ struct Rows {
   [[nodiscard]] PLAIT_INLINE T* at(int64_t token, int64_t stream = 0) const {
     return reinterpret_cast<T*>(data) + token * token_stride + stream * stream_stride;
   }
+
+  [[nodiscard]] PLAIT_INLINE Rows from(int64_t token) const {
+    if (data == nullptr) return *this;
+    return {data + token * token_stride * core::size_of(dtype), dtype, token_stride, stream_stride};
+  }
 };
 
 struct MixJob {
@@ -46,6 +51,7 @@ struct PostJob {
   int64_t streams = 0;
   int64_t width = 0;
   bool bypass_cache = false;
+  Rows copy{};  // of `out`, which bypasses the cache. Only for four streams with a comb
 };
 
 struct PreJob {
@@ -57,6 +63,13 @@ struct PreJob {
   const float* base = nullptr;
   core::Variant variant{};
   Rows post, comb, saved;
+};
+
+// Tokens that go through a pre together. `x` and `sums` start at the first of them.
+struct PreBlock {
+  Range tokens;
+  Rows x;
+  float* sums;
 };
 
 struct SinkhornJob {
@@ -71,6 +84,7 @@ struct BlendGradJob {
   int64_t sources = 0;  // x's streams
   int64_t targets = 0;  // out's
   int64_t width = 0;
+  bool bypass_cache = false;
 };
 
 // A backward pass through a pre gives each token the gradients of its inputs, and leaves terms
@@ -95,6 +109,7 @@ struct SinkhornGradJob {
 struct OuterSumJob {
   Rows factors, values, total;  // total's rows take the place of tokens, and are padded to 32
   int64_t rows = 0;
+  bool adds = false;  // or else the total starts from zero
 };
 
 // Sums over tokens take this many at a time, then add those sums in order. Like kChunk, it is part

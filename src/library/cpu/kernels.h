@@ -30,6 +30,8 @@ struct NormJob {
 struct Kernels {
   // The projection is fastest on multiples of this many tokens.
   int64_t group_tokens;
+  // A vector fills a cache line, so the post can write several streams past the cache at once.
+  bool stores_whole_lines;
   // What a worker must bring as `workspace` to the kernels below.
   int64_t (*workspace_floats)(int64_t streams, int64_t logits);
 
@@ -38,10 +40,12 @@ struct Kernels {
   void (*post)(const PostJob& job, Range tokens, Range columns, float* workspace);
   void (*sinkhorn)(const SinkhornJob& job, Range tokens, float* workspace);
 
-  // A pre has two halves: the fused post and the projection, by chunks; then the weights and the
-  // mix, which need every chunk. `sums` starts at the first of `tokens`.
-  void (*project)(const PreJob& job, Range tokens, Range chunks, float* sums, float* workspace);
-  void (*finish)(const PreJob& job, Range tokens, const float* sums, float* workspace);
+  // A pre has two halves: the projection, by chunks and by rows of fn; then the weights and the
+  // mix, which need all of those.
+  void (*project)(const PreJob& job, const PreBlock& block, Range chunks, Range rows,
+                  float* workspace);
+  // The weights are stored with the first columns. With a norm, `columns` must be the whole width.
+  void (*finish)(const PreJob& job, const PreBlock& block, Range columns, float* workspace);
 
   // The backward passes, each with the workspace that it needs.
   void (*blend_backward)(const BlendGradJob& job, Range tokens, Range columns, float* workspace);

@@ -7,18 +7,7 @@
 
 namespace plait::cpu {
 
-// Workspace memory for each worker of one launch.
-class WorkerWorkspace {
- public:
-  WorkerWorkspace(int64_t workers, int64_t floats)
-      : stride_(core::round_up(floats, 32)), memory_(workspace_.floats(workers * stride_)) {}
-  float* operator[](int64_t worker) const { return memory_ + worker * stride_; }
-
- private:
-  core::Workspace workspace_;
-  int64_t stride_;
-  float* memory_;
-};
+using core::WorkerWorkspace;
 
 // Renumbers tasks so that those that run at once lie far apart. Threads that meet on a fresh huge
 // page would each clear 2 MiB for it, and all but one in vain.

@@ -124,18 +124,25 @@ class Launch {
       const int64_t kept = done > 0 ? 1 : 0;
       const int64_t count = core::min(chunks_ - done, slots - kept);
       const int64_t shares = core::min(plan_.shares, count);
-      executor_.for_each(blocks_ * shares, plan_.workers, [&](int64_t task, int64_t worker) {
-        const Range share = core::share_of(count, shares, task / blocks_);
-        const Block block = block_of(task % blocks_, {done + share.begin, done + share.end});
+      const auto multiply = [&](int64_t index, int64_t part, int64_t worker) {
+        const Range share = core::share_of(count, shares, part);
+        const Block block = block_of(index, {done + share.begin, done + share.end});
         kernel_.multiply(job_, block, sums_at(block, kept + share.begin), workspace[worker]);
-      });
+      };
+      const int64_t adders =
+          std::clamp<int64_t>(workers_for(4 * count * slot * 4, executor_) / blocks_, 1,
+                              core::min(shares, core::Meeting::kMostShares));
+      const auto add = [&](int64_t index, int64_t share, int64_t /*worker*/) {
+        Block block = block_of(index, {});
+        const bool is_tall = length(block.rows) >= adders;
+        Range& cut = is_tall ? block.rows : block.columns;
+        const Range own = core::share_of(length(cut), adders, share, is_tall ? 1 : kPanelUnit);
+        cut = {cut.begin + own.begin, cut.begin + own.end};
+        kernel_.add_chunks(job_, block.rows, block.columns, sums_at(block, 0), kept + count,
+                           done + count == chunks_);
+      };
+      executor_.for_each_then(blocks_, shares, adders, plan_.workers, multiply, add);
       done += count;
-      const int64_t adders = core::min(workers_for(count * slot * 4, executor_), rows_);
-      executor_.for_each(adders, adders, [&](int64_t task, int64_t /*worker*/) {
-        const Block part = {core::share_of(rows_, adders, task), {0, columns_}, {}};
-        kernel_.add_chunks(job_, part.rows, part.columns, sums_at(part, 0), kept + count,
-                           done == chunks_);
-      });
     }
   }
 

@@ -1,8 +1,8 @@
 // What the matmul kernels are given.
 //
-// Every result is the same sum: K is cut into chunks, each chunk is summed in order from zero, and
-// the chunks are added in order. Layouts, tiles, blocks and threads only decide who does which
-// part.
+// Every result is the same sum: K is cut into chunks, each chunk is summed from zero in one fixed
+// order, and the chunks are added in order. Layouts, tiles, blocks and threads only decide who does
+// which part.
 #pragma once
 
 #include "cpu/jobs.h"

@@ -1,9 +1,11 @@
 // Launches the mHC kernels: stages the operands, borrows workspace, and shares out the work.
 #include <algorithm>
+#include <utility>
 
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cpu/launch.h"
+#include "cpu/pre_plan.h"
 #include "cpu/staging.h"
 
 namespace plait::cpu {
@@ -31,44 +33,110 @@ void stage_mix_result(Staging& staging, const View& x, const View& u, const core
   staging.write(job.u, u);
 }
 
-void launch_pre(const PreJob& job, int64_t tokens, const Context& context) {
-  const Kernels& kernel = kernels();
-  const int64_t chunks = chunks_of(job);
-  const int64_t sums_per_token = chunks * sums_per_chunk(job);
-  const int64_t bytes_per_token = (job.logits + 4) * job.mix.streams * job.mix.width * 2;
-  const PrePlan plan = plan_pre(tokens, chunks, bytes_per_token, kernel.group_tokens, context);
-  const WorkerWorkspace workspace(plan.workers,
-                                  kernel.workspace_floats(job.mix.streams, job.logits));
-  const auto block_at = [&](int64_t index) {
-    return core::up_to(index * plan.block_tokens, plan.block_tokens, tokens);
-  };
+// One launch of a pre, with its fused post if there is one.
+class PreLaunch {
+ public:
+  PreLaunch(const PreJob& job, int64_t tokens, const Context& context)
+      : job_(job),
+        tokens_(tokens),
+        kernel_(kernels()),
+        executor_(context.executor),
+        plan_(plan_pre(job, tokens, kernel_, context)),
+        sums_per_token_(chunks_of(job) * sums_per_chunk(job)),
+        workspace_(plan_.workers, kernel_.workspace_floats(job.mix.streams, job.logits)),
+        copies_(plan_.workers, plan_.streams_out || plan_.row_shares > 1
+                                   ? plan_.block_tokens * copy_bytes_per_token(job) / 4
+                                   : 0) {}
 
-  if (plan.column_shares == 1) {
-    const WorkerWorkspace sums(plan.workers, plan.block_tokens * sums_per_token);
-    context.executor.for_each(plan.blocks, plan.workers, [&](int64_t task, int64_t worker) {
-      const Range block = block_at(spread(task, plan.blocks, plan.workers));
-      kernel.project(job, block, {0, chunks}, sums[worker], workspace[worker]);
-      kernel.finish(job, block, sums[worker], workspace[worker]);
+  void run() const { plan_.column_shares* plan_.row_shares == 1 ? run_whole() : run_shared(); }
+
+ private:
+  [[nodiscard]] PreBlock block_at(int64_t index, float* sums) const {
+    const Range tokens = core::up_to(index * plan_.block_tokens, plan_.block_tokens, tokens_);
+    return {tokens, job_.mix.x.from(tokens.begin), sums};
+  }
+
+  [[nodiscard]] Range columns_of(Range chunks) const {
+    return {chunks.begin * kChunk, core::min(chunks.end * kChunk, job_.mix.width)};
+  }
+
+  [[nodiscard]] Rows copy_of(int64_t worker) const {
+    const int64_t stride = copy_stride(job_);
+    return {reinterpret_cast<std::byte*>(copies_[worker]), job_.mix.x.dtype,
+            job_.mix.streams * stride, stride};
+  }
+
+  // The post goes over whole rows in address order, which is what memory serves fastest.
+  void post(const PreBlock& block, Range chunks, const Rows& streamed, int64_t worker) const {
+    if (job_.first == nullptr) return;
+    PostJob own = *job_.first;
+    for (Rows* const rows : {&own.y, &own.x, &own.post, &own.comb})
+      *rows = rows->from(block.tokens.begin);
+    own.bypass_cache = streamed.data != nullptr;
+    own.out = own.bypass_cache ? streamed : block.x;
+    if (own.bypass_cache) own.copy = block.x;
+    kernel_.post(own, {0, length(block.tokens)}, columns_of(chunks), workspace_[worker]);
+  }
+
+  void run_whole() const {
+    const WorkerWorkspace sums(plan_.workers, plan_.block_tokens * sums_per_token_);
+    const Range chunks = {0, chunks_of(job_)};
+    executor_.for_each(plan_.blocks, plan_.workers, [&](int64_t task, int64_t worker) {
+      PreBlock block = block_at(spread(task, plan_.blocks, plan_.workers), sums[worker]);
+      const Rows streamed = plan_.streams_out ? std::exchange(block.x, copy_of(worker)) : Rows{};
+      post(block, chunks, streamed, worker);
+      kernel_.project(job_, block, chunks, {0, job_.logits}, workspace_[worker]);
+      kernel_.finish(job_, block, columns_of(chunks), workspace_[worker]);
     });
-    return;
   }
 
   // Only a few tokens for each worker come this way, so their sums are bounded.
-  core::Workspace shared;
-  float* const sums = shared.floats(tokens * sums_per_token);
-  context.executor.for_each(
-      plan.blocks * plan.column_shares, plan.workers, [&](int64_t task, int64_t worker) {
-        const Range block = block_at(task / plan.column_shares);
-        kernel.project(job, block,
-                       core::share_of(chunks, plan.column_shares, task % plan.column_shares),
-                       sums + block.begin * sums_per_token, workspace[worker]);
-      });
-  const int64_t finishers = core::min(plan.workers, tokens);
-  context.executor.for_each(finishers, finishers, [&](int64_t task, int64_t worker) {
-    const Range share = core::share_of(tokens, finishers, task);
-    kernel.finish(job, share, sums + share.begin * sums_per_token, workspace[worker]);
-  });
-}
+  void run_shared() const {
+    core::Workspace shared;
+    float* const sums = shared.floats(tokens_ * sums_per_token_);
+    const auto block_of = [&](int64_t index) {
+      return block_at(index, sums + index * plan_.block_tokens * sums_per_token_);
+    };
+    const auto project = [&](int64_t index, int64_t part, int64_t worker) {
+      PreBlock block = block_of(index);
+      const Range chunks =
+          core::share_of(chunks_of(job_), plan_.column_shares, part % plan_.column_shares);
+      const Range rows = core::share_of(job_.logits, plan_.row_shares, part / plan_.column_shares);
+      // To repeat a small post costs less than to wait for the thread that has the first rows.
+      if (job_.first != nullptr && part >= plan_.column_shares) block.x = copy_of(worker);
+      post(block, chunks, {}, worker);
+      kernel_.project(job_, block, chunks, rows, workspace_[worker]);
+    };
+    // A thread mixes the columns that it has in its cache, unless a norm needs whole rows.
+    const bool is_by_columns = job_.mix.norm_weight == nullptr && job_.mix.u.data != nullptr;
+    const int64_t parts = plan_.column_shares * plan_.row_shares;
+    const int64_t finishers = std::min({is_by_columns ? plan_.column_shares : plan_.block_tokens,
+                                        parts, core::Meeting::kMostShares});
+    const auto finish = [&](int64_t index, int64_t share, int64_t worker) {
+      const PreBlock block = block_of(index);
+      if (is_by_columns) {
+        kernel_.finish(job_, block, columns_of(core::share_of(chunks_of(job_), finishers, share)),
+                       workspace_[worker]);
+      } else {
+        const Range own = core::share_of(length(block.tokens), finishers, share);
+        kernel_.finish(job_,
+                       {{block.tokens.begin + own.begin, block.tokens.begin + own.end},
+                        block.x.from(own.begin),
+                        block.sums + own.begin * sums_per_token_},
+                       {0, job_.mix.width}, workspace_[worker]);
+      }
+    };
+    executor_.for_each_then(plan_.blocks, parts, finishers, plan_.workers, project, finish);
+  }
+
+  const PreJob& job_;
+  int64_t tokens_;
+  const Kernels& kernel_;
+  const core::Executor& executor_;
+  PrePlan plan_;
+  int64_t sums_per_token_;
+  WorkerWorkspace workspace_, copies_;
+};
 
 }  // namespace
 
@@ -138,7 +206,7 @@ void pre(const core::PostCall* first, const core::PreCall& call, const Context& 
   job.variant = call.variant;
   staging.for_each_slab([&](int64_t tokens) {
     if (first != nullptr) job.mix.x = post_job.out;
-    launch_pre(job, tokens, context);
+    PreLaunch(job, tokens, context).run();
   });
 }
 

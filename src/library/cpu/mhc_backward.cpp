@@ -27,6 +27,8 @@ void stage_blend(Staging& staging, const core::BlendGradCall& call, const View& 
   staging.write(job.grad_y, call.grad_y);
   staging.write(job.grad_x, call.grad_x);
   if (call.is_static) return;
+  job.bypass_cache =
+      job.targets == 4 && call.grad_comb && bytes_of(call.grad_x) >= kStreamsPastCache;
   staging.write_from_fp32(job.grad_post, call.grad_post);
   staging.write_from_fp32(job.grad_comb, call.grad_comb);
 }
@@ -75,14 +77,15 @@ Rows pack_fn(const View& fn, const MixJob& mix, core::Workspace& workspace,
   if (!fn) return panels;
   const View usable = weights_for(fn, 1, workspace, executor);
   const Rows rows = {usable.data, usable.dtype, usable.strides[0], mix.width};
-  const int64_t strips = core::divide_up(mix.width, kStrip);
-  executor.for_each(mix.streams * strips, workers_for(2 * bytes_of(fn), executor),
-                    [&](int64_t task, int64_t /*worker*/) {
-                      const Range strip = core::up_to(task % strips * kStrip, kStrip, mix.width);
-                      kernel.pack_panels(
-                          rows, {0, logits}, task / strips, strip,
-                          panels.at(0, task / strips) + kernel.panel_floats(logits, strip.begin));
-                    });
+  const int64_t workers = workers_for(2 * bytes_of(fn), executor);
+  const int64_t piece =
+      std::clamp<int64_t>(mix.streams * mix.width / workers / 32 * 32, 32, kStrip);
+  const int64_t strips = core::divide_up(mix.width, piece);
+  executor.for_each(mix.streams * strips, workers, [&](int64_t task, int64_t /*worker*/) {
+    const Range strip = core::up_to(task % strips * piece, piece, mix.width);
+    kernel.pack_panels(rows, {0, logits}, task / strips, strip,
+                       panels.at(0, task / strips) + kernel.panel_floats(logits, strip.begin));
+  });
   return panels;
 }
 
@@ -155,9 +158,11 @@ void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& cal
   const Kernels& kernel = kernels();
   const int64_t bytes_per_token = (job.forward.logits + 8) * x.shape[-2] * x.shape[-1] * 2;
   const auto run = [&](int64_t tokens) {
-    const int64_t block = kernel.backward_tokens;
+    const int64_t wanted = workers_for(tokens * bytes_per_token, executor);
+    // Smaller blocks read fn more often, but leave no thread idle.
+    const int64_t block = core::min(core::divide_up(tokens, wanted), kernel.backward_tokens);
     const int64_t blocks = core::divide_up(tokens, block);
-    const int64_t workers = core::min(workers_for(tokens * bytes_per_token, executor), blocks);
+    const int64_t workers = core::min(wanted, blocks);
     const WorkerWorkspace workspace(workers, kernel.pre_backward_floats(job));
     executor.for_each(blocks, workers, [&](int64_t task, int64_t worker) {
       kernel.pre_backward(job, core::up_to(spread(task, blocks, workers) * block, block, tokens),

@@ -23,12 +23,14 @@ class ParamGrads {
   void store(const core::Executor& executor);
 
  private:
+  void add_gate_terms(int64_t tokens);
+
   const core::PreGradCall& call_;
   const PreGradJob& job_;
   OuterSumJob fn_;
   OuterSumJob norm_weight_;
   std::vector<double> base_;
-  std::vector<double> scale_;
+  std::vector<double> scale_;  // for each row
 };
 
 }  // namespace plait::cpu

@@ -15,8 +15,11 @@ Array::Array(plait_dtype dtype, std::vector<int64_t> shape)
 
 Array::Array(plait_dtype dtype, std::vector<int64_t> shape, Random& random, double deviation)
     : Array(dtype, std::move(shape)) {
-  std::normal_distribution<float> normal;
-  for (int64_t i = 0, end = count(); i < end; ++i) set(i, deviation * normal(random));
+  for (int64_t i = 0, end = count(); i < end; ++i) {
+    int64_t sum = 0;  // of three even draws, whose deviation is 2^31
+    for (int draw = 0; draw < 3; ++draw) sum += static_cast<int32_t>(random());
+    set(i, static_cast<float>(static_cast<double>(sum) * 0x1p-31 * deviation));
+  }
 }
 
 int64_t Array::count() const {

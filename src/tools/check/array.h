@@ -21,7 +21,7 @@ class Array {
  public:
   // Full of NaN, so that an element that an operator forgets cannot pass.
   Array(plait_dtype dtype, std::vector<int64_t> shape);
-  // Normally distributed.
+  // Bell-shaped, and the same on every machine, which the standard's distributions are not.
   Array(plait_dtype dtype, std::vector<int64_t> shape, Random& random, double deviation = 1);
 
   [[nodiscard]] plait_dtype dtype() const { return dtype_; }
@@ -47,6 +47,8 @@ class Array {
 };
 
 using OptionalArray = std::optional<Array>;
+
+inline Array like(const Array& array) { return {array.dtype(), array.shape()}; }
 
 inline Values values_at(const OptionalArray& array, int64_t token) {
   return array ? array->at(token) : Values{};

@@ -17,6 +17,7 @@ std::vector<Result> run(plait_device device, std::string_view only) {
         {"dynamic", check_dynamic},
         {"gradients", check_gradients},
         {"same_bits", check_same_bits},
+        {"common_bits", check_common_bits},
         {"norm", check_norm},
         {"layers", check_layers},
         {"matmul", check_matmul}}) {

@@ -24,8 +24,6 @@ Values item(const Values& all, int64_t index, int64_t count) {
   return {all.begin() + index * size, all.begin() + (index + 1) * size};
 }
 
-Array like(const Array& array) { return {array.dtype(), array.shape()}; }
-
 // Along a random direction, an error of relative size e moves the slope by about e times the
 // gradient's norm. Rounding u and the gradients is part of e.
 void expect_gradients(Report& report, const char* subject, const Loss& loss,

@@ -5,57 +5,12 @@
 
 #include "check/report.h"
 #include "check/threads.h"
+#include "check/weights.h"
 #include "core/dtype.h"
 #include "core/range.h"
 
 namespace plait::check {
 namespace {
-
-// A small float with a sign, `mantissa_bits`, and no infinity.
-double value_of(int code, int exponent_bits, int mantissa_bits) {
-  const int exponent = code >> mantissa_bits & ((1 << exponent_bits) - 1);
-  const int mantissa =
-      (code & ((1 << mantissa_bits) - 1)) + (exponent > 0 ? 1 << mantissa_bits : 0);
-  const int bias = (1 << (exponent_bits - 1)) - 1;
-  const double magnitude = std::ldexp(mantissa, std::max(exponent, 1) - bias - mantissa_bits);
-  return (code >> (exponent_bits + mantissa_bits) & 1) != 0 ? -magnitude : magnitude;
-}
-
-// A stack of two experts' matrices, and their values.
-struct Weights {
-  Weights(plait_dtype format, int64_t n, int64_t k, Random& random)
-      : codes(format, {2, n, format == PLAIT_UINT8 ? k / 2 : k}) {
-    if (core::is_storage_type(format)) {
-      codes = Array(format, codes.shape(), random, 1 / std::sqrt(static_cast<double>(k)));
-      values = codes.values();
-      return;
-    }
-    const bool is_fp4 = format == PLAIT_UINT8;
-    const int64_t rows = is_fp4 ? 1 : 32;
-    const int64_t columns = is_fp4 ? 32 : 128;
-    const int64_t down = core::divide_up(n, rows);
-    const int64_t across = core::divide_up(k, columns);
-    const Array& grid = scales.emplace(PLAIT_E8M0, std::vector{int64_t{2}, down, across});
-    auto* const exponents = static_cast<uint8_t*>(Tensor(grid).data);
-    auto* const bytes = static_cast<uint8_t*>(Tensor(codes).data);
-    std::generate_n(exponents, grid.count(), [&] { return (is_fp4 ? 119 : 114) + random() % 3; });
-    std::generate_n(bytes, codes.count(),
-                    [&] { return is_fp4 ? random() % 256 : random() % 127 + random() % 2 * 128; });
-    for (int64_t index = 0; index < 2 * n * k; ++index) {
-      const double value =
-          is_fp4 ? value_of(bytes[index / 2] >> index % 2 * 4, 2, 1) : value_of(bytes[index], 4, 3);
-      const int64_t scale =
-          (index / k / n * down + index / k % n / rows) * across + index % k / columns;
-      values.push_back(std::ldexp(value, exponents[scale] - 127));
-    }
-    block = {rows, columns};
-  }
-
-  Array codes;
-  OptionalArray scales;
-  std::pair<int64_t, int64_t> block{};
-  Values values;
-};
 
 // The fp32 products of the halves of K, added as two ranks would add them.
 Values sum_of_halves(const Array& x, const Weights& weights, int64_t rows) {
@@ -100,7 +55,7 @@ void check_linear(Report& report, plait_dtype format, plait_dtype dtype, int64_t
   const auto product = [&](int64_t rows, const Context& context) {
     Array out(PLAIT_FP32, {rows, 1, n});
     grouped_linear(x.slice(0, rows), weights.codes, Tensor(experts.data(), PLAIT_INT32, {rows, 1}),
-                   bias, out, {weights.scales, weights.block.first, weights.block.second}, context);
+                   bias, out, weights.scaling(), context);
     return out;
   };
   const Array whole = product(kRows, Threads(1));
@@ -120,7 +75,7 @@ void check_linear(Report& report, plait_dtype format, plait_dtype dtype, int64_t
   std::ranges::fill(experts, 0);
   const Array unbiased(PLAIT_FP32, {kRows, 1, n});
   grouped_linear(x, weights.codes, Tensor(experts.data(), PLAIT_INT32, {kRows, 1}), std::nullopt,
-                 unbiased, {weights.scales, weights.block.first, weights.block.second});
+                 unbiased, weights.scaling());
   for (const int64_t rows : {int64_t{1}, kRows}) {
     report.expect("linear: same bits from two halves",
                   sum_of_halves(x, weights, rows) == unbiased.slice(0, rows).values());

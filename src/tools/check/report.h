@@ -54,6 +54,7 @@ void check_static(Report& report);
 void check_dynamic(Report& report);
 void check_gradients(Report& report);
 void check_same_bits(Report& report);
+void check_common_bits(Report& report);
 void check_norm(Report& report);
 void check_layers(Report& report);
 void check_matmul(Report& report);

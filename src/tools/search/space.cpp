@@ -3,7 +3,7 @@
 #include "comm/plan.h"
 #include "cpu/dispatch.h"
 #include "cpu/matmul_plan.h"
-#include "cpu/plan.h"
+#include "cpu/pre_plan.h"
 #include "cuda/backend.h"
 
 namespace plait::tuning {

@@ -6,6 +6,7 @@
 #include "cpu/attention_job.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/matmul/loaders.h"
+#include "cpu/simd/lane_sums.h"
 #include "cpu/simd/math.h"
 
 namespace plait::cpu::PLAIT_ISA {

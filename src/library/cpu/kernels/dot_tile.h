@@ -1,12 +1,12 @@
 // Dot products of a few tokens with a few weight rows, held in registers.
 //
-// Lane l of a (token, row) sum takes columns l, l + kLanes, ... in order, whatever the tile's
-// shape. That is why a token alone gets the bits that it gets in a batch.
+// Each (token, row) has its own LaneSums, whatever the tile's shape. That is why a token alone gets
+// the bits that it gets in a batch.
 #pragma once
 
 #include "cpu/jobs.h"
 #include "cpu/kernels/prefetch.h"
-#include "cpu/simd/simd.h"
+#include "cpu/simd/lane_sums.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -23,7 +23,7 @@ struct Dots {
   const W* weights;
   int64_t weights_stride;
   int64_t width;
-  Vec* sums;  // [token][row], added to
+  LaneSums* sums;  // [token][row], added to
   int64_t sums_stride;
 
   [[nodiscard]] PLAIT_INLINE Dots from(int64_t token, int64_t row) const {
@@ -53,38 +53,45 @@ PLAIT_INLINE void dot_step(const float* panel, const W* const (&rows)[kRows], in
 // The tile covers whole steps of this many columns, and prefetches a line of each piece in each.
 inline constexpr int64_t kDotStep = kChunk / (RowPrefetcher::kPieceBytes / 64);
 
+inline constexpr int kTileSums = kTileTokens * kTileRows;
+
+// Where the registers cannot hold every part of the sums, it passes over the columns for each.
 template <int kTokens, int kRows, class W>
 [[gnu::noinline]] void dot_tile(const Dots<W>& dots, RowPrefetcher& prefetcher) {
-  constexpr int kPieces = kTokens * kRows > 12 ? 3 : kTokens > 1 ? 2 : 0;
-  const std::byte* pieces[kPieces + 1];
-  for (int p = 0; p < kPieces; ++p) pieces[p] = prefetcher.take();
-  const W* rows[kRows];
-  PLAIT_UNROLL
-  for (int r = 0; r < kRows; ++r) rows[r] = dots.weights + r * dots.weights_stride;
-  Vec* const memory = dots.sums;
-  const int64_t stride = dots.sums_stride;
+  constexpr int kParts = kTokens * kRows * kSumParts <= kTileSums ? kSumParts : 1;
+  constexpr int kPieces = kTokens == 1 ? 0 : kSumParts > 1 ? 1 : kTokens * kRows > 12 ? 3 : 2;
+  for (int first = 0; first < kSumParts; first += kParts) {
+    const std::byte* pieces[kPieces + 1];
+    for (int p = 0; p < kPieces; ++p) pieces[p] = prefetcher.take();
+    const W* rows[kRows];
+    PLAIT_UNROLL
+    for (int r = 0; r < kRows; ++r)
+      rows[r] = dots.weights + r * dots.weights_stride + first * kLanes;
 
-  Vec sums[kTokens][kRows];
-  PLAIT_UNROLL
-  for (int k = 0; k < kTokens * kRows; ++k) {
-    sums[k / kRows][k % kRows] = memory[k / kRows * stride + k % kRows];
-  }
-  const float* const end = dots.panel + dots.width / kDotStep * kDotStep;
-  for (const float* panel = dots.panel; panel < end; panel += kDotStep) {
-    PLAIT_UNROLL
-    for (int64_t column = 0; column < kDotStep; column += kLanes) {
-      dot_step(panel, rows, column, sums);
+    Vec sums[kParts][kTokens][kRows];
+    const auto for_each_sum = [&, memory = dots.sums,
+                               stride = dots.sums_stride](auto visit) PLAIT_INLINE_LAMBDA {
+      PLAIT_UNROLL
+      for (int k = 0; k < kParts * kTokens * kRows; ++k) {
+        const int part = k % kParts, r = k / kParts % kRows, t = k / kParts / kRows;
+        visit(sums[part][t][r], memory[t * stride + r].parts[first + part]);
+      }
+    };
+    for_each_sum([](Vec& sum, Vec& memory) PLAIT_INLINE_LAMBDA { sum = memory; });
+    const float* panel = dots.panel + first * kLanes;
+    for (const float* const end = panel + dots.width / kDotStep * kDotStep; panel < end;
+         panel += kDotStep) {
+      PLAIT_UNROLL
+      for (int k = 0; k < kDotStep / kSumLanes * kParts; ++k)
+        dot_step(panel, rows, k / kParts * kSumLanes + k % kParts * kLanes, sums[k % kParts]);
+      PLAIT_UNROLL
+      for (int r = 0; r < kRows; ++r) advance(rows[r], kDotStep);
+      for (int p = 0; p < kPieces; ++p) {
+        prefetch(pieces[p]);
+        pieces[p] += 64;
+      }
     }
-    PLAIT_UNROLL
-    for (int r = 0; r < kRows; ++r) advance(rows[r], kDotStep);
-    for (int p = 0; p < kPieces; ++p) {
-      prefetch(pieces[p]);
-      pieces[p] += 64;
-    }
-  }
-  PLAIT_UNROLL
-  for (int k = 0; k < kTokens * kRows; ++k) {
-    memory[k / kRows * stride + k % kRows] = sums[k / kRows][k % kRows];
+    for_each_sum([](Vec& sum, Vec& memory) PLAIT_INLINE_LAMBDA { memory = sum; });
   }
 }
 
@@ -97,8 +104,11 @@ void dot_remainder(const Dots<W>& dots, int64_t tokens, int64_t rows) {
       const Pair weights = access.read(dots.weights + row * dots.weights_stride + column);
       for (int64_t token = 0; token < tokens; ++token) {
         const Pair values = FullAccess{}.read(dots.panel + token * kPanelStride + column);
-        Vec& sum = dots.sums[token * dots.sums_stride + row];
-        sum = fma(values.high, weights.high, fma(values.low, weights.low, sum));
+        Vec* const parts = dots.sums[token * dots.sums_stride + row].parts;
+        Vec& low = parts[column / kLanes % kSumParts];
+        low = fma(values.low, weights.low, low);
+        Vec& high = parts[(column / kLanes + 1) % kSumParts];
+        high = fma(values.high, weights.high, high);
       }
     });
   }
@@ -119,14 +129,12 @@ void dot_rows(const Dots<W>& dots, int64_t tokens, int64_t rows, RowPrefetcher& 
   }
 }
 
-inline constexpr int kLoneTokenRows = 8;
+inline constexpr int kLoneTokenRows = core::min(8, kTileSums / kSumParts);
 
 template <int kTokens, class W>
 void dot_tokens(const Dots<W>& dots, int64_t tokens, int64_t rows, RowPrefetcher& prefetcher) {
   // Fewer tokens leave registers for more rows, which keeps more loads and sums in flight.
-  constexpr int kRows = kTokens == 1                    ? kLoneTokenRows
-                        : kTokens == 2 && kTileRows < 4 ? 4
-                                                        : kTileRows;
+  constexpr int kRows = kTokens == 1 ? kLoneTokenRows : kTileRows;
   const int64_t covered = tokens / kTokens * kTokens;
   if (covered > 0) dot_rows<kTokens, kRows>(dots, covered, rows, prefetcher);
   if constexpr (kTokens > 1) {
@@ -139,7 +147,7 @@ void dot_tokens(const Dots<W>& dots, int64_t tokens, int64_t rows, RowPrefetcher
 template <class W>
 void add_dots(const Dots<W>& dots, int64_t tokens, int64_t rows, RowPrefetcher& prefetcher) {
   // Where the registers allow it, a whole group goes in one tile and reads each weight once.
-  constexpr int kGroupRows = kTileTokens * kTileRows / kGroupTokens;
+  constexpr int kGroupRows = kTileSums / kGroupTokens;
   if (kGroupRows >= 3 && tokens == kGroupTokens) {
     dot_rows<kGroupTokens, kGroupRows>(dots, tokens, rows, prefetcher);
   } else {

@@ -37,36 +37,42 @@ PLAIT_INLINE Vec logit_of(const PreJob& job, int64_t row, Vec projection) {
   return fma(projection, splat(job.scale[part_of(row, job.mix.streams)]), splat(job.base[row]));
 }
 
-// Turns the normalised projection into pre, post and comb, in place.
-inline void activate(const PreJob& job, Vec* values) {
+// Turns the first `rows` of the normalised projection into pre, post and comb, in place.
+inline void activate(const PreJob& job, int64_t rows, Vec* values) {
   const int64_t n = job.mix.streams;
   const core::Variant& variant = job.variant;
-  for (int64_t row = 0; row < job.logits; ++row) {
+  for (int64_t row = 0; row < rows; ++row) {
     const int64_t part = part_of(row, n);
     Vec value = logit_of(job, row, values[row]);
     if (part == 0) value = sigmoid(value) + splat(variant.eps);
     if (part == 1) value = fma(splat(variant.post_gain), sigmoid(value), splat(variant.post_eps));
     values[row] = value;
   }
-  if (job.logits > 2 * n) sinkhorn_lanes(values + 2 * n, n, variant);
+  if (rows > 2 * n) sinkhorn_lanes(values + 2 * n, n, variant);
 }
 
-inline void finish(const PreJob& job, Range tokens, const float* sums, float* workspace) {
+inline void finish(const PreJob& job, const PreBlock& block, Range columns, float* workspace) {
+  const Range tokens = block.tokens;
   const int64_t n = job.mix.streams;
   Vec* const values = reinterpret_cast<Vec*>(workspace);
   for (int64_t first = tokens.begin; first < tokens.end; first += kLanes) {
     const Range batch = core::up_to(first, kLanes, tokens.end);
     total_chunks(job, length(batch),
-                 sums + (first - tokens.begin) * chunks_of(job) * sums_per_chunk(job), values);
-    if (job.saved.data != nullptr) lanes_to_rows(values, batch, 1, job.logits + 1, job.saved);
-    activate(job, values);
-    if (job.mix.pre.data != nullptr) lanes_to_rows(values, batch, 1, n, job.mix.pre);
-    if (job.post.data != nullptr) lanes_to_rows(values + n, batch, 1, n, job.post);
-    if (job.comb.data != nullptr) lanes_to_rows(values + 2 * n, batch, n, n, job.comb);
+                 block.sums + (first - tokens.begin) * chunks_of(job) * sums_per_chunk(job),
+                 values);
+    if (columns.begin == 0) {
+      if (job.saved.data != nullptr) lanes_to_rows(values, batch, 1, job.logits + 1, job.saved);
+      activate(job, job.logits, values);
+      if (job.mix.pre.data != nullptr) lanes_to_rows(values, batch, 1, n, job.mix.pre);
+      if (job.post.data != nullptr) lanes_to_rows(values + n, batch, 1, n, job.post);
+      if (job.comb.data != nullptr) lanes_to_rows(values + 2 * n, batch, n, n, job.comb);
+    } else {
+      activate(job, n, values);
+    }
     for (int64_t lane = 0; lane < length(batch) && job.mix.u.data != nullptr; ++lane) {
       float pre[PLAIT_MAX_STREAMS];
       for (int64_t i = 0; i < n; ++i) pre[i] = values[i][lane];
-      mix_token(job.mix, first + lane, pre, {0, job.mix.width});
+      mix_token(job.mix, block.x.from(first + lane - tokens.begin), first + lane, pre, columns);
     }
   }
   if (job.mix.bypass_cache) finish_bypassing();

@@ -19,11 +19,13 @@ void mix_row(const X* x, int64_t stream_stride, auto streams, const float* pre, 
   });
 }
 
-inline void mix_token(const MixJob& job, int64_t token, const float* pre, Range columns) {
+// `x` starts at the token's streams.
+inline void mix_token(const MixJob& job, const Rows& x, int64_t token, const float* pre,
+                      Range columns) {
   core::with_type(job.x.dtype, [&]<class T>() {
     T* const u = job.u.at<T>(token);
     with_streams(job.streams, [&](auto streams) {
-      mix_row(job.x.at<T>(token), job.x.stream_stride, streams, pre, u, columns, job.bypass_cache);
+      mix_row(x.at<T>(0), x.stream_stride, streams, pre, u, columns, job.bypass_cache);
     });
     if (job.norm_weight != nullptr) normalise_row(u, u, job.width, job.norm_weight, job.norm_eps);
   });
@@ -31,7 +33,7 @@ inline void mix_token(const MixJob& job, int64_t token, const float* pre, Range 
 
 inline void mix(const MixJob& job, Range tokens, Range columns) {
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    mix_token(job, token, job.pre.at(token), columns);
+    mix_token(job, job.x.from(token), token, job.pre.at(token), columns);
   }
   if (job.bypass_cache) finish_bypassing();
 }

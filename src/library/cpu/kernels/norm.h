@@ -3,23 +3,24 @@
 
 #include "cpu/kernels.h"
 #include "cpu/kernels/copy.h"
+#include "cpu/simd/lane_sums.h"
 #include "cpu/simd/math.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
 template <class A, class B>
 float dot(const A* a, const B* b, int64_t width) {
-  Pair total = {};
+  LaneSums total = {};
   // A strip at a time keeps the chains of additions short, for accuracy and for overlap.
   for (int64_t begin = 0; begin < width; begin += kStrip) {
-    Pair sum = {};
-    for_each_pair(core::up_to(begin, kStrip, width),
-                  [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-                    sum = fma(access.read(a + column), access.read(b + column), sum);
-                  });
-    total = total + sum;
+    LaneDot sum;
+    for_each_indexed_pair(core::up_to(begin, kStrip, width),
+                          [&](int index, int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+                            sum.add(index, access.read(a + column), access.read(b + column));
+                          });
+    total += sum.lanes();
   }
-  return sum_lanes(total.low + total.high);
+  return sum_lanes(total);
 }
 
 template <class T>

@@ -44,11 +44,19 @@ void post_without_comb(const PostJob& job, int64_t token, Range columns) {
 // Four streams of part-written lines would overwhelm the write-combining buffers.
 inline constexpr bool kStoresWholeLines = sizeof(Vec) == 64;
 
-// Four streams fit in registers. `out` is where the first of `columns` goes.
+// Where a token's streams go, from the first of some columns on.
+template <class T>
+struct Destination {
+  T* data = nullptr;
+  int64_t stream_stride = 0;
+};
+
+// Four streams fit in registers. `copy`, unless null, gets the result too, through the cache.
 template <class T, class Y, bool kHasY>
-void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out,
-                        int64_t out_stride, bool bypass_cache) {
+void blend_four_streams(const PostJob& job, int64_t token, Range columns, Destination<T> out,
+                        bool bypass_cache, Destination<T> copy = {}) {
   bypass_cache &= kStoresWholeLines;
+  const bool is_far = job.bypass_cache;
   constexpr int kStreams = 4;
   const Y* const y = kHasY ? job.y.at<Y>(token) + columns.begin : nullptr;
   const T* const x = job.x.at<T>(token) + columns.begin;
@@ -63,7 +71,7 @@ void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out
     Pair sums[kStreams];
     PLAIT_UNROLL
     for (int i = 0; i < kStreams; ++i) {
-      if (bypass_cache) __builtin_prefetch(x + i * x_stride + column + 256);
+      if (is_far) __builtin_prefetch(x + i * x_stride + column + 256);
       const Pair source = access.read(x + i * x_stride + column);
       PLAIT_UNROLL
       for (int j = 0; j < kStreams; ++j) {
@@ -76,9 +84,13 @@ void blend_four_streams(const PostJob& job, int64_t token, Range columns, T* out
       for (int j = 0; j < kStreams; ++j) sums[j] = fma(post[j], update, sums[j]);
     }
     PLAIT_UNROLL
-    for (int j = 0; j < kStreams; ++j) access.write(out + j * out_stride + column, sums[j]);
+    for (int j = 0; j < kStreams; ++j) {
+      access.write(out.data + j * out.stream_stride + column, sums[j]);
+      if (kStoresWholeLines && copy.data != nullptr)
+        through_cache(access).write(copy.data + j * copy.stream_stride + column, sums[j]);
+    }
   };
-  map_columns<Y>({0, length(columns)}, out, bypass_cache, body);
+  map_columns<Y>({0, length(columns)}, out.data, bypass_cache, body);
 }
 
 // Padded, so that the streams' copies fall into different cache sets.
@@ -106,17 +118,22 @@ template <class T, class Y, bool kHasY>
 void post_four_streams(const PostJob& job, int64_t token, Range columns, float* workspace) {
   T* const out = job.out.at<T>(token);
   const int64_t stride = job.out.stream_stride;
+  const auto copy_from = [&](int64_t column) {
+    if (job.copy.data == nullptr) return Destination<T>{};
+    return Destination<T>{job.copy.at<T>(token) + column, job.copy.stream_stride};
+  };
   if (!job.bypass_cache || (kStoresWholeLines && stride * sizeof(T) % 64 == 0)) {
-    blend_four_streams<T, Y, kHasY>(job, token, columns, out + columns.begin, stride,
-                                    job.bypass_cache);
+    blend_four_streams<T, Y, kHasY>(job, token, columns, {out + columns.begin, stride},
+                                    job.bypass_cache, copy_from(columns.begin));
     return;
   }
-  T* const staged = reinterpret_cast<T*>(workspace);
   for_each_strip(columns, out, [&](Range strip) {
-    blend_four_streams<T, Y, kHasY>(job, token, strip, staged, kStripStride, false);
+    Destination<T> staged = copy_from(strip.begin);
+    if (staged.data == nullptr) staged = {reinterpret_cast<T*>(workspace), kStripStride};
+    blend_four_streams<T, Y, kHasY>(job, token, strip, staged, false);
     for (int64_t j = 0; j < 4; ++j) {
-      write_past_cache(staged + j * kStripStride, out + j * stride + strip.begin, length(strip),
-                       job.x.at<T>(token, j) + strip.end);
+      write_past_cache(staged.data + j * staged.stream_stride, out + j * stride + strip.begin,
+                       length(strip), job.x.at<T>(token, j) + strip.end);
     }
   });
 }

@@ -1,7 +1,7 @@
 // The simplest loops that reach the machine's limits, to measure the kernels against.
 #pragma once
 
-#include "cpu/simd/simd.h"
+#include "cpu/simd/lane_sums.h"
 
 namespace plait::cpu::PLAIT_ISA {
 

@@ -23,7 +23,8 @@ namespace {
 // The kernels take turns with the same memory.
 int64_t workspace_floats(int64_t streams, int64_t logits) {
   const int64_t for_post = streams * kStripStride;
-  const int64_t for_pre = kGroupTokens * (kPanelStride + core::round_up(logits + 1, 16) * kLanes);
+  const int64_t for_pre =
+      kGroupTokens * (kPanelStride + core::round_up(logits + 1, kLanes) * kSumLanes);
   return for_post > for_pre ? for_post : for_pre;
 }
 
@@ -39,6 +40,7 @@ consteval auto matmul_for_each_type() {
 
 const Kernels kKernels = {
     .group_tokens = kGroupTokens,
+    .stores_whole_lines = kStoresWholeLines,
     .workspace_floats = workspace_floats,
     .mix = mix,
     .post = post,

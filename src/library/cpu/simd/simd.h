@@ -63,22 +63,6 @@ PLAIT_INLINE Pair fma(Pair a, Pair b, Pair sum) {
   return {fma(a.low, b.low, sum.low), fma(a.high, b.high, sum.high)};
 }
 
-// Lane i of the result is the sum of vectors[i]'s lanes, by the same tree for every i.
-template <int64_t kCount = kLanes>
-PLAIT_INLINE Vec sum_each(const Vec* vectors) {
-  if constexpr (kCount == 1) {
-    return *vectors;
-  } else {
-    return add_neighbours(sum_each<kCount / 2>(vectors),
-                          sum_each<kCount / 2>(vectors + kCount / 2));
-  }
-}
-
-PLAIT_INLINE float sum_lanes(Vec vector) {
-  for (int64_t left = kLanes; left > 1; left /= 2) vector = add_neighbours(vector, vector);
-  return vector[0];
-}
-
 // A loop body reaches memory through one of the kinds of access below, so that it is written
 // once and a row's ragged ends see the same arithmetic as its middle.
 template <bool kBypassCache = false>
@@ -126,6 +110,15 @@ struct TailAccess {
     std::memcpy(to, padded, count * sizeof(T));
   }
 };
+
+// The same access with the other kind of stores. A tail always goes through the cache.
+PLAIT_INLINE FullAccess<true> past_cache(FullAccess<> /*access*/) { return {}; }
+PLAIT_INLINE TailAccess past_cache(TailAccess access) { return access; }
+template <bool kBypassCache, class... Operands>
+PLAIT_INLINE auto through_cache(AnyOrder<kBypassCache, Operands...> /*access*/) {
+  return AnyOrder<false, Operands...>{};
+}
+PLAIT_INLINE TailAccess through_cache(TailAccess access) { return access; }
 
 // Into the second-level cache, as the first is busy.
 PLAIT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }

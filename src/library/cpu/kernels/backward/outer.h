@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/jobs.h"
+#include "cpu/kernels/prefetch.h"
 #include "cpu/simd/simd.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -35,19 +36,19 @@ inline void pack_panels(const Rows& from, Range rows, int64_t stream, Range colu
 
 // Calls finish(r, sum) with the sum, for k below `depth` in order, of factors[k * stride + r] times
 // the panel's row k.
-template <class Finish>
+template <int kRows, class Finish>
 PLAIT_INLINE void outer_tile(const float* factors, int64_t stride, const float* panel,
                              int64_t depth, const Finish& finish) {
   // Not Pairs, which GCC would keep in memory.
-  Vec low[kOuterRows];
-  Vec high[kOuterRows];
+  Vec low[kRows];
+  Vec high[kRows];
   PLAIT_UNROLL
-  for (int r = 0; r < kOuterRows; ++r) low[r] = high[r] = Vec{};
+  for (int r = 0; r < kRows; ++r) low[r] = high[r] = Vec{};
   for (const float* const end = panel + depth * kPairLanes; panel != end; panel += kPairLanes) {
     const Vec low_values = load(panel);
     const Vec high_values = load(panel + kLanes);
     PLAIT_UNROLL
-    for (int r = 0; r < kOuterRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       const Vec factor = splat(factors[r]);
       accumulate(low[r], factor, low_values);
       accumulate(high[r], factor, high_values);
@@ -55,33 +56,53 @@ PLAIT_INLINE void outer_tile(const float* factors, int64_t stride, const float* 
     factors += stride;
   }
   PLAIT_UNROLL
-  for (int r = 0; r < kOuterRows; ++r) finish(r, Pair{low[r], high[r]});
+  for (int r = 0; r < kRows; ++r) finish(r, Pair{low[r], high[r]});
 }
 
-// Adds one chunk of tokens to `rows` rows of the total, which are padded to whole pairs.
-[[gnu::noinline]] inline void add_outer_rows(const float* factors, int64_t factor_stride,
-                                             const float* panel, int64_t tokens, int64_t width,
-                                             float* total, int64_t total_stride, int64_t rows) {
+// Calls tile.template operator()<kRows>(first) for tiles that cover `rows`, and perhaps a few more.
+template <class Tile>
+PLAIT_INLINE void for_each_outer_tile(int64_t rows, const Tile& tile) {
+  int64_t first = 0;
+  for (; rows - first > kOuterRows - 2; first += kOuterRows)
+    tile.template operator()<kOuterRows>(first);
+  for (; first < rows; first += 4) tile.template operator()<4>(first);
+}
+
+// Adds one chunk of tokens to the total, whose rows are padded to whole pairs. Each panel stays in
+// the first-level cache for all of those rows.
+[[gnu::noinline]] inline void add_outer_chunk(const OuterSumJob& job, Range chunk,
+                                              const float* panel, float* total, int64_t width,
+                                              RowPrefetcher& prefetcher) {
+  const float* const factors = job.factors.at(chunk.begin);
+  const int64_t stride = job.total.token_stride;
+  const int64_t rows = job.rows;
+  const bool adds = job.adds || chunk.begin > 0;
   for (float* const end = total + width; total < end; total += kPairLanes) {
-    for (int64_t r = 0; r < rows; ++r) __builtin_prefetch(total + r * total_stride);
-    outer_tile(factors, factor_stride, panel, tokens, [=](int r, Pair sum) PLAIT_INLINE_LAMBDA {
-      float* const to = total + r * total_stride;
-      if (r < rows) FullAccess{}.write(to, FullAccess{}.read(to) + sum);
+    for_each_outer_tile(rows, [&]<int kRows>(int64_t first) PLAIT_INLINE_LAMBDA {
+      prefetcher.fetch(512);
+      for (int r = 0; r < kRows; ++r) __builtin_prefetch(total + (first + r) * stride);
+      outer_tile<kRows>(factors + first, job.factors.token_stride, panel, length(chunk),
+                        [=](int r, Pair sum) PLAIT_INLINE_LAMBDA {
+                          float* const to = total + (first + r) * stride;
+                          if (first + r < rows)
+                            FullAccess{}.write(to, (adds ? FullAccess{}.read(to) : Pair{}) + sum);
+                        });
     });
-    panel += panel_stride(tokens);
+    panel += panel_stride(length(chunk));
   }
 }
 
 inline void outer_sum(const OuterSumJob& job, int64_t tokens, int64_t stream, Range columns,
                       float* workspace) {
+  Rows values = job.values;
+  values.data += stream * values.stream_stride * core::size_of(values.dtype);
   for (int64_t first = 0; first < tokens; first += kTokenChunk) {
     const Range chunk = core::up_to(first, kTokenChunk, tokens);
-    pack_panels(job.values, chunk, stream, columns, workspace);
-    for (int64_t row = 0; row < job.rows; row += kOuterRows) {
-      add_outer_rows(job.factors.at(first) + row, job.factors.token_stride, workspace,
-                     length(chunk), length(columns), job.total.at(row, stream) + columns.begin,
-                     job.total.token_stride, core::min(kOuterRows, job.rows - row));
-    }
+    pack_panels(values, chunk, 0, columns, workspace);
+    RowPrefetcher prefetcher(workspace);
+    prefetcher.add(values, core::up_to(chunk.end, kTokenChunk, tokens), 1, columns);
+    add_outer_chunk(job, chunk, workspace, job.total.at(0, stream) + columns.begin, length(columns),
+                    prefetcher);
   }
 }
 

@@ -15,7 +15,7 @@ struct PreGradLayout {
         token_dots(job.first == nullptr ? 0 : dots_per_token(*job.first)),
         grad_mix(kBackwardTokens * token_strips),
         dots(grad_mix + kBackwardTokens * padded_width(job)),
-        factors(dots + core::round_up(kBackwardTokens * token_dots * kLanes, 16)),
+        factors(dots + kBackwardTokens * token_dots * kSumLanes),
         gates(factors + core::round_up(job.forward.logits * kBackwardTokens, 16)),
         end(gates + gates_backward_floats(job)) {}
 
@@ -28,15 +28,16 @@ inline int64_t pre_backward_floats(const PreGradJob& job) { return PreGradLayout
 // Writes the part that comes through fn, for one strip of one stream of every token.
 [[gnu::noinline]] inline void through_fn(const float* factors, const float* panel, int64_t logits,
                                          int64_t tokens, int64_t width, float* strips,
-                                         int64_t token_stride, RowPrefetcher& prefetcher) {
+                                         int64_t token_stride, RowPrefetcher& prefetcher,
+                                         int64_t bytes_per_tile) {
   for (int64_t column = 0; column < width; column += kPairLanes) {
-    for (int64_t first = 0; first < tokens; first += kOuterRows) {
-      prefetcher.fetch(768);  // more lines than a core can have in flight would stall it
-      outer_tile(factors + first, kBackwardTokens, panel, logits,
-                 [=](int t, Pair sum) PLAIT_INLINE_LAMBDA {
-                   FullAccess{}.write(strips + (first + t) * token_stride + column, sum);
-                 });
-    }
+    for_each_outer_tile(tokens, [&]<int kRows>(int64_t first) PLAIT_INLINE_LAMBDA {
+      prefetcher.fetch(bytes_per_tile);
+      outer_tile<kRows>(factors + first, kBackwardTokens, panel, logits,
+                        [=](int t, Pair sum) PLAIT_INLINE_LAMBDA {
+                          FullAccess{}.write(strips + (first + t) * token_stride + column, sum);
+                        });
+    });
     panel += panel_stride(logits);
   }
 }
@@ -82,6 +83,7 @@ inline void look_ahead(const PreGradJob& job, Range tokens, Range strip,
   prefetcher.add(job.first->grad_out, tokens, n, strip);
   prefetcher.add(job.first->x, tokens, n, strip);
   prefetcher.add(job.first->y, tokens, 1, strip);
+  if (job.first->bypass_cache) return;
   prefetcher.add(job.first->grad_x, tokens, n, strip);
   prefetcher.add(job.first->grad_y, tokens, 1, strip);
 }
@@ -99,7 +101,10 @@ inline void pre_backward(const PreGradJob& job, Range tokens, float* workspace) 
   }
   if (job.first == nullptr && job.grad_x.data == nullptr) return;
 
-  Vec* const dots = reinterpret_cast<Vec*>(workspace + layout.dots);
+  auto* const dots = reinterpret_cast<LaneSums*>(workspace + layout.dots);
+  const bool bypass_cache = job.first != nullptr && job.first->bypass_cache;
+  // More lines than a core can have in flight would stall it.
+  const int64_t bytes_per_tile = bypass_cache && kLanes < 16 ? 512 : 768;
   for (int64_t begin = 0; begin < forward.mix.width; begin += kStrip) {
     const Range strip = core::up_to(begin, kStrip, forward.mix.width);
     RowPrefetcher prefetcher(workspace);
@@ -107,7 +112,7 @@ inline void pre_backward(const PreGradJob& job, Range tokens, float* workspace) 
     for (int64_t i = 0; i < forward.mix.streams; ++i) {
       through_fn(terms.factors, forward.fn.at(0, i) + panel_floats(forward.logits, begin),
                  forward.logits, length(tokens), length(strip), workspace + i * kStripStride,
-                 layout.token_strips, prefetcher);
+                 layout.token_strips, prefetcher, bytes_per_tile);
     }
     for (int64_t slot = 0; slot < length(tokens); ++slot) {
       float* const strips = workspace + slot * layout.token_strips;
@@ -120,6 +125,7 @@ inline void pre_backward(const PreGradJob& job, Range tokens, float* workspace) 
   for (int64_t slot = 0; slot < length(tokens) && job.first != nullptr; ++slot) {
     store_dots(*job.first, tokens.begin + slot, dots + slot * layout.token_dots);
   }
+  if (bypass_cache) finish_bypassing();
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/matmul/loaders.h"
+#include "cpu/kernels/subnormals.h"
 #include "cpu/linear_job.h"
 #include "cpu/simd/narrow_floats.h"
 
@@ -63,26 +64,8 @@ struct Format {
   }
 };
 
-// The bf16 dot product counts subnormal values as zero. None arises if every product is a multiple
-// of the least normal value, and these bounds on the exponents of what is not zero see to that.
-inline constexpr int kLeastActivationExponent = -72;
+// Activations and weights are watched apart, so each has a bound of its own.
 inline constexpr int kLeastWeightExponent = -40;
-
-class SmallestMagnitude {
- public:
-  PLAIT_INLINE void see(Vec pairs) {
-    const Halves below = (std::bit_cast<Halves>(pairs) << 1) - 1;  // zero becomes the largest
-    below_ = below < below_ ? below : below_;
-  }
-
-  [[nodiscard]] bool is_at_least(int exponent) const {
-    uint16_t least = UINT16_MAX;
-    for (size_t k = 0; k < sizeof(Halves) / 2; ++k) least = below_[k] < least ? below_[k] : least;
-    return least + 1 >= (127 + exponent) << 8;
-  }
-
- private:
-  Halves below_ = Halves{} + UINT16_MAX;
-};
+inline constexpr int kLeastActivationExponent = kLeastProductExponent - kLeastWeightExponent;
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -7,9 +7,11 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-inline constexpr int64_t kMostPanels = kMostBlockColumns / kPairLanes;
 inline constexpr int64_t kMostRowsOnPanels = 48;
-inline constexpr int64_t kMatmulWorkspace = kMostPanels * kPanelWords + kMostPackedRows * kRowWords;
+// Room for the widest block's panels, with a chunk of fp32 words or two chunks of bf16 pairs.
+inline constexpr int64_t kPanelsFloats =
+    kMostBlockColumns / kPairLanes * (kChunkWords * kPairLanes + 32);
+inline constexpr int64_t kMatmulWorkspace = kPanelsFloats + kMostPackedRows * kRowWords;
 
 // Adds the bias, rounds and stores. Without a bias it adds +0, which turns a sum of -0 into +0, so
 // that the sign does not depend on how many zeros padded K.
@@ -40,25 +42,25 @@ inline void add_chunks(const MatmulJob& job, Range rows, Range columns, const Su
   }
 }
 
-template <class T>
+template <class T, class Microkernel>
 class GemmBlock {
  public:
-  using Microkernel = MicrokernelOf<T>;
-  static constexpr int64_t kDepth = kChunkWords * Microkernel::kPerWord;
+  static constexpr int64_t kDepth = Microkernel::kDepth;
+  static constexpr int64_t kPanel = kPanelWords<Microkernel>;
 
   GemmBlock(const MatmulJob& job, const Block& block, const Sums& sums, float* workspace)
       : job_(job),
         block_(block),
         sums_(sums),
         panels_(workspace),
-        rows_(workspace + kMostPanels * kPanelWords),
+        rows_(workspace + kPanelsFloats),
         across_(core::divide_up(length(block.columns), kPairLanes)),
         is_three_(Microkernel::kRowsOfThree > 0 && job.b.panel_stride == 0 &&
                   core::divide_up(length(block.columns), kLanes) == 3),
         height_(is_three_ ? Microkernel::kRowsOfThree : Microkernel::kRows),
         band_(job.a.is_along_k ? height_ : kMostPackedRows),
         // Many rows against few columns are bound by reading a, which goes best in long runs.
-        group_(length(block.rows) > kMostPackedRows ? kMostPanels / across_ : 1) {
+        group_(length(block.rows) > kMostPackedRows ? kPanelsFloats / kPanel / across_ : 1) {
     // With so few columns, packing would be a large part of the work, and fp32 can do without.
     const bool is_narrow = std::is_same_v<T, float> && length(block.columns) <= 32 &&
                            job.depth % Microkernel::kStepWords == 0;
@@ -72,11 +74,14 @@ class GemmBlock {
                     job.depth % Microkernel::kStepWords == 0;
   }
 
-  void run() {
+  // Gives up, and returns false, on operands that are too small for the microkernel.
+  bool run() {
     [[maybe_unused]] const Microkernel microkernel;
     for (int64_t first = block_.chunks.begin; first < block_.chunks.end; first += group_) {
       run_group(core::up_to(first, group_, block_.chunks.end));
+      if (Microkernel::kGuardsSubnormals && !smallest_a_.is_safe_with(smallest_b_)) return false;
     }
+    return true;
   }
 
  private:
@@ -106,11 +111,12 @@ class GemmBlock {
 
   void run_group(Range chunks) {
     const auto panels_of = [&](int64_t chunk) {
-      return panels_ + (chunk - chunks.begin) * across_ * kPanelWords;
+      return panels_ + (chunk - chunks.begin) * across_ * kPanel;
     };
     for (int64_t chunk = chunks.begin; chunk < chunks.end && !is_b_in_place_ && !reads_panels_;
          ++chunk) {
-      pack_columns<Microkernel>(part_of_b(block_.columns, {chunk, chunk + 1}), panels_of(chunk));
+      pack_columns<Microkernel>(part_of_b(block_.columns, {chunk, chunk + 1}), panels_of(chunk),
+                                smallest_b_);
     }
     const Range later = core::up_to(chunks.end, group_, block_.chunks.end);
     next_b_ = length(later) == 0 || is_b_in_place_
@@ -143,10 +149,12 @@ class GemmBlock {
     if (!is_a_in_place_) pack_rows<Microkernel>(a, rows_);
     Tile tile = {.row_stride = is_a_in_place_ ? a.stride : kRowWords,
                  .word_stride = is_b_in_place_ || reads_panels_ ? b.stride : kPairLanes,
-                 .panel_stride = is_b_in_place_ ? kPairLanes : kPanelWords,
+                 .panel_stride = is_b_in_place_ ? kPairLanes : kPanel,
                  .words = words_of<Microkernel>(a.depth),
                  .sums_stride = sums_.row_stride,
                  .adds = keeps_totals() && chunk > block_.chunks.begin};
+    if constexpr (Microkernel::kGuardsSubnormals)
+      watch_rows(rows_, a.lines, tile.words, smallest_a_);
     const float* const rows = is_a_in_place_ ? reinterpret_cast<const float*>(a.data) : rows_;
     if (is_b_in_place_) panels = reinterpret_cast<const float*>(b.data);
     const int64_t width = is_three_ ? 3 * kLanes : kPairLanes;
@@ -182,6 +190,7 @@ class GemmBlock {
   bool is_a_in_place_, is_b_in_place_, reads_panels_;
   PrefetchList prefetches_;
   PanelPrefetcher next_a_, next_b_;
+  SmallestMagnitude smallest_a_, smallest_b_;
 };
 
 template <class T>
@@ -193,12 +202,14 @@ void multiply(const MatmulJob& job, const Block& block, const Sums& sums, float*
       return;
     }
   }
-  GemmBlock<T>(job, block, sums, workspace).run();
+  if (GemmBlock<T, MicrokernelOf<T>>(job, block, sums, workspace).run()) return;
+  if constexpr (MicrokernelOf<T>::kGuardsSubnormals)
+    GemmBlock<T, Fp32Microkernel>(job, block, sums, workspace).run();
 }
 
 template <class T>
 inline constexpr MatmulKernels kMatmulOf = [] {
-  MatmulKernels kernels = {GemmBlock<T>::kDepth,
+  MatmulKernels kernels = {MicrokernelOf<T>::kDepth,
                            MicrokernelOf<T>::kRows,
                            kMatmulWorkspace,
                            MicrokernelOf<T>::kHasRowKernel,

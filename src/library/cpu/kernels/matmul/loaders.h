@@ -9,7 +9,7 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-// A chunk is this many words. It shapes the tree of sums, so it is a constant and never a knob.
+// The most words in a chunk. The microkernel says how many values those are.
 inline constexpr int64_t kChunkWords = 256;
 
 // Some rows of a, or columns of b, which are called lines here, over a range of K.

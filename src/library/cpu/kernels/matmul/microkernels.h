@@ -19,25 +19,25 @@ struct Tile {
   bool adds;  // to what `sums` holds
 };
 
+// The bf16 dot product has the bits of two multiply-adds, the odd element first. So every type on
+// every level takes K in the order 1, 0, 3, 2, ...
+PLAIT_INLINE constexpr int odd_first(int turn) { return turn ^ 1; }
+
 // Broadcasts a word of each row against the panel's vectors, with the sums in registers.
 template <int kValuesPerWord>
 struct VectorMicrokernel {
   static constexpr int kPerWord = kValuesPerWord;
+  // Of a chunk. It shapes the tree of sums, so it is a constant and never a knob.
+  static constexpr int64_t kDepth = 256;
   static constexpr int kStepWords = 4;
   static constexpr int kRows = kTileTokens * kTileRows / 2;
   // Exactly three vectors of columns go in one lower tile. A tile of one would wait on its own
   // sums.
   static constexpr int kRowsOfThree = kRows * 2 / 3;
   static constexpr bool kHasRowKernel = true;
+  // Where the dot product would count something as zero, the block is done again in fp32.
+  static constexpr bool kGuardsSubnormals = kPerWord == 2;
   static constexpr bool kTakesAnyRowStride = kRows <= 6;  // more would not find address registers
-
-  PLAIT_INLINE static void add_products(Vec& sum, Vec a, Vec b) {
-    if constexpr (kPerWord == 1) {
-      accumulate(sum, a, b);
-    } else {
-      accumulate_pairs(sum, a, b);
-    }
-  }
 
   // A pair of vectors of columns, straight from a prepared b. It widens them as it reads.
   template <class T, int kHeight = kRows>
@@ -80,7 +80,13 @@ struct VectorMicrokernel {
       sums[0] = fma(factor, columns[0], sums[0]);  // which can do the broadcast too
     } else {
       PLAIT_UNROLL
-      for (int v = 0; v < kVectors; ++v) add_products(sums[v], factor, columns[v]);
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kPerWord == 1) {
+          accumulate(sums[v], factor, columns[v]);
+        } else {
+          accumulate_pairs(sums[v], factor, columns[v]);
+        }
+      }
     }
   }
 
@@ -98,12 +104,14 @@ struct VectorMicrokernel {
     const int64_t word_stride = kIsPacked ? kPairLanes : tile.word_stride;
     run_steps<2>(tile.words / kStepWords, prefetches, [&]() PLAIT_INLINE_LAMBDA {
       PLAIT_UNROLL
-      for (int word = 0; word < kStepWords; ++word) {
+      for (int turn = 0; turn < kStepWords; ++turn) {
+        const int word = kPerWord == 1 ? odd_first(turn) : turn;
+        const T* const from = panel + (word % 2) * word_stride;
         Vec columns[kVectors];
         PLAIT_UNROLL
-        for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + (v < 2 ? v * kLanes : third));
-        if constexpr (kHeight * kVectors > 12) fetch_ahead(panel + kWordsAhead * word_stride);
-        panel += word_stride;
+        for (int v = 0; v < kVectors; ++v) columns[v] = load(from + (v < 2 ? v * kLanes : third));
+        if constexpr (kHeight * kVectors > 12) fetch_ahead(from + kWordsAhead * word_stride);
+        if (turn % 2 == 1) panel += 2 * word_stride;
         PLAIT_UNROLL
         for (int r = 0; r < kHeight; ++r) {
           add_row(sums[r], splat(rows[r * row_stride + word]), columns);
@@ -124,16 +132,20 @@ struct VectorMicrokernel {
   }
 };
 
+using Fp32Microkernel = VectorMicrokernel<1>;
+
 #ifdef __AMX_BF16__
 
 // Four tiles of 16 by 16 sums, from two of a and two of b.
 class AmxMicrokernel : TileRegisters {
  public:
   static constexpr int kPerWord = 2;
+  static constexpr int64_t kDepth = 512;
   static constexpr int kStepWords = 16;
   static constexpr int kRows = 32;
   static constexpr int kRowsOfThree = 0;
   static constexpr bool kHasRowKernel = false;  // a vector instruction would round differently
+  static constexpr bool kGuardsSubnormals = false;
   static constexpr bool kTakesAnyRowStride = false;
 
   // Rows and columns beyond those asked for hold whatever was there, and their sums go unused.
@@ -161,11 +173,11 @@ using BFloat16Microkernel = AmxMicrokernel;
 #elif defined(__AVX512BF16__)
 using BFloat16Microkernel = VectorMicrokernel<2>;
 #else
-using BFloat16Microkernel = VectorMicrokernel<1>;
+using BFloat16Microkernel = Fp32Microkernel;
 #endif
 
 template <class T>
-using MicrokernelOf = std::conditional_t<std::is_same_v<T, core::BFloat16>, BFloat16Microkernel,
-                                         VectorMicrokernel<1>>;
+using MicrokernelOf =
+    std::conditional_t<std::is_same_v<T, core::BFloat16>, BFloat16Microkernel, Fp32Microkernel>;
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/matmul/loaders.h"
+#include "cpu/kernels/subnormals.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -10,7 +11,9 @@ namespace plait::cpu::PLAIT_ISA {
 // sets.
 inline constexpr int64_t kRowWords = kChunkWords + 16;
 // A panel is a pair of vectors of b's columns for each word, and the same skew.
-inline constexpr int64_t kPanelWords = kChunkWords * kPairLanes + 16;
+template <class Microkernel>
+inline constexpr int64_t kPanelWords =
+    Microkernel::kDepth / Microkernel::kPerWord * kPairLanes + 16;
 
 // A transposed a is packed this many rows at a time, so as to use its cache lines whole.
 inline constexpr int64_t kMostPackedRows = 96;
@@ -21,9 +24,14 @@ PLAIT_INLINE int64_t words_of(int64_t depth) {
 }
 
 template <class Microkernel, class T>
-[[gnu::noinline]] void pack_columns(const Submatrix<T>& b, float* panels) {
+[[gnu::noinline]] void pack_columns(const Submatrix<T>& b, float* panels, SmallestMagnitude& seen) {
   const auto place = [=](int64_t vector, int64_t word) PLAIT_INLINE_LAMBDA {
-    return panels + vector / 2 * kPanelWords + word * kPairLanes + vector % 2 * kLanes;
+    return panels + vector / 2 * kPanelWords<Microkernel> + word * kPairLanes + vector % 2 * kLanes;
+  };
+  SmallestMagnitude smallest = seen;  // in a register
+  const auto keep = [&smallest](float* to, Vec words) PLAIT_INLINE_LAMBDA {
+    if constexpr (Microkernel::kGuardsSubnormals) smallest.see(words);
+    store_one(to, words);
   };
   if (b.is_along_k) {
     for (int64_t v = 0; v * kLanes < b.lines; ++v) {
@@ -31,16 +39,17 @@ template <class Microkernel, class T>
       TransposedLoader<T>(b.data + v * kLanes * b.stride, b.stride, b.lines - v * kLanes)
           .template read_all<Microkernel::kPerWord>(
               b.depth, [=](int64_t word, Vec words)
-                           PLAIT_INLINE_LAMBDA { store_one(to + word * kPairLanes, words); });
+                           PLAIT_INLINE_LAMBDA { keep(to + word * kPairLanes, words); });
     }
   } else {
     constexpr int kRun = 4;
     for_each_run<Microkernel::kPerWord, kRun>(
         b, [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
           PLAIT_UNROLL
-          for (int j = 0; j < kRun; ++j) store_one(place(v, first + j), words[j]);
+          for (int j = 0; j < kRun; ++j) keep(place(v, first + j), words[j]);
         });
   }
+  seen = smallest;
   for (int64_t word = core::divide_up(b.depth, Microkernel::kPerWord);
        word < words_of<Microkernel>(b.depth); ++word) {
     for (int64_t v = 0; v * kLanes < b.lines; ++v) store_one(place(v, word), Vec{});
@@ -73,6 +82,16 @@ template <class Microkernel, class T>
   for (int64_t line = 0; line < a.lines && padding > 0; ++line) {
     std::memset(row(line) + a.depth, 0, padding * sizeof(Element));
   }
+}
+
+inline void watch_rows(const float* rows, int64_t lines, int64_t words, SmallestMagnitude& seen) {
+  SmallestMagnitude smallest = seen;
+  for (const float* row = rows; row < rows + lines * kRowWords; row += kRowWords) {
+    int64_t word = 0;
+    for (; word + kLanes <= words; word += kLanes) smallest.see(load(row + word));
+    if (word < words) smallest.see(load_first(row + word, words - word));
+  }
+  seen = smallest;
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

@@ -1,16 +1,35 @@
-// GEMV: a product with one row. It uses each value of b once, so it does not pack b.
+// GEMV: a product with one row. It uses each value of b once, so it does not pack b. Its words
+// are fp32 on every level, as widening a pair costs no more than to watch it for subnormals.
 #pragma once
 
 #include "cpu/kernels/matmul/microkernels.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
+// A visitor for a TransposedLoader. It adds each word times its factor to `sum`, odd words first.
+class ProductAdder {
+ public:
+  PLAIT_INLINE ProductAdder(Vec& sum, const float* factors) : sum_(sum), factors_(factors) {}
+
+  PLAIT_INLINE void operator()(int64_t j, Vec words) const {
+    if (j % 2 == 0) {
+      even_ = words;
+    } else {
+      accumulate(sum_, splat(factors_[j]), words);
+      accumulate(sum_, splat(factors_[j - 1]), even_);
+    }
+  }
+
+ private:
+  Vec& sum_;
+  const float* factors_;
+  mutable Vec even_ = {};
+};
+
 template <class T>
 class GemvBlock {
  public:
-  using Microkernel = MicrokernelOf<T>;
-  static constexpr int kPerWord = Microkernel::kPerWord;
-  static constexpr int64_t kDepth = kChunkWords * kPerWord;
+  static constexpr int64_t kDepth = Fp32Microkernel::kDepth;
 
   GemvBlock(const MatmulJob& job, const Block& block, const Sums& sums, float* workspace)
       : job_(job), block_(block), sums_(sums), factors_(workspace) {}
@@ -22,7 +41,7 @@ class GemvBlock {
         float* const row = factors_ + (chunk - first) * kRowWords;
         // b's padding meets the words beyond a's end, which must not be NaN.
         if (length(k_of(chunk)) < kDepth) std::memset(row, 0, kRowWords * sizeof(float));
-        pack_rows<Microkernel>(Submatrix<T>(job_.a, block_.rows, k_of(chunk)), row);
+        pack_rows<Fp32Microkernel>(Submatrix<T>(job_.a, block_.rows, k_of(chunk)), row);
       }
       if (job_.b.is_along_k) {
         for (int64_t line = 0; line < length(block_.columns); line += kLanes)
@@ -70,10 +89,8 @@ class GemvBlock {
         }
         PLAIT_UNROLL
         for (int c = 0; c < kAtOnce; ++c) {
-          const float* const own = factors + c * kRowWords + k / kPerWord;
-          lines.template read<kPerWord>(c * kDepth + k, [&](int j, Vec words) PLAIT_INLINE_LAMBDA {
-            Microkernel::add_products(sums[c], splat(own[j]), words);
-          });
+          lines.template read<1>(c * kDepth + k,
+                                 ProductAdder(sums[c], factors + c * kRowWords + k));
         }
       }
       PLAIT_UNROLL
@@ -83,10 +100,7 @@ class GemvBlock {
       const float* const factors = factors_ + done * kRowWords;
       Vec sum = {};
       TransposedLoader<T>(b.data + done * kDepth, b.stride, b.lines)
-          .template read_all<kPerWord>(length(k_of(chunks.begin + done)),
-                                       [&](int64_t j, Vec words) PLAIT_INLINE_LAMBDA {
-                                         Microkernel::add_products(sum, splat(factors[j]), words);
-                                       });
+          .template read_all<1>(length(k_of(chunks.begin + done)), ProductAdder(sum, factors));
       keep(chunks.begin + done, line, sum);
     }
   }
@@ -99,18 +113,17 @@ class GemvBlock {
     for (int v = 0; v < kPanelVectors; ++v)
       columns[v] = b.data + b.offset_of(line + core::min(v, vectors - 1) * kLanes);
     for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
-      const float* factor = factors_ + (chunk - chunks.begin) * kRowWords;
+      const Range some_k = k_of(chunk);
+      const float* const factors = factors_ + (chunk - chunks.begin) * kRowWords;
       Vec sums[kPanelVectors] = {};
-      for (int64_t k = chunk * kDepth, end = k_of(chunk).end; k < end; k += kPerWord, ++factor) {
+      for (int turn = 0; turn < core::round_up(length(some_k), 2); ++turn) {
+        const int word = odd_first(turn);
+        if (word == length(some_k)) continue;
         PLAIT_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          const T* const from = columns[v] + k * b.stride;
+          const T* const from = columns[v] + (some_k.begin + word) * b.stride;
           if (v * kLanes % kLine == 0) prefetch(from + 32 * b.stride);
-          if (v * kLanes % kLine == 0 && kPerWord == 2) prefetch(from + 33 * b.stride);
-          Vec words = load(from);
-          if constexpr (kPerWord == 2)
-            words = as_pairs(words, k + 1 < end ? load(from + b.stride) : Vec{});
-          Microkernel::add_products(sums[v], splat(*factor), words);
+          accumulate(sums[v], splat(factors[word]), load(from));
         }
       }
       for (int64_t v = 0; v < vectors; ++v) keep(chunk, line + v * kLanes, sums[v]);
@@ -119,18 +132,18 @@ class GemvBlock {
 
   // One chunk of the block, a few rows of b at a time.
   [[gnu::noinline]] void run_along(int64_t chunk, int64_t first_packed) const {
-    constexpr int kRun = 8 / kPerWord;
+    constexpr int kRun = 8;
     const float* const factors = factors_ + (chunk - first_packed) * kRowWords;
     Vec* const sums = reinterpret_cast<Vec*>(factors_ + kMostPackedRows * kRowWords);
     const int64_t vectors = core::divide_up(length(block_.columns), kLanes);
     for (int64_t v = 0; v < vectors; ++v) sums[v] = Vec{};
-    for_each_run<kPerWord, kRun>(
+    for_each_run<1, kRun>(
         Submatrix<T>(job_.b, block_.columns, k_of(chunk)),
         [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
           Vec sum = sums[v];
           PLAIT_UNROLL
           for (int j = 0; j < kRun; ++j)
-            Microkernel::add_products(sum, splat(factors[first + j]), words[j]);
+            accumulate(sum, splat(factors[first + odd_first(j)]), words[odd_first(j)]);
           sums[v] = sum;
         });
     for (int64_t v = 0; v < vectors; ++v) keep(chunk, v * kLanes, sums[v]);

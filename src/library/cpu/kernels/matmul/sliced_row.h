@@ -2,7 +2,7 @@
 // end, where a product for each slice would jump through memory.
 #pragma once
 
-#include "cpu/kernels/matmul/microkernels.h"
+#include "cpu/kernels/matmul/row.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -16,9 +16,7 @@ class SlicedGemv {
   }
 
  private:
-  using Microkernel = MicrokernelOf<T>;
-  static constexpr int kPerWord = Microkernel::kPerWord;
-  static constexpr int64_t kDepth = kChunkWords * kPerWord;
+  static constexpr int64_t kDepth = Fp32Microkernel::kDepth;
   static constexpr int64_t kPiece = TransposedLoader<T>::kPiece;
   static constexpr int64_t kLine = 64 / sizeof(T);
 
@@ -32,7 +30,7 @@ class SlicedGemv {
       : job_(job), slices_(slices), depth_(job.depth / slices), factors_(workspace) {
     std::memset(factors_, 0, slices * (depth_ + kSpareSliceFloats) * sizeof(float));
     for (Chunk chunk = first_of(0); chunk.slice < slices; chunk = after(chunk))
-      pack_rows<Microkernel>(Submatrix<T>(job.a, {0, 1}, chunk.k), chunk.factors);
+      pack_rows<Fp32Microkernel>(Submatrix<T>(job.a, {0, 1}, chunk.k), chunk.factors);
   }
 
   [[nodiscard]] PLAIT_INLINE Chunk first_of(int64_t slice) const {
@@ -42,12 +40,7 @@ class SlicedGemv {
   [[nodiscard]] PLAIT_INLINE Chunk after(const Chunk& chunk) const {
     const int64_t end = (chunk.slice + 1) * depth_;
     if (chunk.k.end == end) return first_of(chunk.slice + 1);
-    return {chunk.slice, core::up_to(chunk.k.end, kDepth, end), chunk.factors + kChunkWords};
-  }
-
-  PLAIT_INLINE static auto adding_to(Vec& sum, const float* factors) {
-    return [&sum, factors](int64_t j, Vec words)
-               PLAIT_INLINE_LAMBDA { Microkernel::add_products(sum, splat(factors[j]), words); };
+    return {chunk.slice, core::up_to(chunk.k.end, kDepth, end), chunk.factors + kDepth};
   }
 
   // One vector of columns. Two chunks take turns, as each multiply-add waits for the one before it.
@@ -68,8 +61,8 @@ class SlicedGemv {
       for (int64_t k = 0; k < common; k += kPiece) {
         for (int64_t next = core::round_up(2 * k, kLine); next < 2 * (k + kPiece); next += kLine)
           lines.prefetch_line(ahead + next);
-        lines.template read<kPerWord>(k, adding_to(sums[0], two[0].factors + k / kPerWord));
-        lines.template read<kPerWord>(apart + k, adding_to(sums[1], two[1].factors + k / kPerWord));
+        lines.template read<1>(k, ProductAdder(sums[0], two[0].factors + k));
+        lines.template read<1>(apart + k, ProductAdder(sums[1], two[1].factors + k));
       }
       for (int64_t next = 2 * common; next < 2 * kDepth && first.k.begin + next < job_.depth;
            next += kLine)
@@ -78,8 +71,8 @@ class SlicedGemv {
       for (int c = 0; c < 2; ++c) {
         if (common < length(two[c].k)) {
           TransposedLoader<T>(b.data + two[c].k.begin + common, b.stride, b.lines)
-              .template read_all<kPerWord>(length(two[c].k) - common,
-                                           adding_to(sums[c], two[c].factors + common / kPerWord));
+              .template read_all<1>(length(two[c].k) - common,
+                                    ProductAdder(sums[c], two[c].factors + common));
         }
         totals[two[c].slice] += sums[c];
       }
