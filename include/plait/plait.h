@@ -99,6 +99,9 @@ static inline plait_tensor plait_dense(const void* data, plait_dtype dtype, int3
  * 4 KiB at a time can take longer than the operator. */
 PLAIT_API void plait_advise_huge_pages(void* memory, size_t bytes);
 
+/* Frees the workspace that the calling thread keeps between calls, for itself and its workers. */
+PLAIT_API plait_status plait_release_memory(void);
+
 /* ---- Where a call runs ----------------------------------------------------------------------- */
 
 typedef void (*plait_task)(int64_t begin, int64_t end, void* argument);
@@ -157,8 +160,8 @@ typedef struct plait_context {
   const plait_results* results;     /* NULL: the caller brings every output */
 } plait_context;
 
-/* Sizes Plait's own pool. The default is PLAIT_NUM_THREADS, or else the cores that affinity and
- * cgroup limits allow. */
+/* Sizes Plait's own pool. The default is PLAIT_NUM_THREADS, or else the physical cores that
+ * affinity and cgroup limits allow. */
 PLAIT_API plait_status plait_set_num_threads(int32_t threads);
 PLAIT_API plait_status plait_get_num_threads(int32_t* threads);
 
@@ -663,15 +666,30 @@ typedef struct plait_gpu_info {
 PLAIT_API plait_status plait_get_gpu_info(int32_t device_index, plait_gpu_info* info);
 
 typedef PLAIT_ENUM(plait_limit){
-    PLAIT_LIMIT_READ = 0,  /* bytes a second, beyond the caches */
-    PLAIT_LIMIT_WRITE = 1, /* likewise */
-    PLAIT_LIMIT_COPY = 2,  /* bytes read and written a second, beyond the caches */
-    PLAIT_LIMIT_FP32 = 3,  /* floating-point operations a second, a multiply-add being two */
+    PLAIT_LIMIT_READ = 0,      /* bytes a second, beyond the caches */
+    PLAIT_LIMIT_WRITE = 1,     /* likewise */
+    PLAIT_LIMIT_COPY = 2,      /* bytes read and written a second, beyond the caches */
+    PLAIT_LIMIT_FP32 = 3,      /* floating-point operations a second, a multiply-add being two */
+    PLAIT_LIMIT_FORK_JOIN = 4, /* times a second that every thread can be given a task */
 } plait_limit;
 
 /* Measures one of the machine's limits on the context's threads, in under a second or so. */
 PLAIT_API plait_status plait_measure_limit(plait_limit limit, double* rate,
                                            const plait_context* context);
+
+typedef struct plait_simulation {
+  size_t struct_size;
+  double seconds;        /* that the operators would take, if their threads met at no cost */
+  double caller_seconds; /* the rest: the caller's own code, checks, and making results */
+  int64_t fork_joins;
+  int64_t meetings; /* of threads inside a fork-join */
+} plait_simulation;
+
+/* Runs calls(state) `repeats` times. The operators that it calls on this thread plan for `workers`
+ * threads, and run their tasks one by one, with the usual results. The estimate, from each task's
+ * median time, knows nothing of shared bandwidth, of NUMA, or of lines that pass between cores. */
+PLAIT_API plait_status plait_simulate(int32_t workers, int32_t repeats, void (*calls)(void* state),
+                                      void* state, plait_simulation* simulation);
 
 #ifdef __cplusplus
 }

@@ -183,6 +183,8 @@ class Group {
 
 inline void set_num_threads(int threads) { throw_on_error(plait_set_num_threads(threads)); }
 
+inline void release_memory() { throw_on_error(plait_release_memory()); }
+
 inline int get_num_threads() {
   int32_t threads = 0;
   throw_on_error(plait_get_num_threads(&threads));

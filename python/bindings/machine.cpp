@@ -4,6 +4,7 @@
 #include "check/check.h"
 #include "check/reference_mhc.h"
 #include "frontend.h"
+#include "result_cache.h"
 
 namespace plait::python {
 namespace {
@@ -39,7 +40,8 @@ nb::dict measure_limits(const Frontend& frontend) {
   for (const auto& [name, limit] : {std::pair{"read", PLAIT_LIMIT_READ},
                                     {"write", PLAIT_LIMIT_WRITE},
                                     {"copy", PLAIT_LIMIT_COPY},
-                                    {"fp32", PLAIT_LIMIT_FP32}}) {
+                                    {"fp32", PLAIT_LIMIT_FP32},
+                                    {"fork_join", PLAIT_LIMIT_FORK_JOIN}}) {
     double rate = 0;
     {
       const WithoutGil released;
@@ -48,6 +50,27 @@ nb::dict measure_limits(const Frontend& frontend) {
     result[name] = rate;
   }
   return result;
+}
+
+nb::tuple simulate(int32_t workers, int32_t repeats, const nb::callable& calls) {
+  struct Calls {
+    const nb::callable& function;
+    std::exception_ptr failure;
+  } state = {calls, nullptr};
+  const auto run = [](void* argument) {
+    auto& own = *static_cast<Calls*>(argument);
+    try {
+      if (!own.failure) own.function();
+    } catch (...) {
+      own.failure = std::current_exception();
+    }
+  };
+  plait_simulation simulation = {sizeof simulation, 0, 0, 0, 0};
+  const plait_status status = plait_simulate(workers, repeats, run, &state, &simulation);
+  if (state.failure) std::rethrow_exception(state.failure);
+  throw_on_error(status);
+  return nb::make_tuple(simulation.seconds, simulation.caller_seconds, simulation.fork_joins,
+                        simulation.meetings);
 }
 
 nb::list run_checks(bool on_cuda) {
@@ -66,6 +89,13 @@ void bind_machine(nb::module_& module, nb::class_<Frontend>& frontend) {
   module.def("cuda_info", &cuda_info_dict);
   module.def("get_num_threads", &get_num_threads);
   module.def("set_num_threads", &set_num_threads);
+  module.def("set_result_cache_size",
+             [](int64_t bytes) { ResultCache::instance().set_limit(bytes); });
+  module.def("release_memory", [] {
+    ResultCache::instance().shrink_to(0);
+    release_memory();
+  });
+  module.def("simulate", &simulate);
   module.def("run_checks", &run_checks);
   frontend.def("measure_limits", &measure_limits);
 

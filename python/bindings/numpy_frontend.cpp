@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "dlpack.h"
+#include "numpy_allocator.h"
 
 namespace plait::python {
 namespace {
@@ -48,7 +49,10 @@ class NumpyFrontend final : public Frontend {
 
   [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype,
                                  Device /*device*/) const override {
-    return empty_(to_tuple(shape), numpy_dtype(dtype));
+    const auto make = [&, type = numpy_dtype(dtype)] { return empty_(to_tuple(shape), type); };
+    return ResultCache::instance().wants(shape.product() * core::size_of(dtype))
+               ? allocator_.use_for(make)
+               : make();
   }
 
  private:
@@ -123,6 +127,7 @@ class NumpyFrontend final : public Frontend {
 
   nb::object ndarray_;
   nb::object empty_;
+  NumpyAllocator allocator_;
   mutable std::array<nb::object, core::kAllTypes.size()> dtypes_;
 };
 

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "frontend.h"
+#include "result_cache.h"
 
 namespace plait::python {
 namespace {
@@ -70,7 +71,8 @@ struct StableApi {
 
 class TorchFrontend final : public Frontend {
  public:
-  TorchFrontend() {
+  // is_unused(storage) says whether no tensor has it. Without that, results are not cached.
+  explicit TorchFrontend(nb::object is_unused) : is_unused_(std::move(is_unused)) {
     const nb::module_ torch = nb::module_::import_("torch");
     tensor_type_ = torch.attr("Tensor");
     parameter_type_ = torch.attr("nn").attr("Parameter");
@@ -107,28 +109,27 @@ class TorchFrontend final : public Frontend {
     return {view, nb::borrow(array)};
   }
 
-  // Through Python, one token's four results would take a fifth of the whole call.
   [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype,
                                  Device device) const override {
-    Shape strides = shape;
-    for (int64_t axis = shape.size() - 1, stride = 1; axis >= 0; --axis) {
-      strides[static_cast<int>(axis)] = stride;
-      stride *= std::max<int64_t>(shape[static_cast<int>(axis)], 1);
+    ResultCache& cache = ResultCache::instance();
+    const int64_t bytes = shape.product() * core::size_of(dtype);
+    if (device.kind != PLAIT_CPU || !cache.wants(bytes) || is_unused_.is_none())
+      return fresh(shape, dtype, device);
+    ResultCache::Block block = cache.take(bytes, true, [&](const ResultCache::Block& kept) {
+      return is_unused_(kept.storage).is(Py_True);
+    });
+    nb::object result;
+    if (block.storage.is_valid() && is_as_it_was(block)) {
+      // `data` is the same tensor, but not marked as written to.
+      result =
+          fresh({0}, dtype, device).attr("set_")(block.storage, 0, to_tuple(shape)).attr("data");
+    } else {
+      result = fresh(shape, dtype, device);
+      block = {bytes, nullptr, result.attr("untyped_storage")(),
+               nb::cast<int64_t>(result.attr("data_ptr")())};
     }
-    void* tensor = nullptr;
-    void* object = nullptr;
-    if (stable_.to_python != nullptr &&
-        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(),
-                              core::find_type(dtype)->torch_code, device.kind, device.index,
-                              &tensor) == 0) {
-      stable_.to_python(tensor, nullptr, &object);
-      stable_.release(tensor);
-    }
-    // Python's route also turns a failure into the exception that torch's users expect.
-    if (object != nullptr) return nb::steal(static_cast<PyObject*>(object));
-    return empty_(to_tuple(shape), nb::arg("dtype") = dtypes_.at(core::index_of(dtype)),
-                  nb::arg("device") =
-                      device.kind == PLAIT_CPU ? devices_[0] : devices_[1]("cuda", device.index));
+    cache.keep(std::move(block));
+    return result;
   }
 
   void place(Placement& placement) const override {
@@ -158,6 +159,37 @@ class TorchFrontend final : public Frontend {
   }
 
  private:
+  // Through Python, one token's four results would take a fifth of the whole call.
+  [[nodiscard]] nb::object fresh(const Shape& shape, plait_dtype dtype, Device device) const {
+    Shape strides = shape;
+    for (int64_t axis = shape.size() - 1, stride = 1; axis >= 0; --axis) {
+      strides[static_cast<int>(axis)] = stride;
+      stride *= std::max<int64_t>(shape[static_cast<int>(axis)], 1);
+    }
+    void* tensor = nullptr;
+    void* object = nullptr;
+    if (stable_.to_python != nullptr &&
+        stable_.empty_strided(shape.size(), shape.begin(), strides.begin(),
+                              core::find_type(dtype)->torch_code, device.kind, device.index,
+                              &tensor) == 0) {
+      stable_.to_python(tensor, nullptr, &object);
+      stable_.release(tensor);
+    }
+    // Python's route also turns a failure into the exception that torch's users expect.
+    if (object != nullptr) return nb::steal(static_cast<PyObject*>(object));
+    return empty_(to_tuple(shape), nb::arg("dtype") = dtypes_.at(core::index_of(dtype)),
+                  nb::arg("device") =
+                      device.kind == PLAIT_CPU ? devices_[0] : devices_[1]("cuda", device.index));
+  }
+
+  // Its last owner may have resized it, shared it with another process or lent it to NumPy.
+  static bool is_as_it_was(const ResultCache::Block& block) {
+    const nb::object& storage = block.storage;
+    return nb::cast<int64_t>(storage.attr("nbytes")()) == block.bytes &&
+           nb::cast<int64_t>(storage.attr("data_ptr")()) == block.address &&
+           storage.attr("resizable")().is(Py_True) && storage.attr("is_shared")().is(Py_False);
+  }
+
   [[nodiscard]] bool is_ordinary(nb::handle value, bool recording, bool has_cuda_kernel) const {
     if (!value.type().is(tensor_type_) && !value.type().is(parameter_type_)) return false;
     if (recording && value.attr(requires_grad_).is(Py_True)) return false;
@@ -217,6 +249,7 @@ class TorchFrontend final : public Frontend {
 
   StableApi stable_;
   const ExchangeApi* exchange_ = nullptr;
+  nb::object is_unused_;
   nb::object tensor_type_, parameter_type_, is_neg_, empty_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   std::array<nb::object, core::kTypes.size()> dtypes_;
@@ -227,7 +260,7 @@ class TorchFrontend final : public Frontend {
 
 void bind_torch_frontend(nb::module_& module) {
   nb::class_<TorchFrontend, Frontend>(module, "TorchFrontend")
-      .def(nb::init<>())
+      .def(nb::init<nb::object>(), nb::arg("is_unused").none())
       .def("are_ordinary", &TorchFrontend::are_ordinary);
 }
 

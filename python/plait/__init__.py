@@ -7,6 +7,7 @@ NumPy arrays. `plait.torch` has the same functions for tensors.
 from plait import _core, _exit, _operators
 from plait._arrays import get_num_threads, prepare, set_num_threads
 from plait._group import Group, Plan
+from plait._memory import release_memory, set_result_cache_size
 from plait._operators import *  # noqa: F403
 from plait._prepared import Prepared
 from plait._tune import Candidate, TuningInfo, tune, tuning_info
@@ -24,7 +25,9 @@ __all__ = [
     "Variant",
     "get_num_threads",
     "prepare",
+    "release_memory",
     "set_num_threads",
+    "set_result_cache_size",
     "tune",
     "tuning_info",
 ]

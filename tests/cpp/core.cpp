@@ -1,6 +1,7 @@
 // The pieces under the operators: overlap, cgroup limits and the pool.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <fstream>
@@ -52,7 +53,7 @@ void overlap_agrees_with_counting() {
   }
 }
 
-void cgroup_limits_are_found() {
+void cgroup_limits_and_siblings_are_found() {
   const auto root =
       std::filesystem::temp_directory_path() / ("plait-cgroup-" + std::to_string(getpid()));
   const auto write = [&](const std::string& name, const std::string& text) {
@@ -84,6 +85,16 @@ void cgroup_limits_are_found() {
   EXPECT(cgroup_quota(root) == 4);
   write("cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/a/child\n");
   EXPECT(cgroup_quota(root) == 2);
+  // Two cores with two threads each, and a fifth CPU that says nothing of itself.
+  for (int cpu = 0; cpu < 4; ++cpu)
+    write("cpu" + std::to_string(cpu) + "/topology/thread_siblings_list",
+          cpu % 2 == 0 ? "0,2\n" : "1,3\n");
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  for (const auto& [cpu, cores] : {std::pair{0, 1}, {2, 1}, {3, 2}, {1, 2}, {4, 3}}) {
+    CPU_SET(cpu, &allowed);
+    EXPECT(physical_cores(allowed, root) == cores);
+  }
   std::filesystem::remove_all(root);
 }
 
@@ -104,11 +115,31 @@ void the_pool_runs_each_task_once_for_many_callers() {
   EXPECT(wrong == 0);
 }
 
+// More threads than one hands work to.
+void a_second_step_runs_once_and_sees_all_of_the_first() {
+  constexpr int kThreads = 20;
+  set_pool_threads(kThreads);
+  for (int round = 0; round < 200; ++round) {
+    const int64_t groups = 1 + round % 3, parts = 1 + round % 19, shares = 1 + round % 7;
+    std::vector<int> first(groups * parts);
+    std::vector<int64_t> second(groups * shares);
+    Executor().for_each_then(
+        groups, parts, shares, kThreads,
+        [&](int64_t group, int64_t part, int64_t) { ++first[group * parts + part]; },
+        [&](int64_t group, int64_t share, int64_t) {
+          second[group * shares + share] +=
+              std::count(&first[group * parts], &first[group * parts] + parts, 1);
+        });
+    EXPECT(std::ranges::count(second, parts) == groups * shares);
+  }
+}
+
 }  // namespace
 
 int main() {  // NOLINT(bugprone-exception-escape): which fails the test, as it should
   overlap_agrees_with_counting();
-  cgroup_limits_are_found();
+  cgroup_limits_and_siblings_are_found();
   the_pool_runs_each_task_once_for_many_callers();
+  a_second_step_runs_once_and_sees_all_of_the_first();
   return failures != 0;
 }

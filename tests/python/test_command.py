@@ -64,6 +64,12 @@ def test_bench_without_torch(tmp_path):
     )
 
 
+def test_bench_simulates_many_cores():
+    rows = json.loads(plait("bench cores --dim 1024 --workers 16 --seconds 0.001 --json"))["cores"]
+    assert {row["fork_joins"] for row in rows if "1 token" in row["call"]} == {1}
+    assert all(row["workers"] == 16 and row["efficiency"] > 0 for row in rows)
+
+
 def test_bench_refuses_what_cannot_fit():
     assert "16000000 tokens" in plait("bench mhc --no-torch --tokens 16000000", status=1)
     assert "0 is not above 0" in plait("bench mhc --tokens 0", status=2)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from plait import _core
 from plait._schema import Parameter
-from plait.torch import _routes
+from plait.torch import _private, _routes
 
-FRONTEND = _core.TorchFrontend()
+FRONTEND = _core.TorchFrontend(_private.storage_test())
 LIBRARY = torch.library.Library("plait", "DEF")
 
 Results = tuple[Tensor | None, ...]

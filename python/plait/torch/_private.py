@@ -87,6 +87,14 @@ def was_written(tensor: Tensor) -> bool:
     return not tensor.is_inference() and getattr(tensor, "_version", 0) > 0
 
 
+def storage_test() -> Callable[[Any], bool] | None:
+    """A function that says whether no tensor uses a storage."""
+    use_count = getattr(_C, "_storage_Use_Count", None)
+    if use_count is None or not hasattr(torch.UntypedStorage, "_cdata"):
+        return None
+    return lambda storage: use_count(storage._cdata) == 1
+
+
 def call_unwrapped(function: Any, args: Any, kwargs: Any) -> Any:
     """Calls `function` as if tensors of a subclass were ordinary ones."""
     if not hasattr(_C, "DisableTorchFunctionSubclass"):

@@ -158,7 +158,7 @@ std::string compare_headers(Group& group, CallHeader& own, Short with = {}) {
 }  // namespace
 
 void run(const Call& call, Group& group, core::Context context) {
-  CallHeader header(call, plan_for(call, group, context.plan));
+  CallHeader header(call, plan_for(call, group, context));
   header.number = group.count_call();
   if (is_short(call, group)) {
     return group.run([&] { return compare_headers(group, header, {&call, &context.executor}); },

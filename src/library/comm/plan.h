@@ -21,10 +21,10 @@ inline int64_t rows_of(const Call& call) {
   return call.pattern == Pattern::kAllReduce ? 1 : call.x.shape[0];
 }
 
-inline core::Plan cpu_plan_for(const Call& call, const Group& group) {
-  // A tile stays in cache until it is reduced. Between hosts there are enough tiles that little is
-  // left to wait for after the last, but none so small that it is all latency.
-  constexpr int64_t kTileBytes = 512 << 10;
+inline core::Plan cpu_plan_for(const Call& call, const Group& group, int threads) {
+  // A tile stays in the threads' caches until it is reduced. Between hosts there are enough tiles
+  // that little is left to wait for after the last, but none so small that it is all latency.
+  const int64_t tile_bytes = core::min(std::max(threads, 2) * (int64_t{256} << 10), kSlotBytes);
   constexpr int64_t kLeastRemoteTileBytes = 32 << 10;
   constexpr int64_t kRemoteTiles = 16;
   const bool is_remote = group.hosts() > 1;
@@ -36,7 +36,7 @@ inline core::Plan cpu_plan_for(const Call& call, const Group& group) {
     plan.tile_rows = group.size() * (is_remote ? std::max<int64_t>(rows / 8, 96) : rows);
   } else if (call.b) {
     // `linear` packs its rows again for each tile.
-    const int64_t most = call.weight.codes ? 8 * kTileBytes : kTileBytes;
+    const int64_t most = call.weight.codes ? kSlotBytes : tile_bytes;
     const int64_t bytes =
         is_remote ? std::clamp(rows * columns * 4 / kRemoteTiles, kLeastRemoteTileBytes, most)
                   : most;
@@ -45,7 +45,8 @@ inline core::Plan cpu_plan_for(const Call& call, const Group& group) {
     plan.tile_columns =
         core::round_up(core::divide_up(bytes / 4, plan.tile_rows), cpu::kMostBlockColumns);
   } else {
-    const int64_t values = (is_remote ? 4 : 1) * kTileBytes / core::size_of(call.x.dtype);
+    const int64_t values =
+        std::max<int64_t>(tile_bytes, is_remote ? 2 << 20 : 0) / core::size_of(call.x.dtype);
     const int64_t least_rows = call.pattern == Pattern::kAllReduce ? 1 : group.size();
     plan.tile_columns = core::min(columns, core::divide_up(values, least_rows));
     plan.tile_rows = std::max(values / plan.tile_columns, least_rows);
@@ -65,9 +66,11 @@ inline core::Plan gpu_plan_for(const Call& call) {
           .lag = 2};
 }
 
-inline core::Plan plan_for(const Call& call, const Group& group, core::Plan given) {
-  const core::Plan plan =
-      call.x.device.kind == PLAIT_CPU ? cpu_plan_for(call, group) : gpu_plan_for(call);
+inline core::Plan plan_for(const Call& call, const Group& group, const core::Context& context) {
+  core::Plan given = context.plan;
+  const core::Plan plan = call.x.device.kind == PLAIT_CPU
+                              ? cpu_plan_for(call, group, context.executor.threads())
+                              : gpu_plan_for(call);
   given.tile_rows = core::knob_or(given.tile_rows, plan.tile_rows);
   given.tile_columns = core::knob_or(given.tile_columns, plan.tile_columns);
   given.lag = core::knob_or(given.lag, plan.lag);

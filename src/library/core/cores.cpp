@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <set>
 #include <sstream>
 #include <thread>
 #include <vector>
@@ -115,6 +116,17 @@ int64_t usable_memory() {
   return limit > 0 ? min(limit, installed) : installed;
 }
 
+int physical_cores(const cpu_set_t& allowed, const std::string& cpu_folder) {
+  std::set<std::string> cores;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    std::string siblings = std::to_string(cpu);
+    std::ifstream(cpu_folder + "/cpu" + siblings + "/topology/thread_siblings_list") >> siblings;
+    cores.insert(siblings);
+  }
+  return static_cast<int>(cores.size());
+}
+
 int share_of_cores(const cpu_set_t& own, std::span<const cpu_set_t> masks) {
   double share = 1e-6;  // so that thirds add up
   for (int core = 0; core < CPU_SETSIZE; ++core) {
@@ -122,6 +134,7 @@ int share_of_cores(const cpu_set_t& own, std::span<const cpu_set_t> masks) {
     const auto has_core = [=](const cpu_set_t& mask) { return CPU_ISSET(core, &mask) != 0; };
     share += 1 / static_cast<double>(std::ranges::count_if(masks, has_core));
   }
+  share *= physical_cores(own) / std::max<double>(CPU_COUNT(&own), 1);
   const int quota = cgroup_quota("/proc/self");
   if (quota > 0) share = std::min(share, quota / static_cast<double>(masks.size()));
   return std::clamp(static_cast<int>(share), 1, PLAIT_MAX_THREADS);
@@ -131,7 +144,7 @@ int usable_cores() {
   auto cores = static_cast<int>(std::thread::hardware_concurrency());
 #ifdef __linux__
   cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = physical_cores(allowed);
   const int quota = cgroup_quota("/proc/self");
   if (quota > 0) cores = std::min(cores, quota);
 #endif

@@ -9,7 +9,11 @@
 
 namespace plait::core {
 
-// The affinity mask's size, lowered to the cgroup's CPU quota.
+// SMT siblings count once: they share the multiply-add units and the caches that kernels plan for.
+int physical_cores(const cpu_set_t& allowed,
+                   const std::string& cpu_folder = "/sys/devices/system/cpu");
+
+// The affinity mask's physical cores, lowered to the cgroup's CPU quota.
 int usable_cores();
 
 // For the body of a loop that spins.

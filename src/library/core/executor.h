@@ -22,6 +22,8 @@ class Executor {
 
   [[nodiscard]] int threads() const { return threads_; }
 
+  [[nodiscard]] Simulation* simulation() const { return simulation_; }
+
   // Calls body(task, worker) for each task, on at most `workers` threads. No two calls that run at
   // once have the same worker, so it can index workspace. Worker w starts with task w, which
   // keeps a repeated call's data in the same caches; later tasks go to whoever is free.
@@ -60,11 +62,13 @@ class Executor {
   template <class First, class Second>
   void for_each_then(int64_t groups, int64_t parts, int64_t shares, int64_t workers,
                      const First& first, const Second& second) const {
-    if (simulation_ != nullptr) {  // which charges the meeting as a whole fork-join
+    if (simulation_ != nullptr) {
       for_each(groups * parts, workers,
                [&](int64_t task, int64_t worker) { first(task / parts, task % parts, worker); });
-      for_each(groups * shares, workers,
-               [&](int64_t task, int64_t worker) { second(task / shares, task % shares, worker); });
+      const DefaultFloatMode mode;
+      simulation_->run(
+          groups * shares, min(workers, groups * shares),
+          [&](int64_t task) { second(task / shares, task % shares, 0); }, true);
       return;
     }
     Workspace workspace;

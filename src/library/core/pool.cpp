@@ -17,12 +17,28 @@
 #include "core/cores.h"
 #include "core/error.h"
 #include "core/memory.h"
+#include "core/range.h"
 
 namespace plait::core {
 namespace {
 
 // Long enough to bridge the gap between a model's calls, short enough not to be missed by others.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
+
+// Whoever does share i first hands out shares kFanOut * i + 1 and on. So a job reaches 73 threads
+// in two steps, and no thread wakes or waits for more than a few.
+constexpr int64_t kFanOut = 8;
+
+class Worker;
+
+struct Job {
+  void run_share(int64_t share) const;
+
+  plait_task task;
+  void* argument;
+  std::deque<Worker>& workers;  // the first has share 1
+  int64_t shares;
+};
 
 // One thread and its mailbox. Share i of every job goes to worker i, whose cache still holds the
 // weights that the same share read in the last call.
@@ -32,9 +48,8 @@ class alignas(kCacheLine) Worker {
     std::thread([this] { serve(); }).detach();
   }
 
-  void post(plait_task task, void* argument, int64_t share) {
-    task_ = task;
-    argument_ = argument;
+  void post(const Job& job, int64_t share) {
+    job_ = &job;
     share_ = share;
     publish(State::kPosted);
   }
@@ -43,7 +58,7 @@ class alignas(kCacheLine) Worker {
   bool try_to_work() {
     State expected = State::kPosted;
     if (!state_.compare_exchange_strong(expected, State::kRunning)) return false;
-    task_(share_, share_ + 1, argument_);
+    job_->run_share(share_);
     publish(State::kIdle);
     return true;
   }
@@ -95,13 +110,20 @@ class alignas(kCacheLine) Worker {
 
   std::atomic<State> state_ = State::kIdle;
   std::atomic<int> sleepers_ = 0;
-  plait_task task_ = nullptr;
-  void* argument_ = nullptr;
+  const Job* job_ = nullptr;
   int64_t share_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   uint64_t wake_ups_ = 0;
 };
+
+void Job::run_share(int64_t share) const {
+  const Range next = up_to(kFanOut * share + 1, kFanOut, shares);
+  for (int64_t i = next.begin; i < next.end; ++i) workers[i - 1].post(*this, i);
+  task(share, share + 1, argument);
+  for (int64_t i = next.begin; i < next.end; ++i) workers[i - 1].try_to_work();
+  for (int64_t i = next.begin; i < next.end; ++i) workers[i - 1].join();
+}
 
 class Pool {
  public:
@@ -111,11 +133,8 @@ class Pool {
       return;
     }
     const int64_t helpers = hire(count - 1);
-    for (int64_t i = 0; i < helpers; ++i) workers_[i].post(task, argument, i + 1);
-    task(0, 1, argument);
+    Job{task, argument, workers_, helpers + 1}.run_share(0);
     if (helpers + 1 < count) task(helpers + 1, count, argument);
-    for (int64_t i = 0; i < helpers; ++i) workers_[i].try_to_work();
-    for (int64_t i = 0; i < helpers; ++i) workers_[i].join();
     busy_.store(false);
   }
 

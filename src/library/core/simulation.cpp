@@ -1,18 +1,14 @@
 #include "core/simulation.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
-#include <vector>
+
+#include "core/error.h"
 
 namespace plait::core {
 namespace {
 
 thread_local Simulation* the_simulation = nullptr;
-
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 }  // namespace
 
@@ -23,23 +19,66 @@ Simulation::~Simulation() { the_simulation = outer_; }
 
 Simulation* Simulation::current() { return the_simulation; }
 
-void Simulation::run(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& body) {
-  if (workers <= 1 || is_in_task_) {
+double Simulation::lap() {
+  const auto now = std::chrono::steady_clock::now();
+  return std::chrono::duration<double>(now - std::exchange(last_lap_, now)).count();
+}
+
+void Simulation::enter_operator() {
+  if (!std::exchange(is_in_operator_, true)) trace_.caller_seconds += lap();
+}
+
+void Simulation::leave_operator() {
+  if (std::exchange(is_in_operator_, false)) trace_.serial_seconds += lap();
+}
+
+void Simulation::run(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& body,
+                     bool is_after_meeting) {
+  if (workers <= 1 || is_in_task_ || !is_in_operator_) {
     for (int64_t task = 0; task < tasks; ++task) body(task);
     return;
   }
-  const double start = seconds_now();
-  std::vector<double> busy(workers);
+  trace_.serial_seconds += lap();
+  trace_.steps.push_back({tasks, workers, is_after_meeting});
+  trace_.task_seconds.resize(trace_.task_seconds.size() + tasks);
+  const auto seconds = trace_.task_seconds.end() - tasks;
   is_in_task_ = true;
+  lap();
   for (int64_t task = 0; task < tasks; ++task) {
-    double& worker = *std::ranges::min_element(busy);
-    const double before = seconds_now();
     body(task);
-    worker += seconds_now() - before;
+    seconds[task] = lap();
   }
   is_in_task_ = false;
-  ++fork_joins;
-  saved_seconds += seconds_now() - start - std::ranges::max(busy);
+}
+
+plait_simulation Simulation::measure(int repeats, const std::function<void()>& calls) {
+  std::vector<Trace> traces;
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    lap();
+    calls();
+    trace_.caller_seconds += lap();
+    traces.push_back(std::exchange(trace_, {}));
+    require(traces.back().steps == traces.front().steps, "repeats is ", repeats,
+            ", but the calls did other work in repeat ", repeat, " than in the first");
+  }
+  std::vector<double> samples(repeats);
+  const auto median = [&](const auto& sample) {
+    std::ranges::transform(traces, samples.begin(), sample);
+    std::ranges::sort(samples);
+    return samples[repeats / 2];
+  };
+  plait_simulation result = {sizeof result, median(&Trace::serial_seconds),
+                             median(&Trace::caller_seconds), 0, 0};
+  for (int64_t index = 0; const Step& step : traces.front().steps) {
+    std::vector<double> busy(step.workers);
+    for (const int64_t end = index + step.tasks; index < end; ++index) {
+      *std::ranges::min_element(busy) +=
+          median([&](const Trace& trace) { return trace.task_seconds[index]; });
+    }
+    result.seconds += std::ranges::max(busy);
+    ++(step.is_after_meeting ? result.meetings : result.fork_joins);
+  }
+  return result;
 }
 
 }  // namespace plait::core

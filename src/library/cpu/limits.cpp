@@ -56,9 +56,28 @@ double bandwidth(plait_limit limit, const core::Executor& executor) {
   return best * task_bytes;
 }
 
+double fork_joins_per_second(const core::Executor& executor) {
+  std::array<double, 1001> seconds{};
+  for (double& elapsed : seconds) {
+    // Each task outlasts the others' start, or else the caller would do them all itself.
+    constexpr std::chrono::duration<double> kTask(10e-6);
+    const auto start = std::chrono::steady_clock::now();
+    executor.for_each(executor.threads(), executor.threads(), [&](int64_t, int64_t) {
+      const auto begin = std::chrono::steady_clock::now();
+      while (std::chrono::steady_clock::now() - begin < kTask) {
+      }
+    });
+    elapsed =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start - kTask).count();
+  }
+  std::ranges::sort(seconds);
+  return 1 / seconds[seconds.size() / 2];
+}
+
 }  // namespace
 
 double measure_limit(plait_limit limit, const core::Executor& executor) {
+  if (limit == PLAIT_LIMIT_FORK_JOIN) return fork_joins_per_second(executor);
   if (limit != PLAIT_LIMIT_FP32) return bandwidth(limit, executor);
   constexpr int64_t kMultiplyAdds = 1 << 25;
   const auto probe = kernels().probe_arithmetic;

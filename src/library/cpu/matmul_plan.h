@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/executor.h"
 #include "cpu/matmul_job.h"
@@ -31,6 +32,30 @@ struct MatmulPlan {
   int64_t workers;
 };
 
+// One row reads b once however it is cut. What counts is that the workers get equal parts, in long
+// runs of memory. Returns the shares of K; the columns are cut for the rest of the workers.
+inline int64_t shares_for_one_row(const MatmulJob& job, int64_t columns, int64_t chunk,
+                                  int64_t workers) {
+  using core::divide_up;
+  const int64_t chunks = divide_up(job.depth, chunk);
+  const auto cost = [&](int64_t shares) {
+    const int64_t depth = divide_up(chunks, shares) * chunk;
+    const int64_t width = core::round_up(divide_up(columns, workers / shares), kPanelUnit);
+    const int64_t run = job.b.is_along_k          ? depth
+                        : job.b.panel_stride != 0 ? depth * kPanelUnit
+                                                  : width;
+    constexpr double kValuesToStartARun = 128;
+    return static_cast<double>(depth * width) * (1 + kValuesToStartARun / static_cast<double>(run));
+  };
+  int64_t best = 1;
+  double least = cost(1);
+  for (int64_t shares = 2; shares <= core::min(chunks, workers); ++shares) {
+    if (const double own = cost(shares); own < least)
+      std::tie(best, least) = std::pair(shares, own);
+  }
+  return best;
+}
+
 inline MatmulPlan plan_matmul(const MatmulJob& job, int64_t rows, int64_t columns,
                               const MatmulKernels& kernel, const core::Context& context) {
   using core::divide_up;
@@ -54,12 +79,18 @@ inline MatmulPlan plan_matmul(const MatmulJob& job, int64_t rows, int64_t column
       columns, core::min(core::round_up(knob_or(plan.block_columns, widest), kPanelUnit), widest));
   // Cutting the result up makes each part read an operand again. Cutting K costs only its sums.
   const bool is_small = rows * padded <= 16 * (rows + padded) + 4096;
-  int64_t shares = knob_or(plan.split_k, is_small ? divide_up(workers, down * across) : 1);
+  const bool is_gemv = rows == 1 && kernel.has_row_kernel;
+  int64_t shares =
+      knob_or(plan.split_k, is_gemv    ? shares_for_one_row(job, columns, kernel.chunk, workers)
+                            : is_small ? divide_up(workers, down * across)
+                                       : 1);
   shares = can_split(rows, columns) ? core::min(shares, chunks) : 1;
 
   const auto is_uneven = [&] {
     const int64_t tasks = down * across * shares;
-    return tasks % workers != 0 && tasks < 6 * workers;
+    // A last round in which a few workers are idle costs less than cutting further.
+    const bool is_nearly_full = is_gemv && tasks <= workers && tasks + shares > workers;
+    return tasks % workers != 0 && tasks < 6 * workers && !is_nearly_full;
   };
   while (is_uneven()) {
     const bool has_rows = rows / (down + 1) >= kernel.tile_rows;

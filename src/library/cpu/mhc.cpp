@@ -110,8 +110,10 @@ class PreLaunch {
     // A thread mixes the columns that it has in its cache, unless a norm needs whole rows.
     const bool is_by_columns = job_.mix.norm_weight == nullptr && job_.mix.u.data != nullptr;
     const int64_t parts = plan_.column_shares * plan_.row_shares;
-    const int64_t finishers = std::min({is_by_columns ? plan_.column_shares : plan_.block_tokens,
-                                        parts, core::Meeting::kMostShares});
+    const int64_t finishers =
+        std::min({is_by_columns ? plan_.column_shares : plan_.block_tokens, parts,
+                  core::Meeting::kMostShares,
+                  workers_for(4 * plan_.block_tokens * copy_bytes_per_token(job_), executor_)});
     const auto finish = [&](int64_t index, int64_t share, int64_t worker) {
       const PreBlock block = block_of(index);
       if (is_by_columns) {

@@ -50,12 +50,16 @@ ParamGrads::ParamGrads(const core::PreGradCall& call, int64_t slab, core::Worksp
   }
 }
 
-void ParamGrads::add_gate_terms(int64_t tokens) {
-  for (int64_t token = 0; token < tokens; ++token) {
-    for (int64_t row = 0; row < job_.forward.logits; ++row) {
-      base_[row] += job_.gate_terms.at(token, 0)[row];
-      scale_[row] += job_.gate_terms.at(token, 1)[row];
+void ParamGrads::add_gate_terms(int64_t tokens, Range rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    double base = base_[row];
+    double scale = scale_[row];
+    for (int64_t token = 0; token < tokens; ++token) {
+      base += job_.gate_terms.at(token, 0)[row];
+      scale += job_.gate_terms.at(token, 1)[row];
     }
+    base_[row] = base;
+    scale_[row] = scale;
   }
 }
 
@@ -72,8 +76,10 @@ void ParamGrads::add(int64_t tokens, const core::Context& context) {
       workers_for(tokens * streams * mix.width * (fn_.rows + 4), context.executor);
   const Kernels& kernel = kernels();
   const WorkerWorkspace workspace(workers, kernel.panel_floats(kTokenChunk, strip));
-  context.executor.for_each(streams * strips + 1, workers, [&](int64_t task, int64_t worker) {
-    if (task == streams * strips) return add_gate_terms(tokens);
+  const int64_t tasks = std::max<int64_t>(streams * strips, 1);
+  context.executor.for_each(tasks, workers, [&](int64_t task, int64_t worker) {
+    add_gate_terms(tokens, core::share_of(job_.forward.logits, tasks, task));
+    if (streams * strips == 0) return;
     const bool is_fn = task / strips < fn_streams;
     kernel.outer_sum(is_fn ? fn_ : norm_weight_, tokens, is_fn ? task / strips : 0,
                      core::up_to(task % strips * strip, strip, mix.width), workspace[worker]);

@@ -23,7 +23,7 @@ class ParamGrads {
   void store(const core::Executor& executor);
 
  private:
-  void add_gate_terms(int64_t tokens);
+  void add_gate_terms(int64_t tokens, Range rows);
 
   const core::PreGradCall& call_;
   const PreGradJob& job_;

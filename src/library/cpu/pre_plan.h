@@ -38,13 +38,16 @@ inline PrePlan plan_pre(const PreJob& job, int64_t tokens, const Kernels& kernel
   const int64_t chunks = chunks_of(job);
   const int64_t values = core::min(tokens, 1 << 20) * job.mix.streams * job.mix.width;
   const int64_t asked = knob_or(plan.workers, plan.blocks <= tokens * chunks ? plan.blocks : 0);
-  const int64_t workers =
-      core::min(knob_or(asked, workers_for(values * (job.logits + 4) * 4, context.executor)),
-                context.executor.threads());
+  // The first thread that joins in costs a fork-join. Each further one costs far less.
+  const int64_t work = values * (job.logits + 4);
+  const int64_t wanted = work < kBytesPerWorker ? 1 : workers_for(10 * work, context.executor);
+  const int64_t workers = core::min(knob_or(asked, wanted), context.executor.threads());
 
-  // With under a group for each worker, sharing out tokens would make each one read all of fn. But
-  // one thread finishes a whole block, so many threads get smaller groups.
-  const int64_t fewest_tokens = workers > 8 ? 1 : group_tokens;
+  // With under a group for each worker, sharing out tokens would make each one read all of fn. So
+  // chunks are shared out first, then smaller groups, and fn's rows last.
+  int64_t fewest_tokens = group_tokens;
+  while (fewest_tokens > 1 && divide_up(tokens, fewest_tokens) * chunks < workers)
+    fewest_tokens /= 2;
   const int64_t shares = core::min(knob_or(tokens <= kMostSplitTokens ? plan.split_k : 0,
                                            divide_up(workers, divide_up(tokens, fewest_tokens))),
                                    chunks);

@@ -230,7 +230,16 @@ void Operands::use_tuning(tuning::Op op, const View& streams) {
 
 bool Operands::proceed() const {
   const plait_results* const results = given.results;
-  return results == nullptr || results->checked == nullptr || results->checked(results->state) == 0;
+  if (results != nullptr && results->checked != nullptr && results->checked(results->state) != 0)
+    return false;
+  if (core::Simulation* const simulation = context.executor.simulation())
+    simulation->enter_operator();
+  return true;
+}
+
+Operands::~Operands() {
+  if (core::Simulation* const simulation = context.executor.simulation())
+    simulation->leave_operator();
 }
 
 const Backend& Operands::backend() const {

@@ -59,6 +59,9 @@ struct Expected {
 class Operands {
  public:
   explicit Operands(const plait_context* callers);
+  Operands(const Operands&) = delete;
+  Operands& operator=(const Operands&) = delete;
+  ~Operands();
 
   View input(const char* name, const plait_tensor* tensor, Dtypes allowed = kStorageTypes);
   View input(const char* name, const plait_tensor* tensor, const Expected& expected);

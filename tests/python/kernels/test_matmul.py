@@ -213,3 +213,15 @@ def test_a_batch_of_b_broadcasts_and_has_each_items_bits(a_shape, b_shape):
 def test_batches_that_do_not_broadcast_are_named():
     with pytest.raises(ValueError, match=r"a has shape \[2, 1, 4\] and b has shape \[3, 4, 5\]"):
         pt.matmul(torch.zeros(2, 1, 4), torch.zeros(3, 4, 5))
+
+
+@pytest.mark.skipif(
+    plait._core.cpu_info()["isa"] == "amx", reason="the tile unit counts subnormal values as zero"
+)
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("exponents", [(-100, -30), (-30, -100), (-130, 100), (100, -130)])
+def test_subnormal_operands_and_products_are_kept(exponents, rows):
+    a, b = torch.zeros(rows, 700), torch.zeros(700, 40)
+    a[:, 601], b[601] = (2.0**exponent for exponent in exponents)
+    got = pt.matmul(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
+    assert (got == 2.0 ** sum(exponents)).all()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from plait.cli.array_files import DTYPES
-from plait.cli.bench import comm, linear, matmul, mhc, model, roofline, split, static, tuner
+from plait.cli.bench import comm, cores, linear, matmul, mhc, model, roofline, split, static, tuner
 from plait.cli.bench.gpu import GpuHarness
 from plait.cli.bench.harness import Harness
 from plait.cli.info import add_device_flag, describe_machine, name_machine
@@ -14,7 +14,7 @@ from plait.cli.output import add_json_flag, print_json
 from plait.cli.plots import add_plot_flag
 
 _DEFAULT_SUITES = {"mhc": mhc, "static": static, "matmul": matmul}
-_SUITES = {**_DEFAULT_SUITES, "linear": linear, "model": model}
+_SUITES = {**_DEFAULT_SUITES, "linear": linear, "model": model, "cores": cores}
 _RANKED_SUITES = {"comm": comm, "split": split, "tune": tuner}
 
 

@@ -124,6 +124,7 @@ class Harness:
             status = Path("/proc/self/status").read_text()
             return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
 
+        plait.release_memory()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = resident("VmRSS")

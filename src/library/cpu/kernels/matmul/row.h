@@ -137,9 +137,16 @@ class GemvBlock {
     Vec* const sums = reinterpret_cast<Vec*>(factors_ + kMostPackedRows * kRowWords);
     const int64_t vectors = core::divide_up(length(block_.columns), kLanes);
     for (int64_t v = 0; v < vectors; ++v) sums[v] = Vec{};
+    const Submatrix<T> b(job_.b, block_.columns, k_of(chunk));
+    // The hardware would hardly have found a short row before it ended.
+    const bool is_short = b.lines * sizeof(T) <= 2048 && b.stride >= 2 * b.lines;
     for_each_run<1, kRun>(
-        Submatrix<T>(job_.b, block_.columns, k_of(chunk)),
-        [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
+        b, [=](int64_t v, int64_t first, const Vec(&words)[kRun]) PLAIT_INLINE_LAMBDA {
+          if (is_short && v * kLanes % kLine == 0) {
+            PLAIT_UNROLL
+            for (int j = 0; j < kRun; ++j)
+              prefetch(b.data + (first + 2 * kRun + j) * b.stride + v * kLanes);
+          }
           Vec sum = sums[v];
           PLAIT_UNROLL
           for (int j = 0; j < kRun; ++j)

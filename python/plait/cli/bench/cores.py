@@ -1,0 +1,114 @@
+"""`plait bench cores`: how well calls divide among more workers than this machine has."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import statistics
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+import plait
+from plait import _core
+from plait.cli.bench import training
+from plait.cli.bench.harness import ROUNDS, WEIGHT_SETS, Harness, Row
+from plait.cli.bench.mhc import Problem
+from plait.cli.options import positive
+from plait.cli.output import format_time, print_table
+
+Call = Callable[[], object]
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--workers", type=positive(int, 1024), default=64, help="default: 64")
+
+
+def _mhc_calls(harness: Harness, dim: int, dtype: str) -> Iterator[tuple[str, Call]]:
+    post_pre = harness.plait.mhc_post_pre
+    one = Problem(harness, 1, 4, dim, dtype)
+    sets = itertools.cycle([one.new_fn() for _ in range(WEIGHT_SETS)])
+    yield f"mHC, 1 token, D={dim}", lambda: post_pre(*one.inputs, *one.params)
+    yield f"mHC, 1 token, D={dim}, cold", lambda: post_pre(*one.inputs, next(sets), *one.params[1:])
+    many = Problem(harness, 256, 4, dim, dtype)
+    arguments = (*many.inputs, *many.params)
+    yield f"mHC, 256 tokens, D={dim}", lambda: post_pre(*arguments)
+    if harness.torch:
+        step = training.training_step(harness.torch, post_pre, arguments)
+        yield f"mHC, 256 tokens, D={dim}, with backward", step
+
+
+def _products(harness: Harness, dtype: str) -> Iterator[tuple[str, Call]]:
+    library = harness.plait
+    row, weight = harness.normal((1, 7168), dtype), harness.normal((4096, 7168), dtype)
+    along_k, along_n = weight.T, harness.normal((7168, 4096), dtype)
+    yield "linear, 1 4096 7168", lambda: library.linear(row, weight)
+    yield "matmul, 1 4096 7168, [N,K]", lambda: library.matmul(row, along_k)
+    yield "matmul, 1 4096 7168, [K,N]", lambda: library.matmul(row, along_n)
+    a, b = harness.normal((1024, 2048), dtype), harness.normal((4096, 2048), dtype).T
+    with plait.Group.from_name(uuid.uuid4().hex, 0, 1) as group:
+        yield "matmul_all_reduce, 1024 4096 2048", lambda: library.matmul_all_reduce(a, b, group)
+
+
+def _measure(name: str, call: Call, fork_join: float, options: argparse.Namespace) -> Row:
+    alone, shared = [], []
+    deadline = time.perf_counter() + 2 * options.seconds
+    while not alone or time.perf_counter() < deadline:
+        alone.append(_core.simulate(1, ROUNDS, call))
+        shared.append(_core.simulate(options.workers, ROUNDS, call))
+    one = statistics.median(sample[0] for sample in alone)
+    many, caller, fork_joins, meetings = map(statistics.median, zip(*shared, strict=True))
+    # A fork-join sends a signal there and back, and a meeting only one way.
+    many += (fork_joins + meetings / 2) * fork_join
+    return {
+        "call": name,
+        "workers": options.workers,
+        "one_worker_seconds": one,
+        "simulated_seconds": many,
+        "caller_seconds": caller,
+        "fork_joins": int(fork_joins),
+        "fork_join_seconds": fork_join,
+        "efficiency": one / many / options.workers,
+    }
+
+
+def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
+    if harness.device != "cpu":
+        raise ValueError(f"--device is {harness.device}, but the cores suite is for the CPU")
+    if plait.get_num_threads() < 2:
+        raise ValueError("--threads is 1; it takes at least 2 to measure a fork-join")
+    return [
+        {"dtype": dtype, **_measure(name, call, 1 / harness.limits["fork_join"], options)}
+        for dtype in options.dtype or ["bf16"]
+        for name, call in itertools.chain(
+            *(_mhc_calls(harness, dim, dtype) for dim in options.dim), _products(harness, dtype)
+        )
+    ]
+
+
+def show(rows: list[Row]) -> None:
+    workers = rows[0]["workers"]
+    print(f"\nSimulated on {workers} workers\n")
+    print_table(
+        ["call", "type", "1 worker", f"{workers} workers", "fork-joins", "efficiency", "Python"],
+        [
+            (
+                row["call"],
+                row["dtype"],
+                format_time(row["one_worker_seconds"]),
+                format_time(row["simulated_seconds"]),
+                str(row["fork_joins"]),
+                f"{row['efficiency']:.0%}",
+                format_time(row["caller_seconds"]),
+            )
+            for row in rows
+        ],
+        labels=2,
+    )
+    print(
+        "\nTasks run one by one, and each goes to the worker that would be free first. A fork-join"
+        f" costs\n{format_time(rows[0]['fork_join_seconds'])}, as on this machine's threads."
+        " The simulation is blind to shared bandwidth and to NUMA."
+        "\nThe last column is not in the others: it is the caller's own code, the checks and the"
+        " allocations,\nwhich run here with caches that all the workers' data has passed through."
+    )
