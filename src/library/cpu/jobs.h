@@ -51,6 +51,7 @@ struct PostJob {
   int64_t streams = 0;
   int64_t width = 0;
   bool bypass_cache = false;
+  bool is_from_memory = false;  // the streams are too large to be in the cache
   Rows copy{};  // of `out`, which bypasses the cache. Only for four streams with a comb
 };
 

@@ -67,7 +67,9 @@ inline MatmulPlan plan_matmul(const MatmulJob& job, int64_t rows, int64_t column
   constexpr double kWorkPerWorker = 1 << 17;
   const double work = static_cast<double>(rows + 6) * static_cast<double>(columns * job.depth);
   const auto wanted =
-      static_cast<int64_t>(std::clamp(work / kWorkPerWorker, 1.0, double{PLAIT_MAX_THREADS}));
+      work < 3 * kWorkPerWorker
+          ? 1
+          : static_cast<int64_t>(std::clamp(work / kWorkPerWorker, 1.0, double{PLAIT_MAX_THREADS}));
   const int64_t workers = core::min(knob_or(plan.workers, wanted), context.executor.threads());
 
   const int64_t chunks = divide_up(job.depth, kernel.chunk);

@@ -6,6 +6,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/launch.h"
 #include "cpu/pre_plan.h"
+#include "cpu/short_rows.h"
 #include "cpu/staging.h"
 
 namespace plait::cpu {
@@ -73,6 +74,7 @@ class PreLaunch {
     for (Rows* const rows : {&own.y, &own.x, &own.post, &own.comb})
       *rows = rows->from(block.tokens.begin);
     own.bypass_cache = streamed.data != nullptr;
+    own.is_from_memory = tokens_ * copy_bytes_per_token(job_) >= kStreamsPastCache;
     own.out = own.bypass_cache ? streamed : block.x;
     if (own.bypass_cache) own.copy = block.x;
     kernel_.post(own, {0, length(block.tokens)}, columns_of(chunks), workspace_[worker]);
@@ -85,7 +87,11 @@ class PreLaunch {
       PreBlock block = block_at(spread(task, plan_.blocks, plan_.workers), sums[worker]);
       const Rows streamed = plan_.streams_out ? std::exchange(block.x, copy_of(worker)) : Rows{};
       post(block, chunks, streamed, worker);
-      kernel_.project(job_, block, chunks, {0, job_.logits}, workspace_[worker]);
+      // Each stream of each row of fn is on a page of its own. A band's pages fit in the TLB.
+      const int64_t bands = core::divide_up(job_.logits * job_.mix.streams, 768);
+      for (int64_t band = 0; band < bands; ++band)
+        kernel_.project(job_, block, chunks, core::share_of(job_.logits, bands, band, 6),
+                        workspace_[worker]);
       kernel_.finish(job_, block, columns_of(chunks), workspace_[worker]);
     });
   }
@@ -157,7 +163,14 @@ void mix(const core::MixCall& call, const Context& context) {
   const int64_t bytes_per_token = (bytes_of(call.x) + bytes_of(call.u)) / staging.tokens();
   const auto kernel = kernels().mix;
   staging.for_each_slab([&](int64_t tokens) {
-    job.bypass_cache = !call.norm.weight && should_bypass_cache(tokens * bytes_per_token, context);
+    if (!call.norm.weight && has_short_rows(job.pre, job.width, tokens)) {
+      return run_across_tokens({&job.x, job.streams}, {&job.u, 1}, job.width, tokens, 0, context,
+                               [&](const Rows& x, const Rows& u, int64_t width, float*) {
+                                 kernel({x, job.pre, u, job.streams, width}, {0, 1}, {0, width});
+                               });
+    }
+    job.bypass_cache = !call.norm.weight && suits_bypassing(job.u, job.width) &&
+                       should_bypass_cache(tokens * bytes_per_token, context);
     for_each_rectangle(tokens, job.width, call.norm.weight ? job.width : kStrip,
                        tokens * bytes_per_token, 0, context,
                        [&](Range rows, Range columns, float*) { kernel(job, rows, columns); });
@@ -173,11 +186,24 @@ void post(const core::PostCall& call, const Context& context) {
       (bytes_of(call.y) + bytes_of(call.x) + bytes_of(call.out)) / staging.tokens();
   const Kernels& kernel = kernels();
   staging.for_each_slab([&](int64_t tokens) {
+    const int64_t floats = call.comb ? kernel.workspace_floats(job.streams, 0) : 0;
+    if (!(call.x && call.y) && has_short_rows(call.x ? job.comb : job.post, job.width, tokens)) {
+      return run_across_tokens(
+          {call.x ? &job.x : &job.y, call.x ? job.streams : 1}, {&job.out, job.streams}, job.width,
+          tokens, floats, context,
+          [&](const Rows& in, const Rows& out, int64_t width, float* workspace) {
+            PostJob own = job;
+            (call.x ? own.x : own.y) = in;
+            own.out = out;
+            own.width = width;
+            kernel.post(own, {0, 1}, {0, width}, workspace);
+          });
+    }
+    job.is_from_memory = tokens * bytes_per_token >= kBytesPastCache;
     // In place, each line is already in the cache when it is written.
-    job.bypass_cache =
-        job.out.data != job.x.data && should_bypass_cache(tokens * bytes_per_token, context);
-    for_each_rectangle(tokens, job.width, kStrip, tokens * bytes_per_token,
-                       call.comb ? kernel.workspace_floats(job.streams, 0) : 0, context,
+    job.bypass_cache = job.out.data != job.x.data && suits_bypassing(job.out, job.width) &&
+                       should_bypass_cache(tokens * bytes_per_token, context);
+    for_each_rectangle(tokens, job.width, kStrip, tokens * bytes_per_token, floats, context,
                        [&](Range rows, Range columns, float* workspace) {
                          kernel.post(job, rows, columns, workspace);
                        });

@@ -20,12 +20,22 @@ inline int64_t workers_for(int64_t bytes, const core::Executor& executor) {
 
 // A call that moves this much would push its own output out of the caches before anyone read it,
 // so it writes past them, and saves reading each line first.
+inline constexpr int64_t kBytesPastCache = 24 << 20;
+
 inline bool should_bypass_cache(int64_t bytes, const core::Context& context,
-                                int64_t from = 24 << 20) {
+                                int64_t from = kBytesPastCache) {
   const int64_t stores = core::knob_or(
       context.plan.stores, bytes >= from ? Plan::kStreamingStores : Plan::kCachedStores);
   context.record(&Plan::stores, stores);
   return stores == Plan::kStreamingStores;
+}
+
+// Stores past the cache are slow beside ordinary ones to the same line, as at a ragged row's ends.
+inline bool suits_bypassing(const Rows& rows, int64_t width) {
+  const int64_t size = core::size_of(rows.dtype);
+  const auto offsets = reinterpret_cast<uintptr_t>(rows.data) |
+                       (width | rows.token_stride | rows.stream_stride) * size;
+  return offsets % core::kCacheLine == 0 || width * size >= 8 << 10;
 }
 
 // A whole sublayer runs between two posts, so streams of this size have left the cache by then.

@@ -53,8 +53,12 @@ inline PrePlan plan_pre(const PreJob& job, int64_t tokens, const Kernels& kernel
                                    chunks);
   const int64_t token_shares = divide_up(workers, shares);
 
-  // Two groups halve the traffic in fn, if they stay in the cache.
-  const int64_t groups = 2 * group_tokens * copy_bytes_per_token(job) <= kMostCopyBytes / 2 ? 2 : 1;
+  // Two groups halve the traffic in fn, if their streams stay in the cache. With many streams it is
+  // fn that does not, and it counts for more.
+  const bool is_fn_large = job.logits * job.mix.streams * job.mix.width * 4 > 8 << 20;
+  const int64_t groups = is_fn_large                                                          ? 8
+                         : 2 * group_tokens * copy_bytes_per_token(job) <= kMostCopyBytes / 2 ? 2
+                                                                                              : 1;
   const int64_t most_tokens =
       core::min(knob_or(plan.block_rows, groups * group_tokens), kMostBlockTokens);
   const int64_t even_block =
@@ -74,6 +78,7 @@ inline PrePlan plan_pre(const PreJob& job, int64_t tokens, const Kernels& kernel
   const int64_t bytes = kernel.stores_whole_lines ? values * core::size_of(job.mix.x.dtype) : 0;
   const bool streams_out = post != nullptr && can_copy && shares * row_shares == 1 &&
                            post->streams == 4 && post->comb.data != nullptr &&
+                           suits_bypassing(post->out, post->width) &&
                            should_bypass_cache(bytes, context, kStreamsPastCache);
   context.record(&Plan::block_rows, block);
   context.record(&Plan::split_k, shares);

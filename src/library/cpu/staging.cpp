@@ -60,13 +60,39 @@ const float* as_fp32(const View& view, core::Workspace& workspace, const core::E
   return copy;
 }
 
+bool Staging::has_usable_rows(const View& view, plait_dtype dtype) {
+  return dtype == view.dtype && view.is_aligned() &&
+         view.flat_stride(view.rank() - 1, view.rank()) == 1;
+}
+
+Rows Staging::rows_of(const View& view, int64_t token_stride) const {
+  return {view.data, view.dtype, token_stride,
+          view.rank() == token_axes_ + 2 ? view.strides[-2] : 0};
+}
+
+int64_t Staging::unbuffer_runs() {
+  if (token_axes_ < 2) return 0;
+  const auto operands = std::span(operands_).first(count_);
+  const int64_t run = operands[0].view->shape[token_axes_ - 1];
+  const auto is_usable = [](const Operand& operand) {
+    return has_usable_rows(*operand.view, operand.rows->dtype);
+  };
+  if (run * buffered_bytes_ < kBytesPerWorker * executor_.threads() ||
+      !std::ranges::all_of(operands, is_usable))
+    return 0;
+  for (Operand& operand : operands) {
+    *operand.rows = rows_of(*operand.view, operand.view->strides[token_axes_ - 1]);
+    operand.is_buffered = false;
+  }
+  buffered_bytes_ = 0;
+  return run;
+}
+
 void Staging::add(Rows& rows, const View& view, plait_dtype dtype, bool is_output) {
   if (!view || tokens_ == 0) return;
   const auto token_stride = view.flat_stride(0, token_axes_);
-  const bool has_streams = view.rank() == token_axes_ + 2;
-  if (token_stride && dtype == view.dtype && view.is_aligned() &&
-      view.flat_stride(view.rank() - 1, view.rank()) == 1) {
-    rows = {view.data, dtype, *token_stride, has_streams ? view.strides[-2] : 0};
+  if (token_stride && has_usable_rows(view, dtype)) {
+    rows = rows_of(view, *token_stride);
     operands_.at(count_++) = {&rows, &view, is_output, false};
     return;
   }
@@ -85,6 +111,7 @@ void Staging::add(Rows& rows, const View& view, plait_dtype dtype, bool is_outpu
 
 int64_t Staging::make_buffers(int64_t slab) {
   if (buffered_bytes_ == 0) return slab > 0 ? slab : tokens_;
+  if (const int64_t run = slab == 0 ? unbuffer_runs() : 0) return run;
   const int64_t budget = (int64_t{2} << 20) * executor_.threads();
   slab = std::clamp<int64_t>(slab > 0 ? slab : budget / buffered_bytes_, 1, tokens_);
   for (const Operand& operand : std::span(operands_).first(count_)) {

@@ -84,6 +84,11 @@ class Staging {
   };
 
   void add(Rows& rows, const core::View& view, plait_dtype dtype, bool is_output);
+  static bool has_usable_rows(const core::View& view, plait_dtype dtype);
+  [[nodiscard]] Rows rows_of(const core::View& view, int64_t token_stride) const;
+  // Where only the token axes are out of order, and the last is long, each run along it is a slab
+  // that needs no buffer. Returns its length, or 0.
+  int64_t unbuffer_runs();
   int64_t make_buffers(int64_t slab);
   void enter(Range tokens);
   void transfer(Range tokens, bool outputs) const;

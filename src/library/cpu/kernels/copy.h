@@ -43,6 +43,7 @@ void copy_typed_row(Strided from, Strided to, int64_t count) {
       convert(reinterpret_cast<const From*>(from.data), reinterpret_cast<To*>(to.data), count);
     }
   } else {
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) {
       From value;
       std::memcpy(&value, from.data + i * from.stride * int64_t{sizeof(From)}, sizeof value);

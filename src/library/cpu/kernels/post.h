@@ -8,10 +8,11 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-// Strips end where the output's cache lines do, so that no line is written in two visits.
+// Past the cache, strips end where the output's lines do, so that no line is written in two visits.
 template <class T, class Body>
-PLAIT_INLINE void for_each_strip(Range columns, const T* out, const Body& body) {
-  const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(out) % 128 / sizeof(T));
+PLAIT_INLINE void for_each_strip(Range columns, const T* out, bool bypass_cache, const Body& body) {
+  const auto skew =
+      static_cast<int64_t>(bypass_cache ? reinterpret_cast<uintptr_t>(out) % 128 / sizeof(T) : 0);
   for (int64_t begin = columns.begin; begin < columns.end;) {
     const Range strip = core::up_to(begin, kStrip - (begin + skew) % kStrip, columns.end);
     body(strip);
@@ -23,7 +24,7 @@ PLAIT_INLINE void for_each_strip(Range columns, const T* out, const Body& body) 
 template <class T, class Y, bool kHasX>
 void post_without_comb(const PostJob& job, int64_t token, Range columns) {
   const Y* const y = job.y.at<Y>(token);
-  for_each_strip(columns, job.out.at<T>(token), [&](Range strip) {
+  for_each_strip(columns, job.out.at<T>(token), job.bypass_cache, [&](Range strip) {
     for (int64_t j = 0; j < job.streams; ++j) {
       const Vec gate = splat(job.post.at(token)[j]);
       const T* const x = kHasX ? job.x.at<T>(token, j) : nullptr;
@@ -44,50 +45,64 @@ void post_without_comb(const PostJob& job, int64_t token, Range columns) {
 // Four streams of part-written lines would overwhelm the write-combining buffers.
 inline constexpr bool kStoresWholeLines = sizeof(Vec) == 64;
 
-// Where a token's streams go, from the first of some columns on.
+// A token's streams, from the first of some columns on.
 template <class T>
-struct Destination {
+struct Streams {
   T* data = nullptr;
-  int64_t stream_stride = 0;
+  int64_t stride = 0;
 };
 
-// Four streams fit in registers. `copy`, unless null, gets the result too, through the cache.
-template <class T, class Y, bool kHasY>
-void blend_four_streams(const PostJob& job, int64_t token, Range columns, Destination<T> out,
-                        bool bypass_cache, Destination<T> copy = {}) {
+// This many new streams are summed at once, in registers.
+inline constexpr int kBlended = 4;
+
+// Writes the new streams from `first` on. `copy`, unless null, gets them too, through the cache.
+template <class T, class Y, bool kHasY, bool kIsFour>
+void blend(const PostJob& job, int64_t token, Range columns, int64_t first, Streams<T> x,
+           Streams<T> out, bool bypass_cache, Streams<T> copy = {}) {
   bypass_cache &= kStoresWholeLines;
-  const bool is_far = job.bypass_cache;
-  constexpr int kStreams = 4;
+  const bool is_far = job.is_from_memory && first == 0;
+  // Streams that share a page confuse the hardware's prefetcher, so those of the next token are
+  // due.
+  const int64_t ahead = job.width * sizeof(T) < 4096 ? job.x.token_stride : 256;
+  const int64_t sources = kIsFour ? 4 : job.streams;
+  const int64_t targets = kIsFour ? 4 : core::min(job.streams - first, kBlended);
   const Y* const y = kHasY ? job.y.at<Y>(token) + columns.begin : nullptr;
-  const T* const x = job.x.at<T>(token) + columns.begin;
-  const int64_t x_stride = job.x.stream_stride;
-  Vec post[kStreams] = {};
-  Vec comb[kStreams][kStreams];
-  for (int i = 0; i < kStreams; ++i) {
-    if constexpr (kHasY) post[i] = splat(job.post.at(token)[i]);
-    for (int j = 0; j < kStreams; ++j) comb[i][j] = splat(job.comb.at(token, i)[j]);
+  const int64_t comb_stride = job.comb.stream_stride;
+  // Spare sums repeat the last target.
+  const float* comb[kBlended];
+  Vec post[kBlended] = {};
+  Vec four_combs[4][kBlended];
+  PLAIT_UNROLL
+  for (int j = 0; j < kBlended; ++j) {
+    const int64_t target = first + core::min(j, targets - 1);
+    comb[j] = job.comb.at(token) + target;
+    if constexpr (kHasY) post[j] = splat(job.post.at(token)[target]);
+    for (int i = 0; i < 4 && kIsFour; ++i) four_combs[i][j] = splat(comb[j][i * comb_stride]);
   }
   const auto body = [&](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-    Pair sums[kStreams];
-    PLAIT_UNROLL
-    for (int i = 0; i < kStreams; ++i) {
-      if (is_far) __builtin_prefetch(x + i * x_stride + column + 256);
-      const Pair source = access.read(x + i * x_stride + column);
+    Pair sums[kBlended];
+    const auto add = [&](int64_t i, bool is_first) PLAIT_INLINE_LAMBDA {
+      if (is_far) __builtin_prefetch(x.data + i * x.stride + column + ahead);
+      const Pair source = access.read(x.data + i * x.stride + column);
       PLAIT_UNROLL
-      for (int j = 0; j < kStreams; ++j) {
-        sums[j] = i == 0 ? comb[i][j] * source : fma(comb[i][j], source, sums[j]);
+      for (int j = 0; j < kBlended; ++j) {
+        const Vec weight = kIsFour ? four_combs[i][j] : splat(comb[j][i * comb_stride]);
+        sums[j] = is_first ? weight * source : fma(weight, source, sums[j]);
       }
-    }
+    };
+    add(0, true);
+    for (int64_t i = 1; i < sources; ++i) add(i, false);
     if constexpr (kHasY) {
       const Pair update = access.read(y + column);
       PLAIT_UNROLL
-      for (int j = 0; j < kStreams; ++j) sums[j] = fma(post[j], update, sums[j]);
+      for (int j = 0; j < kBlended; ++j) sums[j] = fma(post[j], update, sums[j]);
     }
     PLAIT_UNROLL
-    for (int j = 0; j < kStreams; ++j) {
-      access.write(out.data + j * out.stream_stride + column, sums[j]);
-      if (kStoresWholeLines && copy.data != nullptr)
-        through_cache(access).write(copy.data + j * copy.stream_stride + column, sums[j]);
+    for (int j = 0; j < kBlended; ++j) {
+      if (j >= targets) continue;
+      access.write(out.data + j * out.stride + column, sums[j]);
+      if (kStoresWholeLines && kIsFour && copy.data != nullptr)
+        through_cache(access).write(copy.data + j * copy.stride + column, sums[j]);
     }
   };
   map_columns<Y>({0, length(columns)}, out.data, bypass_cache, body);
@@ -114,57 +129,37 @@ void write_past_cache(const T* from, T* to, int64_t count, const T* next) {
   std::memcpy(to + at, from + at, (count - at) * sizeof(T));
 }
 
-template <class T, class Y, bool kHasY>
-void post_four_streams(const PostJob& job, int64_t token, Range columns, float* workspace) {
-  T* const out = job.out.at<T>(token);
-  const int64_t stride = job.out.stream_stride;
-  const auto copy_from = [&](int64_t column) {
-    if (job.copy.data == nullptr) return Destination<T>{};
-    return Destination<T>{job.copy.at<T>(token) + column, job.copy.stream_stride};
+template <class T, class Y, bool kHasY, bool kIsFour>
+void post_with_comb(const PostJob& job, int64_t token, Range columns, float* workspace) {
+  const auto streams_of = [&](const Rows& rows, int64_t first, int64_t column) {
+    if (rows.data == nullptr) return Streams<T>{};
+    return Streams<T>{rows.at<T>(token, first) + column, rows.stream_stride};
   };
-  if (!job.bypass_cache || (kStoresWholeLines && stride * sizeof(T) % 64 == 0)) {
-    blend_four_streams<T, Y, kHasY>(job, token, columns, {out + columns.begin, stride},
-                                    job.bypass_cache, copy_from(columns.begin));
-    return;
-  }
-  for_each_strip(columns, out, [&](Range strip) {
-    Destination<T> staged = copy_from(strip.begin);
-    if (staged.data == nullptr) staged = {reinterpret_cast<T*>(workspace), kStripStride};
-    blend_four_streams<T, Y, kHasY>(job, token, strip, staged, false);
-    for (int64_t j = 0; j < 4; ++j) {
-      write_past_cache(staged.data + j * staged.stream_stride, out + j * stride + strip.begin,
-                       length(strip), job.x.at<T>(token, j) + strip.end);
+  const bool is_direct =
+      !job.bypass_cache || (kStoresWholeLines && job.out.stream_stride * sizeof(T) % 64 == 0);
+  const Streams<T> spare = {reinterpret_cast<T*>(workspace), kStripStride};
+  const auto write = [&](Range some) {
+    Streams<T> x = streams_of(job.x, 0, some.begin);
+    if (job.streams > kBlended && job.x.data == job.out.data) {
+      for (int64_t i = 0; i < job.streams; ++i)
+        std::memcpy(spare.data + (kBlended + i) * spare.stride, x.data + i * x.stride,
+                    length(some) * sizeof(T));
+      x = {spare.data + kBlended * spare.stride, spare.stride};
     }
-  });
-}
-
-// Any other number waits in workspace, a strip at a time.
-template <class T, class Y, bool kHasY>
-void post_any_streams(const PostJob& job, int64_t token, Range columns, float* workspace) {
-  const int64_t streams = job.streams;
-  const int64_t comb_stride = job.comb.stream_stride;
-  for_each_strip(columns, job.out.at<T>(token), [&](Range strip) {
-    for (int64_t i = 0; i < streams; ++i) {
-      convert(job.x.at<T>(token, i) + strip.begin, workspace + i * kStripStride, length(strip));
+    const Streams<T> copy = streams_of(job.copy, 0, some.begin);
+    for (int64_t first = 0; first < job.streams; first += kBlended) {
+      const Streams<T> out = streams_of(job.out, first, some.begin);
+      const Streams<T> to = is_direct ? out : copy.data != nullptr ? copy : spare;
+      blend<T, Y, kHasY, kIsFour>(job, token, some, first, x, to, is_direct && job.bypass_cache,
+                                  is_direct ? copy : Streams<T>{});
+      for (int64_t j = 0; !is_direct && j < core::min(job.streams - first, kBlended); ++j) {
+        write_past_cache(to.data + j * to.stride, out.data + j * out.stride, length(some),
+                         job.x.at<T>(token, first + j) + some.end);
+      }
     }
-    const Y* const y = kHasY ? job.y.at<Y>(token) + strip.begin : nullptr;
-    for (int64_t j = 0; j < streams; ++j) {
-      const float* const comb = job.comb.at(token) + j;
-      const Vec gate = splat(kHasY ? job.post.at(token)[j] : 0);
-      T* const out = job.out.at<T>(token, j) + strip.begin;
-      map_columns<float, Y>({0, length(strip)}, out, job.bypass_cache,
-                            [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-                              Pair sum = splat(comb[0]) * access.read(workspace + column);
-                              for (int64_t i = 1; i < streams; ++i) {
-                                const Pair source =
-                                    access.read(workspace + i * kStripStride + column);
-                                sum = fma(splat(comb[i * comb_stride]), source, sum);
-                              }
-                              if constexpr (kHasY) sum = fma(gate, access.read(y + column), sum);
-                              access.write(out + column, sum);
-                            });
-    }
-  });
+  };
+  if (is_direct && job.streams <= kBlended) return write(columns);
+  for_each_strip(columns, job.out.at<T>(token), job.bypass_cache, write);
 }
 
 template <class T, class Y, bool kHasY>
@@ -175,9 +170,9 @@ void post_tokens(const PostJob& job, Range tokens, Range columns, float* workspa
     } else if (job.comb.data == nullptr) {
       post_without_comb<T, Y, true>(job, token, columns);
     } else if (job.streams == 4) {
-      post_four_streams<T, Y, kHasY>(job, token, columns, workspace);
+      post_with_comb<T, Y, kHasY, true>(job, token, columns, workspace);
     } else {
-      post_any_streams<T, Y, kHasY>(job, token, columns, workspace);
+      post_with_comb<T, Y, kHasY, false>(job, token, columns, workspace);
     }
   }
 }

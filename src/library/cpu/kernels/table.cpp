@@ -22,7 +22,7 @@ namespace {
 
 // The kernels take turns with the same memory.
 int64_t workspace_floats(int64_t streams, int64_t logits) {
-  const int64_t for_post = streams * kStripStride;
+  const int64_t for_post = (kBlended + streams) * kStripStride;
   const int64_t for_pre =
       kGroupTokens * (kPanelStride + core::round_up(logits + 1, kLanes) * kSumLanes);
   return for_post > for_pre ? for_post : for_pre;

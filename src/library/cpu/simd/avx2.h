@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#include <cstring>
+
 #include "core/dtype.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -88,6 +90,40 @@ PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
   const __m256i high = _mm256_shuffle_epi8(_mm256_castps_si256(pair.high), separate);
   store_bits<kBypassCache>(to, order_quarters(round_halves(_mm256_unpackhi_epi64(low, high),
                                                            _mm256_unpacklo_epi64(low, high))));
+}
+
+#define PLAIT_HAS_MASKS
+
+// Masks cover whole words. The half of one that may follow them goes by itself.
+PLAIT_INLINE __m256i words_within(int64_t bytes) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(bytes)),
+                            _mm256_setr_epi32(3, 7, 11, 15, 19, 23, 27, 31));
+}
+
+template <size_t kElementBytes>
+PLAIT_INLINE Vec load_bytes(const void* from, int64_t count) {
+  __m256i bits = _mm256_maskload_epi32(static_cast<const int*>(from), words_within(count));
+  if (kElementBytes == 2 && count % 4 != 0) {
+    uint16_t last;
+    std::memcpy(&last, static_cast<const char*>(from) + count - 2, 2);
+    bits |= _mm256_set1_epi32(last) & (words_within(count + 2) ^ words_within(count));
+  }
+  return _mm256_castsi256_ps(bits);
+}
+
+// AMD's masked stores are slower than plain ones of each size in turn.
+template <size_t kElementBytes>
+PLAIT_INLINE void store_bytes(void* to, Vec bits, int64_t count) {
+  if (count >= 32) return _mm256_storeu_ps(static_cast<float*>(to), bits);
+  const auto* from = reinterpret_cast<const char*>(&bits);
+  auto* next = static_cast<char*>(to);
+  PLAIT_UNROLL
+  for (size_t size = 16; size >= kElementBytes; size /= 2) {
+    if ((count & size) == 0) continue;
+    std::memcpy(next, from, size);
+    from += size;
+    next += size;
+  }
 }
 
 PLAIT_INLINE Pair widen_even_odd(Vec bits, core::BFloat16 /*type*/) {

@@ -82,16 +82,20 @@ PLAIT_INLINE void store(core::BFloat16* to, Pair pair) {
   store_bits<kBypassCache>(to, round_halves(kept, dropped));
 }
 
-#define PLAIT_HAS_MASKED_LOADS
+#define PLAIT_HAS_MASKS
 
-PLAIT_INLINE Vec load_first(const float* from, int64_t count) {
-  return _mm512_maskz_loadu_ps((1U << count) - 1, from);
+PLAIT_INLINE __mmask32 halves_below(int64_t bytes) {
+  return bytes >= 64 ? ~0U : bytes <= 0 ? 0 : (1U << bytes / 2) - 1;
 }
 
-template <class T>
-PLAIT_INLINE Vec load_first(const T* from, int64_t count) {
-  const __m256i bits = _mm256_maskz_loadu_epi16((1U << count) - 1, from);
-  return load(reinterpret_cast<const T*>(&bits));
+template <size_t kElementBytes>
+PLAIT_INLINE Vec load_bytes(const void* from, int64_t count) {
+  return _mm512_castsi512_ps(_mm512_maskz_loadu_epi16(halves_below(count), from));
+}
+
+template <size_t kElementBytes>
+PLAIT_INLINE void store_bytes(void* to, Vec bits, int64_t count) {
+  _mm512_mask_storeu_epi16(to, halves_below(count), _mm512_castps_si512(bits));
 }
 
 PLAIT_INLINE Pair widen_even_odd(Vec bits, core::BFloat16 /*type*/) {

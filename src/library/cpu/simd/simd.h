@@ -22,7 +22,8 @@
 //                             even and its odd elements, and so need no shuffles
 //   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed, in place of interleave
 //   PLAIT_HAS_HALF_TRANSPOSE  for_each_transposed_half, where that beats widening first
-//   PLAIT_HAS_MASKED_LOADS    a faster load_first
+//   PLAIT_HAS_MASKS           load_bytes and store_bytes, which touch a vector's first bytes, in
+//                             elements of 2 or 4. A count may lie beyond either end of the vector
 //   PLAIT_HAS_HALF_TABLES     look_up of 16-bit values, by an index's low five bits
 //   __AVX512VBMI__            look_up of bytes in two vectors, by an index's low seven bits
 //   __AVX512BF16__            as_pairs, store_one and accumulate_pairs, for bf16 dot products
@@ -93,10 +94,26 @@ struct AnyOrder<kBypassCache, Operands...> {
 };
 #endif
 
-// Touches the first `count` elements alone. The rest read as zero.
+// Touches the first `count` elements alone. The rest read as zero. Sanitizers cannot follow masks.
 struct TailAccess {
   int64_t count;
 
+#if defined(PLAIT_HAS_MASKS) && !defined(PLAIT_SANITIZE)
+  template <class T>
+  PLAIT_INLINE Pair read(const T* from) const {
+    Vec padded[2] = {load_bytes<sizeof(T)>(from, count * sizeof(T))};
+    if constexpr (sizeof(T) == 4) padded[1] = load_bytes<4>(from + kLanes, (count - kLanes) * 4);
+    return FullAccess{}.read(reinterpret_cast<const T*>(padded));
+  }
+  template <class T>
+  PLAIT_INLINE void write(T* to, Pair pair) const {
+    Vec padded[2];
+    FullAccess{}.write(reinterpret_cast<T*>(padded), pair);
+    store_bytes<sizeof(T)>(to, padded[0], count * sizeof(T));
+    if (sizeof(T) == 4 && count > kLanes)
+      store_bytes<4>(to + kLanes, padded[1], (count - kLanes) * 4);
+  }
+#else
   template <class T>
   [[gnu::noinline]] Pair read(const T* from) const {
     T padded[kPairLanes] = {};
@@ -109,6 +126,7 @@ struct TailAccess {
     FullAccess{}.write(padded, pair);
     std::memcpy(to, padded, count * sizeof(T));
   }
+#endif
 };
 
 // The same access with the other kind of stores. A tail always goes through the cache.
@@ -133,13 +151,10 @@ PLAIT_INLINE void advance(T*& pointer, int64_t count) {
 
 PLAIT_INLINE void store_one(float* to, Vec vector) { std::memcpy(to, &vector, sizeof vector); }
 
-#ifndef PLAIT_HAS_MASKED_LOADS
-// Touches the first `count` elements alone. The rest read as zero.
 template <class T>
 PLAIT_INLINE Vec load_first(const T* from, int64_t count) {
   return TailAccess{count}.read(from).low;
 }
-#endif
 
 #ifndef PLAIT_HAS_TRANSPOSE
 inline constexpr int kTransposedWords = kLanes;

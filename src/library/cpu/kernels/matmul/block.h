@@ -15,14 +15,18 @@ inline constexpr int64_t kMatmulWorkspace = kPanelsFloats + kMostPackedRows * kR
 
 // Adds the bias, rounds and stores. Without a bias it adds +0, which turns a sum of -0 into +0, so
 // that the sign does not depend on how many zeros padded K.
-inline void epilogue(const MatmulJob& job, int64_t row, Range columns, const float* totals) {
+inline void epilogue(const MatmulJob& job, Range rows, Range columns, const Sums& sums) {
   const float* const bias = job.bias == nullptr ? nullptr : job.bias + columns.begin;
   core::with_type(job.out.dtype, [&]<class T>() {
-    T* const to = job.out.at<T>(row) + columns.begin;
-    for_each_pair({0, length(columns)}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
-      access.write(to + column, FullAccess{}.read(totals + column) +
-                                    (bias == nullptr ? Pair{} : access.read(bias + column)));
-    });
+    T* to = job.out.at<T>(rows.begin) + columns.begin;
+    const float* totals = sums.data;
+    for (int64_t r = 0; r < length(rows);
+         ++r, to += job.out.token_stride, totals += sums.row_stride) {
+      for_each_pair({0, length(columns)}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+        access.write(to + column, FullAccess{}.read(totals + column) +
+                                      (bias == nullptr ? Pair{} : access.read(bias + column)));
+      });
+    }
   });
 }
 
@@ -37,9 +41,7 @@ inline void add_chunks(const MatmulJob& job, Range rows, Range columns, const Su
       }
     }
   }
-  for (int64_t r = 0; r < length(rows) && is_last; ++r) {
-    epilogue(job, rows.begin + r, columns, sums.data + r * sums.row_stride);
-  }
+  if (is_last) epilogue(job, rows, columns, sums);
 }
 
 template <class T, class Microkernel>
@@ -58,7 +60,8 @@ class GemmBlock {
         is_three_(Microkernel::kRowsOfThree > 0 && job.b.panel_stride == 0 &&
                   core::divide_up(length(block.columns), kLanes) == 3),
         height_(is_three_ ? Microkernel::kRowsOfThree : Microkernel::kRows),
-        band_(job.a.is_along_k ? height_ : kMostPackedRows),
+        is_shallow_(job.depth <= 64),
+        band_(job.a.is_along_k && !is_shallow_ ? height_ : kMostPackedRows),
         // Many rows against few columns are bound by reading a, which goes best in long runs.
         group_(length(block.rows) > kMostPackedRows ? kPanelsFloats / kPanel / across_ : 1) {
     // With so few columns, packing would be a large part of the work, and fp32 can do without.
@@ -126,7 +129,7 @@ class GemmBlock {
     for (Range band = band_at(block_.rows.begin); length(band) > 0; band = band_at(band.end)) {
       for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
         const int64_t tiles = tiles_of(band);
-        if (is_a_in_place_ && group_ == 1) {
+        if ((is_a_in_place_ && group_ == 1) || (is_shallow_ && job_.a.is_along_k)) {
           // The hardware follows a few rows by itself.
         } else if (chunk + 1 < chunks.end) {
           next_a_ = {part_of_a(band, chunk + 1), tiles};
@@ -182,11 +185,12 @@ class GemmBlock {
   const Sums& sums_;
   float* panels_;
   float* rows_;
-  int64_t across_;  // panels
-  bool is_three_;   // vectors wide
-  int64_t height_;  // of a tile
-  int64_t band_;    // rows that are packed at once
-  int64_t group_;   // chunks of b that are packed at once
+  int64_t across_;   // panels
+  bool is_three_;    // vectors wide
+  int64_t height_;   // of a tile
+  bool is_shallow_;  // so that a tile is too short to pay for a band, or for prefetching
+  int64_t band_;     // rows that are packed at once
+  int64_t group_;    // chunks of b that are packed at once
   bool is_a_in_place_, is_b_in_place_, reads_panels_;
   PrefetchList prefetches_;
   PanelPrefetcher next_a_, next_b_;
@@ -198,7 +202,7 @@ void multiply(const MatmulJob& job, const Block& block, const Sums& sums, float*
   if constexpr (MicrokernelOf<T>::kHasRowKernel) {
     if (length(block.rows) == 1) {
       GemvBlock<T>(job, block, sums, workspace).run();
-      if (sums.chunk_stride == 0) epilogue(job, block.rows.begin, block.columns, sums.data);
+      if (sums.chunk_stride == 0) epilogue(job, block.rows, block.columns, sums);
       return;
     }
   }

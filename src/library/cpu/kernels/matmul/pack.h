@@ -65,11 +65,15 @@ template <class Microkernel, class T>
   if (a.is_along_k) {
     for (int64_t line = 0; line < a.lines; ++line) {
       if constexpr (Microkernel::kPerWord == 1) {
-        convert(a.data + line * a.stride, row(line), a.depth);
+        for_each_pair({0, a.depth}, [=, from = a.data + line * a.stride, to = row(line)](
+                                        int64_t k, auto access) PLAIT_INLINE_LAMBDA {
+          FullAccess{}.write(to + k, access.read(from + k));
+        });
       } else {
         std::memcpy(row(line), a.data + line * a.stride, a.depth * sizeof(T));
       }
     }
+    if constexpr (Microkernel::kPerWord == 1) return;  // whole pairs have padded it
   } else {
     for (int64_t k = 0; k < a.depth; k += kLanes) {
       TransposedLoader<T>(a.data + k * a.stride, a.stride, a.depth - k)
