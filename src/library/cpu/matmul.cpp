@@ -62,7 +62,9 @@ class Launch {
     const WorkerWorkspace workspace(plan_.workers,
                                     kernel_.workspace_floats + block_of(0, {}).rows.end * stride);
     executor_.for_each(blocks_, plan_.workers, [&](int64_t task, int64_t worker) {
-      body(block_of(task, {0, chunks}),
+      const bool is_shallow = job_.depth <= kMostShallowDepth;
+      body(block_of(is_shallow ? spread(task, blocks_, core::min(plan_.workers, blocks_)) : task,
+                    {0, chunks}),
            Sums{workspace[worker] + kernel_.workspace_floats, stride, 0}, workspace[worker]);
     });
   }
@@ -173,6 +175,26 @@ void multiply_rows(const core::MatmulCall& call, const Operand& b, const core::C
   });
 }
 
+// A product with one column would leave all lanes but one idle. Its transpose has the same bits.
+std::optional<core::MatmulCall> as_one_row(const core::MatmulCall& call) {
+  const int axes = call.a.rank() - 1;
+  const int64_t rows = call.out.count();
+  if (call.b.shape[1] != 1 || rows == 1 || call.bias || call.slices > 1) return std::nullopt;
+  const auto a_stride = call.a.flat_stride(0, axes);
+  const auto out_stride = call.out.flat_stride(0, axes);
+  if (!a_stride || !out_stride || !kernels().matmul[core::index_of(call.a.dtype)].has_row_kernel)
+    return std::nullopt;
+  core::MatmulCall turned = call;
+  turned.a = call.b.transposed();
+  turned.b = {call.a.name,
+              call.a.data,
+              call.a.dtype,
+              {call.b.shape[0], rows},
+              {call.a.strides[-1], *a_stride}};
+  turned.out = {call.out.name, call.out.data, call.out.dtype, {1, rows}, {0, *out_stride}};
+  return turned;
+}
+
 // A collective's tile may start inside a panel. The rest of that panel then goes first, by itself.
 void multiply_panels(const core::MatmulCall& call, const core::Context& context) {
   const int64_t columns = call.b.shape[1];
@@ -190,6 +212,7 @@ void multiply_panels(const core::MatmulCall& call, const core::Context& context)
 void matmul(const core::MatmulCall& call, const core::Context& context) {
   if (call.out.count() == 0) return;
   if (call.b.panel_stride != 0) return multiply_panels(call, context);
+  if (const auto turned = as_one_row(call)) return matmul(*turned, context);
   if (const std::optional<Operand> b = operand_of(call.b.transposed()))
     return multiply_rows(call, *b, context);
   // Any other b is copied, a few blocks' columns at a time.

@@ -43,6 +43,9 @@ inline constexpr int64_t kMostBlockColumns = 256;
 // A single row needs no panels, so its blocks can be wider.
 inline constexpr int64_t kMostRowColumns = 4096;
 
+// Up to this K, writing the result is most of the work.
+inline constexpr int64_t kMostShallowDepth = 64;
+
 // A sliced row's workspace has a float for each value of K, and this many more for each slice.
 inline constexpr int64_t kSpareSliceFloats = 64;
 

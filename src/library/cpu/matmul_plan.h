@@ -79,6 +79,10 @@ inline MatmulPlan plan_matmul(const MatmulJob& job, int64_t rows, int64_t column
       rows, std::clamp(knob_or(plan.block_rows, kBlockRows), kernel.tile_rows, kMostBlockRows));
   int64_t across = divide_up(
       columns, core::min(core::round_up(knob_or(plan.block_columns, widest), kPanelUnit), widest));
+  // Threads that wrote parts of the same rows would share the cache lines where those meet.
+  if (job.depth <= kMostShallowDepth && plan.block_rows == 0 &&
+      rows >= 4 * kernel.tile_rows * workers)
+    down = core::round_up(down, workers);
   // Cutting the result up makes each part read an operand again. Cutting K costs only its sums.
   const bool is_small = rows * padded <= 16 * (rows + padded) + 4096;
   const bool is_gemv = rows == 1 && kernel.has_row_kernel;

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, help="default: the suite's own")
     add_threads_flag(parser)
     parser.add_argument(
-        "--seconds", type=positive(float, 3600), default=0.5, help="for each figure (default: 0.5)"
+        "--seconds",
+        type=positive(float, 3600),
+        help="for each figure (default: 0.5; for matmul, 0.15)",
     )
     parser.add_argument("--no-torch", action="store_true", help="time plait on NumPy, alone")
     add_device_flag(parser)
@@ -40,6 +42,7 @@ def harness_for(device: str, threads: int | None, seconds: float, *, with_torch:
 
 
 def run(options: argparse.Namespace) -> int:
+    options.seconds = options.seconds or (0.15 if options.suite == "matmul" else 0.5)
     if options.suite in _RANKED_SUITES:
         return int(_RANKED_SUITES[options.suite].run(options))
     if options.plot and options.suite not in (None, *_DEFAULT_SUITES):

@@ -23,6 +23,8 @@ from plait._arrays import FRONTEND
 from plait.cli.array_files import DTYPES, dtype_of
 
 ROUNDS = 9
+# For calls so slow that the time for all the rounds has passed.
+FEWEST_ROUNDS = 3
 # DeepSeek-V4-Flash has two hyper-connections in each of 43 layers.
 WEIGHT_SETS = 86
 
@@ -58,15 +60,15 @@ class Harness:
             self.plait = importlib.import_module("plait.torch")
             frontend = importlib.import_module("plait.torch._library").FRONTEND
         self._frontend = frontend
-        self.limits = self.measure_limits()
+        self.limits, self._limits_time = self.measure_limits(), time.monotonic()
 
     def measure_limits(self) -> dict[str, float]:
         return dict(self._frontend.measure_limits())
 
     def refresh_limits(self, case_bytes: int) -> None:
         """Before a case beyond the caches. A virtual machine's bandwidth changes by the minute."""
-        if case_bytes >= 64 << 20:
-            self.limits = self.measure_limits()
+        if case_bytes >= 64 << 20 and time.monotonic() > self._limits_time + 20:
+            self.limits, self._limits_time = self.measure_limits(), time.monotonic()
 
     def describe(self, machine: Mapping[str, Any]) -> str:
         limits = self.limits
@@ -137,7 +139,10 @@ class Harness:
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for function in contenders.values():
             function()  # compiles, and touches fresh memory
-        for _ in range(ROUNDS):
+        late = time.perf_counter() + 3 * self._seconds * len(contenders)
+        for done in range(ROUNDS):
+            if done >= FEWEST_ROUNDS and time.perf_counter() > late:
+                break
             for name, function in contenders.items():
                 deadline = time.perf_counter() + self._seconds / ROUNDS
                 end = -math.inf

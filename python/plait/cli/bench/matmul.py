@@ -17,12 +17,13 @@ from plait.cli.output import format_time, print_table, with_progress
 # M, N, K.
 SHAPES = {
     "small": [(16, 16, 1024), (16, 16, 65536), (1, 24, 16384), (64, 24, 16384), (2048, 24, 16384)],
+    "thin": [(100000, 16, 16), (2048, 4096, 16)],
     "decoding": [(1, 4096, 4096), (16, 4096, 4096)],
     "large": [(1024, 4096, 4096), (4084, 4096, 2048)],
 }
 LAYOUTS = ("[K,N]", "[N,K]")
 # On some CPUs torch's 16-bit matmul is a plain loop, which takes minutes for a large shape.
-PEER_PATIENCE_SECONDS = 5.0
+PEER_PATIENCE_SECONDS = 1.0
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/matmul/row.h"
+#include "cpu/kernels/matmul/shallow.h"
 #include "cpu/kernels/matmul/sliced_row.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -60,8 +61,7 @@ class GemmBlock {
         is_three_(Microkernel::kRowsOfThree > 0 && job.b.panel_stride == 0 &&
                   core::divide_up(length(block.columns), kLanes) == 3),
         height_(is_three_ ? Microkernel::kRowsOfThree : Microkernel::kRows),
-        is_shallow_(job.depth <= 64),
-        band_(job.a.is_along_k && !is_shallow_ ? height_ : kMostPackedRows),
+        band_(job.a.is_along_k ? height_ : kMostPackedRows),
         // Many rows against few columns are bound by reading a, which goes best in long runs.
         group_(length(block.rows) > kMostPackedRows ? kPanelsFloats / kPanel / across_ : 1) {
     // With so few columns, packing would be a large part of the work, and fp32 can do without.
@@ -129,7 +129,7 @@ class GemmBlock {
     for (Range band = band_at(block_.rows.begin); length(band) > 0; band = band_at(band.end)) {
       for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
         const int64_t tiles = tiles_of(band);
-        if ((is_a_in_place_ && group_ == 1) || (is_shallow_ && job_.a.is_along_k)) {
+        if (is_a_in_place_ && group_ == 1) {
           // The hardware follows a few rows by itself.
         } else if (chunk + 1 < chunks.end) {
           next_a_ = {part_of_a(band, chunk + 1), tiles};
@@ -185,12 +185,11 @@ class GemmBlock {
   const Sums& sums_;
   float* panels_;
   float* rows_;
-  int64_t across_;   // panels
-  bool is_three_;    // vectors wide
-  int64_t height_;   // of a tile
-  bool is_shallow_;  // so that a tile is too short to pay for a band, or for prefetching
-  int64_t band_;     // rows that are packed at once
-  int64_t group_;    // chunks of b that are packed at once
+  int64_t across_;  // panels
+  bool is_three_;   // vectors wide
+  int64_t height_;  // of a tile
+  int64_t band_;    // rows that are packed at once
+  int64_t group_;   // chunks of b that are packed at once
   bool is_a_in_place_, is_b_in_place_, reads_panels_;
   PrefetchList prefetches_;
   PanelPrefetcher next_a_, next_b_;
@@ -205,6 +204,8 @@ void multiply(const MatmulJob& job, const Block& block, const Sums& sums, float*
       if (sums.chunk_stride == 0) epilogue(job, block.rows, block.columns, sums);
       return;
     }
+    if (job.depth <= kMostShallowDepth && sums.chunk_stride == 0)
+      return multiply_shallow<T>(job, block, workspace, workspace + kPanelsFloats);
   }
   if (GemmBlock<T, MicrokernelOf<T>>(job, block, sums, workspace).run()) return;
   if constexpr (MicrokernelOf<T>::kGuardsSubnormals)
