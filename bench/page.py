@@ -34,6 +34,7 @@ SUITES: dict[str, dict[str, tuple[str, ...]]] = {
     "mhc": {"mhc": (*BENCH, "mhc", "--seconds", "0.7")},
     "static": {"static": (*BENCH, "static", "--seconds", "0.2")},
     "matmul": {"matmul": (*BENCH, "matmul", "--seconds", "0.3")},
+    "cores": {"cores": (*BENCH, "cores", "--seconds", "1")},
     "comm": {"comm": ("mpiexec", "-n", "2", *BENCH, "comm", "--seconds", "0.3")},
     "split": {
         "split": (*BENCH, "split"),
@@ -88,6 +89,14 @@ def main() -> None:
         reports[name] = json.loads(output)
 
     def fill(found: re.Match[str]) -> str:
+        if found[1] == "summary":
+            fresh = tables.summary(reports)
+            return re.sub(
+                r"^\| (.+?) \|.*",
+                lambda row: fresh.get(row[1], row[0]),
+                found[0],
+                flags=re.MULTILINE,
+            )
         if SUITE_OF_TABLE.get(found[1], found[1]) not in suites:
             return found[0]
         return f"<!-- {found[1]} -->\n{getattr(tables, found[1])(reports)}\n<!-- end -->"

@@ -57,6 +57,60 @@ def _machine_of(report: Any) -> str:
     )
 
 
+def summary(reports: Reports) -> dict[str, str]:
+    """The lines that these reports renew, by their first cells."""
+    gains: dict[str, tuple[str, str, list[float]]] = {}
+    if "model" in reports:
+        (row,) = reports["model"]["model"]
+        for name, key in (("a prompt", "prefill_seconds"), ("a later token", "decode_seconds")):
+            gain = row["transformers"][key] / row["plait"][key]
+            gains[f"DeepSeek-V4, {name}"] = ("model", "transformers", [gain])
+    if "mhc" in reports:
+        for name, call in (("mHC", "post_pre"), ("mHC with backward", "post_pre and backward")):
+            rows = [row for row in reports["mhc"]["mhc"] if row["call"] == call]
+            found = [row["torch_compile_seconds"] / row["seconds"] for row in rows]
+            gains[name] = ("mhc", "`torch.compile`", found)
+    if "static" in reports:
+        rows = reports["static"]["static"]
+        found = [min(row["torch_seconds"].values()) / row["seconds"] for row in rows]
+        gains["static mHC"] = ("static", "torch's best", found)
+    if "matmul" in reports:
+        rows = [row for row in reports["matmul"]["matmul"] if row["dtype"] == "fp32"]
+        gains["fp32 matmul"] = (
+            "matmul",
+            "MKL",
+            [row["torch_seconds"] / row["seconds"] for row in rows],
+        )
+    if "comm" in reports:
+        rows = [row for row in reports["comm"]["collectives"] if row["operator"] == "all_reduce"]
+        rows = [row for row in rows if row["bytes"] in (8 << 10, 4 << 20)]
+        for peer, key in (("Gloo", "gloo_seconds"), ("Open MPI", "mpi_seconds")):
+            gains[f"all-reduce beside {peer}"] = (
+                "comm",
+                peer,
+                [row[key] / row["seconds"] for row in rows],
+            )
+    return {
+        name: f"| {name} | {peer} | {' to '.join(map(ratio, sorted({min(found), max(found)})))} | {reports[suite]['isa']} |"
+        for name, (suite, peer, found) in gains.items()
+    }
+
+
+def cores(reports: Reports) -> str:
+    lines = (
+        [
+            row["call"],
+            *(time(row[f"{name}_seconds"]) for name in ("one_worker", "simulated")),
+            row["fork_joins"],
+            f"{row['efficiency']:.0%}",
+            time(row["caller_seconds"]),
+        ]
+        for row in reports["cores"]["cores"]
+    )
+    table = _table(["call", "1 worker", "64 workers", "fork-joins", "efficiency", "Python"], lines)
+    return f"{table}\n\nA fork-join cost {time(reports['cores']['cores'][0]['fork_join_seconds'])}."
+
+
 def machine(reports: Reports) -> str:
     return _machine_of(reports["mhc"])
 

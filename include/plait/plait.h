@@ -551,9 +551,9 @@ typedef struct plait_problem {
   plait_dtype dtype;
   plait_device device;
   int32_t device_index;
-  int32_t transpose_a, transpose_b; /* whether they are stored as [K, M] and [N, K] */
-  /* Of a product: M, K and N on each rank. Of dynamic mHC: the tokens, n and D. Of static mHC: B,
-   * N, and the values in a row. */
+  int32_t transpose_a, transpose_b; /* whether a matmul's are stored as [K, M] and [N, K] */
+  /* Of a product: M, K and N on each rank. Of a grouped one, M is each expert's. Of dynamic mHC:
+   * the tokens, n and D. Of static mHC: B, N, and the values in a row. */
   int64_t sizes[3];
 } plait_problem;
 

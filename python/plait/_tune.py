@@ -118,10 +118,11 @@ def tune(
     its own, with `get_num_threads()` threads. Every rank of `group` calls it at once.
 
     Args:
-        op: The operator's name, such as "matmul_all_reduce".
+        op: The operator's name, such as "matmul_all_reduce". A `linear` or `grouped_linear` on
+            quantised weights ends in "_fp8" or "_fp4", and a grouped one's M is each expert's.
         shape: (M, K, N) of a product, (B, S, D, N) of static mHC, or (tokens, streams, D).
-        transpose_a: Whether a is stored as [K, M].
-        transpose_b: Whether b is stored as [N, K], as a linear layer's weight is.
+        transpose_a: Whether a matmul's a is stored as [K, M].
+        transpose_b: Whether its b is stored as [N, K], as a linear layer's weight is.
         search: "quick" stops timing the losers early, and "list" runs nothing.
         candidates: To try in place of the search's own. The untuned plan always takes part.
         progress: Called now and then with the share that is done.

@@ -79,6 +79,21 @@ def test_the_published_format_stays_quantised_and_gives_transformers_logits(publ
     assert not model.training
 
 
+@pytest.mark.slow
+def test_tune_takes_its_shapes_from_a_model(published, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_TUNING", str(tmp_path / "tuning.txt"))
+    command = f"tune --model {published} --tokens 3 --threads 2 --out {tmp_path}"
+    report = json.loads(plait(f"{command} --op linear_fp8,grouped_linear_fp4 --json"))
+    assert {each["op"] for each in report["results"]} == {"linear_fp8", "grouped_linear_fp4"}
+    run_python(f"""
+        import plait.torch, torch
+        torch.set_num_threads(2)
+        plait.torch.from_pretrained({str(published)!r})(torch.arange(3)[None])
+        assert plait.tuning_info().uses >= {len(report["results"])}
+    """)
+    assert "mhc_post_pre" in plait(f"{command} --op static_pre", status=1)
+
+
 def test_a_quantised_model_has_the_same_bits_in_decoding(published):
     model, ids = pt.from_pretrained(published), torch.randint(3, 96, (2, 140))
     with torch.no_grad():

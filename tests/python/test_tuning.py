@@ -145,7 +145,7 @@ def test_a_search_serves_this_process_and_later_ones(untuned, tmp_path):
     [op for op in plait._core.TUNED_OPERATORS if "_all_" not in f"_{op}" and "scatter" not in op],
 )
 def test_every_candidate_is_right(op):
-    shape = {"mat": (37, 900, 70), "sta": (3, 5, 700, 3), "mhc": (21, 4, 1100)}[op[:3]]
+    shape = {"sta": (3, 5, 700, 3), "mhc": (21, 4, 1100)}.get(op[:3], (37, 900, 70))
     shares = []
     found = plait.tune(op, shape, "fp16", save=False, progress=shares.append)
     timed = [candidate for candidate in found if not candidate.dropped]

@@ -133,6 +133,15 @@ def test_sweep(op, arrays, tmp_path):
     assert f"static_{op} dtype=fp16 " in (tmp_path / "tuning.txt").read_text()
 
 
+@pytest.mark.parametrize(("op", "knob"), [("mhc_post", "blockDim"), ("mhc_post_pre", "workers")])
+def test_sweep_of_a_dynamic_operator(op, knob, tmp_path):
+    report = json.loads(plait(f"sweep 2 8 1024 4 bf16 --op {op} --threads 2 --json --save"))
+    (sweep,) = report["sweeps"]
+    assert sweep["knob"] == knob
+    assert {1, 2} <= {row["blocks"] for row in sweep["rows"]}
+    assert re.search(f"{op} dtype=bf16 .* sizes=16x4x1024 ", (tmp_path / "tuning.txt").read_text())
+
+
 def test_sweep_as_text(tmp_path):
     text = plait("sweep 1 2 8 2 --plot sweep.svg")
     assert all(

@@ -1,4 +1,4 @@
-"""Time a static mHC operator by its number of work blocks."""
+"""Time an mHC operator by its number of work blocks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,20 @@ from plait.cli.output import add_json_flag, print_json, print_table, with_progre
 
 Sweep = dict[str, Any]
 
+_STATIC = ("pre", "post", "res")
+# For n streams: the rows that a token reads and writes, and the rows of fn.
+_TRAFFIC: dict[str, Callable[[int], tuple[int, int]]] = {
+    "pre": lambda n: (n + 1, 0),
+    "post": lambda n: (n + 1, 0),
+    "res": lambda n: (2 * n, 0),
+    "mhc_mix": lambda n: (n + 1, 0),
+    "mhc_post": lambda n: (2 * n + 1, 0),
+    "mhc_weights": lambda n: (n, n * (n + 2)),
+    "mhc_pre": lambda n: (n + 1, n * (n + 2)),
+    "mhc_post_pre": lambda n: (2 * n + 2, n * (n + 2)),
+    "mhc_head": lambda n: (n + 1, n),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -33,7 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="batch, length, width and streams (default: four shapes); fp32, fp16, bf16 or all",
     )
     parser.add_argument(
-        "--op", choices=["pre", "post", "res"], default="post", help="default: post"
+        "--op",
+        choices=list(_TRAFFIC),
+        default="post",
+        help="the first three are static (default: post)",
     )
     parser.add_argument("--save", action="store_true", help="keep each best in the tuning file")
     add_threads_flag(parser)
@@ -66,26 +83,44 @@ def _block_counts(tasks: int, device: str) -> list[int]:
     return sorted(counts | {units << power for power in range(6)})
 
 
+def _worker_counts(device: str) -> list[int]:
+    most = (
+        plait.get_num_threads()
+        if device == "cpu"
+        else _core.cuda_info()["gpus"][0]["multiprocessors"]
+    )
+    return sorted({-(-most * eighths // 8) for eighths in range(1, 9)} | {1})
+
+
+def _name_of(op: str) -> str:
+    return f"static_{op}" if op in _STATIC else op
+
+
+def _tune(
+    shape: Sequence[int], dtype: str, options: argparse.Namespace, **more: Any
+) -> list[plait.Candidate]:
+    batch, length, width, streams = shape
+    sizes = shape if options.op in _STATIC else (batch * length, streams, width)
+    return plait.tune(_name_of(options.op), sizes, dtype, device=options.device, **more)
+
+
 def _sweep(
     shape: Sequence[int], dtype: str, bandwidth: float, options: argparse.Namespace
 ) -> Sweep:
-    def search(counts: Sequence[int], save: bool) -> list[plait.Candidate]:
-        plans = [{"blockDim": count} for count in counts]
-        return plait.tune(
-            f"static_{options.op}",
-            shape,
-            dtype,
-            device=options.device,
-            search="exhaustive",
-            candidates=plans,
-            save=save,
-        )
-
     tasks, streams = shape[0] * shape[3], shape[3]
-    arrays = 2 * streams if options.op == "res" else streams + 1
-    moved = math.prod(shape[:3]) * arrays * ITEM_BYTES[dtype]
+    arrays, fn_rows = _TRAFFIC[options.op](streams)
+    moved = math.prod(shape[:3]) * arrays * ITEM_BYTES[dtype] + fn_rows * streams * shape[2] * 4
+    # A projection has one block of work for each worker.
+    knob = "workers" if fn_rows else "blockDim"
+    counts = _worker_counts(options.device) if fn_rows else _block_counts(tasks, options.device)
+    tasks = counts[-1] if fn_rows else tasks
+
+    def search(counts: Sequence[int], save: bool) -> list[plait.Candidate]:
+        plans = [{knob: count} for count in counts]
+        return _tune(shape, dtype, options, search="exhaustive", candidates=plans, save=save)
+
     rows: list[dict[str, Any]] = []
-    for candidate in search(_block_counts(tasks, options.device), False):
+    for candidate in search(counts, False):
         if "WRONG" in (candidate.dropped or ""):
             raise RuntimeError(f"with {candidate.knobs}, {candidate.dropped}")
         if candidate.dropped:  # it comes to the automatic choice
@@ -93,7 +128,7 @@ def _sweep(
         low, median, high = statistics.quantiles(candidate.samples, n=4)
         rows.append(
             {
-                "blocks": candidate.knobs["blockDim"],
+                "blocks": candidate.knobs[knob],
                 "is_automatic": candidate.is_untuned,
                 "seconds": median,
                 "quartiles": [low, high],
@@ -109,6 +144,7 @@ def _sweep(
     return {
         "dtype": dtype,
         "shape": list(shape),
+        "knob": knob,
         "total_tasks": tasks,
         "bytes": moved,
         "automatic": automatic["blocks"],
@@ -135,10 +171,10 @@ def _show(sweep: Sweep) -> None:
 
     print("\n[{}] batch={} seq={} dim={} streams={}".format(sweep["dtype"], *sweep["shape"]))
     print(f"total_tasks={sweep['total_tasks']}, automatic={sweep['automatic']}\n")
-    headers = ["blockDim", "time(us)", "quartiles", "vs_max", "GB/s", "of bandwidth", "note"]
+    headers = [sweep["knob"], "time(us)", "quartiles", "vs_max", "GB/s", "of bandwidth", "note"]
     print_table(headers, map(line, sweep["rows"]), labels=0)
     best = line(next(row for row in sweep["rows"] if row["blocks"] == sweep["best"]))
-    print(f">> Best: blockDim={best[0]} ({best[1]} us, {best[4]} GB/s)")
+    print(f">> Best: {sweep['knob']}={best[0]} ({best[1]} us, {best[4]} GB/s)")
 
 
 def _plot(path: Path, sweeps: Sequence[Sweep], title: str) -> None:
@@ -165,18 +201,11 @@ def run(options: argparse.Namespace) -> int:
     kernels_of(options.device)
     cases = _cases(options.words)
     for shape, dtype in cases:  # refuses what cannot fit
-        plait.tune(
-            f"static_{options.op}",
-            shape,
-            dtype,
-            device=options.device,
-            search="list",
-            save=options.save,
-        )
+        _tune(shape, dtype, options, search="list", save=options.save)
     bandwidth = harness_for(
         options.device, options.threads, 0.1, with_torch=options.device == "cuda"
     ).limits["copy"]
-    title = f"static_{options.op} by block count\n{name_machine(options.device)}"
+    title = f"{_name_of(options.op)} by block count\n{name_machine(options.device)}"
     if not options.json:
         print(f"{title}; copy bandwidth {bandwidth / 1e9:.1f} GB/s, which data in cache can beat")
     sweeps = [_sweep(*case, bandwidth, options) for case in with_progress(cases, "sweep")]

@@ -95,6 +95,18 @@ def storage_test() -> Callable[[Any], bool] | None:
     return lambda storage: use_count(storage._cdata) == 1
 
 
+def watch_operators(see: Callable[[str, Any, Any], None]) -> Any:
+    """A context in which each operator's call is followed by see(name, arguments, result)."""
+    base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+    def dispatch(_mode: Any, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        see(function.name(), args, result)
+        return result
+
+    return type("Watcher", (base,), {"__torch_dispatch__": dispatch})()
+
+
 def call_unwrapped(function: Any, args: Any, kwargs: Any) -> Any:
     """Calls `function` as if tensors of a subclass were ordinary ones."""
     if not hasattr(_C, "DisableTorchFunctionSubclass"):

@@ -42,11 +42,12 @@ Slices slices_of(const core::Weight& weight) {
 
 class LinearLaunch {
  public:
-  LinearLaunch(const core::LinearCall& call, const core::View& out, const core::Executor& executor)
-      : executor_(executor),
+  LinearLaunch(const core::LinearCall& call, const core::View& out, const core::Context& context)
+      : context_(context),
+        executor_(context.executor),
         rows_(call),
-        weights_(call.weight, executor),
-        x_(call.x, executor),
+        weights_(call.weight, executor_),
+        x_(call.x, executor_),
         out_(out),
         columns_(out.shape[-1]),
         depth_(call.weight.depth),
@@ -59,7 +60,7 @@ class LinearLaunch {
     }
     if (call.bias) {
       bias_ = workspace_.floats(call.bias.count());
-      copy_array(call.bias, core::dense_view(bias_, PLAIT_FP32, call.bias.shape), executor);
+      copy_array(call.bias, core::dense_view(bias_, PLAIT_FP32, call.bias.shape), executor_);
     }
     for (const int64_t row : rows_.of(-1)) {
       std::memset(row_of(out_, row), 0, columns_ * core::size_of(out_.dtype));
@@ -107,6 +108,8 @@ class LinearLaunch {
     const int64_t tiles = core::divide_up(rows, tile_rows);
     const int64_t needed =
         core::divide_up(tiles, core::min(most_rows, kMostLinearRows) / tile_rows);
+    if (const int64_t asked = context_.plan.block_rows)
+      return std::max(needed, core::divide_up(tiles, core::divide_up(asked, tile_rows)));
     const int64_t across = core::divide_up(columns_, 128) * rows_.experts();
     return std::max(needed, core::min(core::divide_up(executor_.threads(), across), tiles / 2));
   }
@@ -131,8 +134,11 @@ class LinearLaunch {
     const int64_t row_floats = kernel.row_floats(depth_);
     const auto cost = static_cast<double>(rows + kRowsOfDecoding * std::ssize(slab));
     const double work = cost * static_cast<double>(columns_ * runs_ * kRun);
-    const auto workers =
-        static_cast<int64_t>(std::clamp<double>(work / (1 << 18), 1, executor_.threads()));
+    const core::Plan& plan = context_.plan;
+    const int64_t workers =
+        core::min(core::knob_or(plan.workers, static_cast<int64_t>(std::clamp<double>(
+                                                  work / (1 << 18), 1, PLAIT_MAX_THREADS))),
+                  executor_.threads());
     // Long calls get several tasks for each worker, so that a slowed core does less of them.
     const double tasks =
         static_cast<double>(workers) *
@@ -141,12 +147,19 @@ class LinearLaunch {
     for (int64_t tiles = 0, shares = 0; Piece& piece : slab) {
       const int64_t height = std::ssize(piece.rows);
       const int64_t wanted =
-          std::lround(tasks * static_cast<double>(height + kRowsOfDecoding) / cost);
+          plan.block_columns > 0
+              ? core::divide_up(columns_, plan.block_columns)
+              : std::lround(tasks * static_cast<double>(height + kRowsOfDecoding) / cost);
       piece.tiles_end = tiles += core::divide_up(height, kernel.tile_rows);
       piece.shares_end = shares +=
           std::clamp<int64_t>(wanted, 1, core::divide_up(columns_, column_unit(height, workers)));
       tallest = std::max(tallest, height);
     }
+
+    context_.record(&Plan::block_rows, tallest);
+    context_.record(&Plan::block_columns,
+                    core::round_up(core::divide_up(columns_, slab[0].shares_end), 32));
+    context_.record(&Plan::workers, workers);
 
     core::Workspace workspace;
     float* const packed = workspace.floats(rows * row_floats);
@@ -187,9 +200,13 @@ class LinearLaunch {
   // Many rows are read again for each block of columns, so they get whole blocks if there are
   // enough.
   [[nodiscard]] int64_t column_unit(int64_t height, int64_t workers) const {
-    return height > 16 && columns_ >= 4 * kLinearBlockColumns * workers ? kLinearBlockColumns : 32;
+    return context_.plan.block_columns == 0 && height > 16 &&
+                   columns_ >= 4 * kLinearBlockColumns * workers
+               ? kLinearBlockColumns
+               : 32;
   }
 
+  const core::Context& context_;
   const core::Executor& executor_;
   core::Workspace workspace_;
   ExpertRows rows_;
@@ -207,7 +224,7 @@ class LinearLaunch {
 void linear(const core::LinearCall& call, const core::Context& context) {
   if (call.out.count() == 0) return;
   const AdjacentRows out(call.out, context.executor, false);
-  LinearLaunch launch(call, out.view, context.executor);
+  LinearLaunch launch(call, out.view, context);
   const auto format = static_cast<size_t>(call.weight.format);
   const LinearKernels& on_pairs = kernels().bf16_linear[format];
   if (call.x.dtype != PLAIT_BF16 || on_pairs.multiply == nullptr || !launch.run(on_pairs)) {

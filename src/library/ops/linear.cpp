@@ -1,5 +1,6 @@
 // `linear`, `grouped_linear` and their backward passes: check the arguments, then launch.
 #include "ops/linear.h"
+#include "tuning/table.h"
 
 #include <bit>
 
@@ -151,6 +152,7 @@ void run_linear(Operands& operands, const LinearArguments& given, const plait_te
   core::LinearCall call = linear_inputs(operands, given, true);
   call.out = linear_output(operands, call.x, out, call.out.shape);
   if (!given.is_grouped) add_expert_axis({&call.weight.codes, &call.weight.scales, &call.bias});
+  tuning::consult(operands.context, call.x.device, [&] { return tuning::linear_key(call); });
   operands.launch(&Backend::linear, call);
 }
 

@@ -1,5 +1,6 @@
 #include "tuning/key.h"
 
+#include <algorithm>
 #include <optional>
 
 namespace plait::tuning {
@@ -26,6 +27,18 @@ Key product_key(Op op, const View& a, const View& b, int ranks, int hosts) {
       left && right ? static_cast<Layout>(2 * int{*left} + int{*right}) : Layout::kStrided;
   return {{op, a.dtype, layout, is_aligned(a) && is_aligned(b), 0, ranks, hosts},
           {a.shape.first(a.rank() - 1).product(), b.shape[0], b.shape[1]}};
+}
+
+// A grouped product's M is each expert's rows, as if they were spread evenly.
+Key linear_key(const core::LinearCall& call) {
+  const int bits = core::bits_of(call.weight.format);
+  const int first = static_cast<int>(call.experts ? Op::kGroupedLinear : Op::kLinear);
+  const auto op = static_cast<Op>(first + (bits == 8 ? 1 : bits == 4 ? 2 : 0));
+  const View& codes = call.weight.codes;
+  const int64_t rows = call.out.shape.first(call.out.rank() - 1).product();
+  return {{op, call.x.dtype, Layout::kDense, is_aligned(call.x) && is_aligned(codes)},
+          {core::divide_up(rows, std::max<int64_t>(codes.shape[0], 1)), call.weight.depth,
+           codes.shape[1]}};
 }
 
 Key mhc_key(Op op, const View& streams) {

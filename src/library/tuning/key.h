@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "core/view.h"
+#include "core/calls.h"
 
 namespace plait::tuning {
 
@@ -25,12 +25,18 @@ enum class Op : uint8_t {
   kMhcPre,
   kMhcPostPre,
   kMhcHead,
+  kLinear,
+  kLinearFp8,
+  kLinearFp4,
+  kGroupedLinear,
+  kGroupedLinearFp8,
+  kGroupedLinearFp4,
 };
 
 // Operators of one family have the same knobs.
-enum class Family : uint8_t { kMatmul, kReduction, kGather, kElementwise, kProjection };
+enum class Family : uint8_t { kMatmul, kReduction, kGather, kElementwise, kProjection, kLinear };
 
-inline constexpr std::array<std::string_view, 14> kOpNames = {
+inline constexpr std::array<std::string_view, 20> kOpNames = {
     "matmul",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
@@ -44,7 +50,13 @@ inline constexpr std::array<std::string_view, 14> kOpNames = {
     "mhc_weights",
     "mhc_pre",
     "mhc_post_pre",
-    "mhc_head"};
+    "mhc_head",
+    "linear",
+    "linear_fp8",
+    "linear_fp4",
+    "grouped_linear",
+    "grouped_linear_fp8",
+    "grouped_linear_fp4"};
 
 constexpr std::string_view name_of(Op op) { return kOpNames[static_cast<size_t>(op)]; }
 
@@ -52,6 +64,7 @@ constexpr Family family_of(Op op) {
   if (op == Op::kMatmul) return Family::kMatmul;
   if (op <= Op::kMatmulReduceScatter) return Family::kReduction;
   if (op <= Op::kAllGatherMatmulWithGatherResult) return Family::kGather;
+  if (op >= Op::kLinear) return Family::kLinear;
   return op <= Op::kMhcPost ? Family::kElementwise : Family::kProjection;
 }
 
@@ -88,6 +101,7 @@ struct Key {
 
 // Each of these leaves the threads to its caller.
 Key product_key(Op op, const core::View& a, const core::View& b, int ranks = 1, int hosts = 1);
+Key linear_key(const core::LinearCall& call);
 Key mhc_key(Op op, const core::View& streams);
 
 }  // namespace plait::tuning

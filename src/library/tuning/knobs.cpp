@@ -28,6 +28,8 @@ std::vector<Knob> knobs_of(Op op, plait_device device) {
       return is_gpu ? std::vector{blocks} : std::vector{blocks, stores};
     case Family::kProjection:
       return is_gpu ? std::vector{workers} : std::vector{rows, split_k, workers};
+    case Family::kLinear:
+      return {rows, columns, workers};
   }
   return {};
 }

@@ -30,8 +30,13 @@ tuning::Problem problem_of(const plait_problem* given, const plait_group* group)
   const bool is_static = !is_product(op) && op <= tuning::Op::kStaticRes;
   require(std::ranges::min(sizes) >= 1 && std::ranges::max(sizes) <= PLAIT_MAX_MATMUL_SIZE,
           "the sizes are ", shown, "; expected each from 1 to ", PLAIT_MAX_MATMUL_SIZE);
-  require(is_product(op) || is_static || sizes[1] <= PLAIT_MAX_STREAMS, "the sizes are ", shown,
-          "; expected at most ", PLAIT_MAX_STREAMS, " streams");
+  const bool is_linear = family_of(op) == tuning::Family::kLinear;
+  require(!is_linear || given->device == PLAIT_CPU, "op is ", name_of(op),
+          ", which has a kernel only on the CPU");
+  require(!name_of(op).ends_with("fp4") || sizes[1] % 2 == 0, "the sizes are ", shown,
+          "; expected an even K for MXFP4");
+  require(is_product(op) || is_linear || is_static || sizes[1] <= PLAIT_MAX_STREAMS,
+          "the sizes are ", shown, "; expected at most ", PLAIT_MAX_STREAMS, " streams");
   require(!is_collective(op) || group != nullptr, "group is missing, and ", name_of(op),
           " needs one");
   return {op,

@@ -24,6 +24,7 @@ Workload::Workload(const Problem& problem, plait_group* group, const plait_execu
       selection_(device_.select(problem.device.index)),
       context_{sizeof context_, executor, 0, nullptr, nullptr, nullptr, nullptr},
       call_(is_product(problem.op)         ? product_call(group)
+            : problem.op >= Op::kLinear    ? linear_call()
             : problem.op <= Op::kStaticRes ? static_call()
                                            : dynamic_call()) {}
 
@@ -68,6 +69,40 @@ Workload::Call Workload::product_call(plait_group* group) {
       return plait_matmul_reduce_scatter(a, b, nullptr, out, group, context);
     return plait_all_gather_matmul(a, b, nullptr, PLAIT_EQUAL_SHARES, out, gathered, group,
                                    context);
+  };
+}
+
+// Quantised weights have the published blocks: 128 by 128 for FP8, and 32 along K for MXFP4.
+Workload::Call Workload::linear_call() {
+  const auto [m, k, n] = problem_.sizes;
+  const bool is_fp8 = name_of(problem_.op).ends_with("fp8");
+  const bool is_fp4 = name_of(problem_.op).ends_with("fp4");
+  const bool is_grouped = problem_.op >= Op::kGroupedLinear;
+  const Shape stack = is_grouped ? Shape{kExperts} : Shape{};
+  const Shape rows = is_grouped ? Shape{m, kExperts} : Shape{m};
+  const auto* const x = input(rows + Shape{k}, problem_.dtype);
+  const auto* const weight = input(stack + Shape{n, is_fp4 ? k / 2 : k},
+                                   is_fp8   ? PLAIT_FP8_E4M3
+                                   : is_fp4 ? PLAIT_UINT8
+                                            : problem_.dtype,
+                                   1 / std::sqrt(k));
+  const plait_tensor* scales = nullptr;
+  plait_linear_options options = {sizeof options, 0, 0, 0, 0};
+  if (is_fp8 || is_fp4) {
+    options.block_rows = is_fp8 ? 128 : 1;
+    options.block_columns = is_fp8 ? 128 : 32;
+    scales = input(stack + Shape{core::divide_up(n, options.block_rows),
+                                 core::divide_up(k, options.block_columns)},
+                   PLAIT_E8M0);
+  }
+  const auto* const out = result(rows + Shape{n}, problem_.dtype);
+  return [=, tokens = m, context = &context_] {
+    if (!is_grouped) return plait_linear(x, weight, nullptr, scales, &options, out, context);
+    static constexpr std::array<int32_t, kExperts> kEach = {0, 1, 2, 3, 4, 5, 6, 7};
+    plait_tensor experts =
+        plait_dense(kEach.data(), PLAIT_INT32, 2, std::array{tokens, kExperts}.data());
+    experts.strides[0] = 0;
+    return plait_grouped_linear(x, weight, &experts, nullptr, scales, &options, out, context);
   };
 }
 
@@ -151,12 +186,23 @@ void Workload::fill(unsigned seed) {
     if (!array.memory) throw std::bad_alloc();
     auto* const data = static_cast<std::byte*>(array.tensor.data = array.memory.get());
     if (device_.kind() == PLAIT_CPU) plait_advise_huge_pages(data, bytes);
-    core::with_type(array.tensor.dtype, [&]<class T>() {
-      std::vector<T> values(kPeriod);
-      for (T& value : values) value = core::from_float<T>(uniform(random) * array.deviation);
+    const auto repeat = [&]<class T>(const std::vector<T>& values) {
       size_t done = std::min(bytes, kPeriod * sizeof(T));
       device_.copy(data, values.data(), done);
       for (; done < bytes; done *= 2) device_.copy(data + done, data, std::min(done, bytes - done));
+    };
+    if (!core::is_storage_type(array.tensor.dtype)) {
+      // Scales near 2^-12, and codes that are not FP8's NaN.
+      std::vector<uint8_t> codes(kPeriod);
+      for (uint8_t& code : codes)
+        code = array.tensor.dtype == PLAIT_E8M0 ? 114 + random() % 3 : random() & 0xf7;
+      repeat(codes);
+      continue;
+    }
+    core::with_type(array.tensor.dtype, [&]<class T>() {
+      std::vector<T> values(kPeriod);
+      for (T& value : values) value = core::from_float<T>(uniform(random) * array.deviation);
+      repeat(values);
     });
   }
 }

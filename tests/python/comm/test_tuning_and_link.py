@@ -69,7 +69,10 @@ def check_files(folder, links, blocks, sizes):
 
 
 def test_link_on_three_local_ranks(tmp_path):
-    text = plait(f"link --ranks 3 --no-torch --count 2 --blocks 3 --threads 2 --out {tmp_path}/new")
+    command = f"link --ranks 3 --no-torch --count 2 --blocks 3 --threads 2 --out {tmp_path}/new"
+    summary, text = plait(f"{command} -e 64"), plait(f"{command} --tables")
+    assert "Summary" in summary
+    assert "BlockID" not in summary
     check_files(tmp_path / "new", ["shared"], 3, [16 << power for power in range(17)])
     assert text.count("get over shared memory; clock 1000 MHz") == 17
     assert all(words in text for words in ("BlockID", "AvgTime(us)", "from 2", "have no engine"))

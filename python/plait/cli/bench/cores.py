@@ -51,7 +51,8 @@ def _products(harness: Harness, dtype: str) -> Iterator[tuple[str, Call]]:
 
 
 def _measure(name: str, call: Call, fork_join: float, options: argparse.Namespace) -> Row:
-    alone, shared = [], []
+    alone: list[tuple[float, float, int, int]] = []
+    shared = []
     deadline = time.perf_counter() + 2 * options.seconds
     while not alone or time.perf_counter() < deadline:
         alone.append(_core.simulate(1, ROUNDS, call))

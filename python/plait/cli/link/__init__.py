@@ -71,6 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-torch", action="store_true", help="do not give local ranks Gloo as their engine"
     )
+    parser.add_argument("--tables", action="store_true", help="also print each size's blocks")
     add_threads_flag(parser, "each rank's share of the cores")
     add_device_flag(parser)
     add_plot_flag(parser, "bandwidth by size, with the blocks' spread")
@@ -141,7 +142,9 @@ def _profile_links(group: Group, options: argparse.Namespace) -> None:
         print_json({**describe_machine(), **facts, **report.as_json(series, matrix)})
         return
     print(heading)
+    if options.tables:
+        report.show_frames(series)
     report.show(series, matrix)
     if ENGINE not in links and options.device == "cpu":
         print("These ranks have no engine: install torch, or start them with mpiexec.")
-    print(f"{options.out.resolve()} has the CSV files.")
+    print(f"{options.out.resolve()} has the CSV files, and --tables prints every block's time.")

@@ -80,9 +80,12 @@ def _show_matrix(title: str, matrix: Matrix, field: str, scale: float) -> None:
     print_table(["", *(f"to {to}" for to in ranks)], rows)
 
 
-def show(series: Series, matrix: Matrix) -> None:
+def show_frames(series: Series) -> None:
     for number, frame in enumerate(itertools.chain(*series.values())):
         _show_frame(number, frame)
+
+
+def show(series: Series, matrix: Matrix) -> None:
     print("\nSummary\n")
     print_table(
         ["", "over", "slow blocks", "least time (us)", "most GB/s", "at B/PerBlock"],

@@ -1,9 +1,10 @@
-"""Find the fastest plan for each shape in a CSV file, and keep it for later calls."""
+"""Find the fastest plan for each shape in a CSV file or a model, and keep it for later calls."""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from plait._tune import DYNAMIC_AXES, PRODUCT_AXES, STATIC_AXES, axes_of
 from plait.cli import ranks
 from plait.cli.array_files import DTYPES
 from plait.cli.info import add_device_flag, describe_machine, device_of, kernels_of, name_machine
-from plait.cli.options import add_threads_flag
+from plait.cli.options import add_threads_flag, positive
 from plait.cli.output import add_json_flag, print_json, progress_bar
 from plait.cli.plots import add_plot_flag
 from plait.cli.tune import report, shapes
@@ -39,11 +40,22 @@ def _operators(text: str) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
         "file",
+        nargs="?",
         metavar="SHAPES.csv",
         type=Path,
         help="its header is M,K,N[,Transpose A,Transpose B], or B,S,D,N, or Tokens,Streams,D",
+    )
+    source.add_argument(
+        "--model", help="a folder or a name on the hub, whose calls give the shapes"
+    )
+    parser.add_argument(
+        "--tokens",
+        nargs="+",
+        type=positive(int, 1 << 20),
+        help="to run the model on (default: 1 512)",
     )
     parser.add_argument(
         "--op",
@@ -74,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ranks.add_arguments(parser, "2 for a fused operator, else 1")
     add_threads_flag(parser, "each rank's share of the cores")
     add_device_flag(parser)
-    add_plot_flag(parser, "each shape's candidates, ranked")
+    add_plot_flag(parser, "how much each knob matters")
     add_json_flag(parser)
 
 
@@ -86,21 +98,50 @@ def _default_operators(axes: tuple[str, ...], has_ranks: bool) -> list[str]:
     }[axes]
 
 
+def _tasks_of_file(options: argparse.Namespace, axes: tuple[str, ...] | None) -> dict[Task, str]:
+    if options.tokens:
+        raise ValueError(f"--tokens is for --model, but the shapes come from {options.file}")
+    found = shapes.read(options.file, axes)
+    if options.file.resolve() in [(options.out / name).resolve() for name in (*FILES, JOURNAL)]:
+        raise ValueError(
+            f"{options.file} would be overwritten by the results; choose another --out"
+        )
+    options.warnings = [f"{options.file}: {warning}" for warning in found.warnings]
+    has_ranks = (options.ranks or 1) > 1 or ranks.launcher() is not None
+    operators = options.op or _default_operators(found.axes, has_ranks)
+    return {
+        Task(op, shape): f"{options.file} line {line}"
+        for shape, line in found.lines.items()
+        for op in operators
+    }
+
+
+def _tasks_of_model(options: argparse.Namespace) -> dict[Task, str]:
+    tasks = importlib.import_module("plait.cli.tune.model").tasks_of(
+        options.model, options.dtype, options.tokens or [1, 512]
+    )
+    options.warnings = []
+    called = list(dict.fromkeys(task.op for task in tasks))
+    wanted = options.op or [op for op in called if axes_of(op) == PRODUCT_AXES]
+    if not wanted or not set(wanted) <= set(called):
+        raise ValueError(
+            f"--op is {','.join(wanted) or 'the products'}, but {options.model} calls {', '.join(called) or 'no operator that can be tuned'}"
+        )
+    return {task: f"{options.model}, {task}" for task in tasks if task.op in wanted}
+
+
 def run(options: argparse.Namespace) -> int:
     kernels_of(options.device)
     kinds = {axes_of(op) for op in options.op or []}
     if len(kinds) > 1:
         raise ValueError(f"--op has {', '.join(options.op)}, whose shapes have different columns")
-    options.shapes = shapes.read(options.file, next(iter(kinds), None))
-    if options.file.resolve() in [(options.out / name).resolve() for name in (*FILES, JOURNAL)]:
-        raise ValueError(
-            f"{options.file} would be overwritten by the results; choose another --out"
-        )
-    has_ranks = (options.ranks or 1) > 1 or ranks.launcher() is not None
-    options.op = list(
-        dict.fromkeys(options.op or _default_operators(options.shapes.axes, has_ranks))
+    # Each task, and where it comes from.
+    options.tasks = (
+        _tasks_of_file(options, next(iter(kinds), None))
+        if options.file
+        else _tasks_of_model(options)
     )
-    is_fused = any("matmul" in op and op != "matmul" for op in options.op)
+    is_fused = any("matmul" in op and op != "matmul" for op, _ in options.tasks)
     try:
         return ranks.run(_search_all, options, 2 if is_fused else 1)
     except KeyboardInterrupt:
@@ -117,15 +158,16 @@ def _search(group: Group, options: argparse.Namespace, task: Task, **more: Any) 
     try:
         return plait.tune(task.op, task.shape.sizes, options.dtype, **more)
     except ValueError as error:
-        place = f"{options.file} line {options.shapes.lines[task.shape]}"
-        raise ValueError(f"{place}: {str(error).removeprefix('tune: ')}") from None
+        raise ValueError(f"{options.tasks[task]}: {str(error).removeprefix('tune: ')}") from None
 
 
 def _open_results(
     settings: dict[str, Any], lists: report.Found, options: argparse.Namespace
 ) -> Results:
     knobs = dict.fromkeys(name for candidates in lists.values() for name in candidates[0].knobs)
-    results = Results(options.out, settings, shapes.columns_of(options.shapes.axes), list(knobs))
+    results = Results(
+        options.out, settings, shapes.columns_of(axes_of(next(iter(lists)).op)), list(knobs)
+    )
     # A shape whose entry has gone from the tuning file is not done, whatever the journal says.
     kept = lists if options.no_save else in_tuning_file(lists, settings)
     results.start([] if options.restart else kept)
@@ -133,11 +175,11 @@ def _open_results(
 
 
 def _search_all(group: Group, options: argparse.Namespace) -> None:
-    for warning in options.shapes.warnings if group.rank == 0 else []:
-        print(f"plait: warning: {options.file}: {warning}", file=sys.stderr)
+    for warning in options.warnings if group.rank == 0 else []:
+        print(f"plait: warning: {warning}", file=sys.stderr)
     plait.set_num_threads(options.threads or plait.get_num_threads())
     search = functools.partial(_search, group, options)
-    tasks = [Task(op, shape) for shape in options.shapes.lines for op in options.op]
+    tasks = list(options.tasks)
     # Before any timing, these refuse a shape that cannot fit and a file that cannot be written.
     plans = None if options.search == "list" else ()
     lists = {task: search(task, search="list", candidates=plans, save=False) for task in tasks}

@@ -56,21 +56,39 @@ def as_json(found: Found) -> list[dict[str, Any]]:
     ]
 
 
+def _draw_knobs(axes: Any, timed: Sequence[Candidate]) -> None:
+    """A line for each knob, through the least time that each of its values allows."""
+    best, untuned = timed[0].seconds or 1, next(each for each in timed if each.is_untuned)
+    start = 0
+    ticks: dict[int, str] = {}
+    for knob in timed[0].knobs:
+        own = sorted({each.knobs[knob] for each in timed})
+        if len(own) == 1:
+            continue
+        place = {value: start + index for index, value in enumerate(own)}
+        points = [(place[each.knobs[knob]], (each.seconds or 0) / best) for each in timed]
+        least = [min(y for x, y in points if x == place[value]) for value in own]
+        (line,) = axes.plot(
+            place.values(), least, marker="o", label=f"{knob}: up to {max(least):.2f}x"
+        )
+        axes.plot(*zip(*points, strict=True), ".", color=line.get_color(), alpha=0.25)
+        axes.plot(place[untuned.knobs[knob]], (untuned.seconds or 0) / best, "kx")
+        ticks |= {at: str(value) for value, at in place.items()}
+        start += len(own) + 1
+    axes.plot([], [], "kx", label="untuned")
+    axes.set_xticks(list(ticks), list(ticks.values()), rotation=90, fontsize=7)
+    axes.legend(fontsize=8)
+    axes.set(xlabel="each knob's values", ylabel="time over the best")
+
+
 def plot(path: Path, found: Found, machine: str) -> None:
     shown = list(found.items())[: plots.MOST_PANELS]
     part = f" (the first {len(shown)} of {len(found)})" if len(shown) < len(found) else ""
-    with plots.panels(path, f"Candidates, ranked{part}\n{machine}", len(shown)) as panels:
+    title = f"The least time that each value of a knob allows{part}\n{machine}"
+    with plots.panels(path, title, len(shown)) as panels:
         for axes, (task, candidates) in zip(panels, shown, strict=True):
             timed = [each for each in candidates if not each.dropped]
-            scale, unit = (1e6, "µs") if (timed[0].seconds or 0) < 1e-3 else (1e3, "ms")
-            bars = axes.bar(
-                range(1, len(timed) + 1),
-                [(each.seconds or 0) * scale for each in timed],
-                color=[plots.ACCENT if each.is_untuned else plots.MAIN for each in timed],
+            _draw_knobs(axes, timed)
+            axes.set_title(
+                f"{task}\n{format_time(timed[0].seconds)} with {knobs_of(timed[0])}", fontsize=9
             )
-            untuned = next(bar for bar, each in zip(bars, timed, strict=True) if each.is_untuned)
-            axes.legend([untuned], ["untuned"], frameon=False, loc="upper left")
-            axes.set_title(f"{task}\nbest: {knobs_of(timed[0])}", fontsize=9)
-            axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-            axes.margins(y=0.12)
-            axes.set(xlabel="place", ylabel=f"time ({unit})")

@@ -23,7 +23,7 @@ class Task(NamedTuple):
     shape: Shape
 
     def __str__(self) -> str:
-        layout = "".join("NT"[flag] for flag in self.shape.transposes)
+        layout = "".join("NT"[flag] for flag in self.shape.transposes if "matmul" in self.op)
         return f"{self.op} {'x'.join(map(str, self.shape.sizes))} {layout}".strip()
 
 
@@ -53,6 +53,7 @@ def in_tuning_file(tasks: Iterable[Task], settings: Mapping[str, Any]) -> list[T
         layout = "".join(
             "nt"[flag and 1 not in sizes[axis : axis + 2]]
             for axis, flag in enumerate(task.shape.transposes)
+            if "matmul" in task.op
         )
         return (
             task.op,
