@@ -33,7 +33,7 @@ SUITES: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "mhc": {"mhc": (*BENCH, "mhc", "--seconds", "0.7")},
     "static": {"static": (*BENCH, "static", "--seconds", "0.2")},
-    "matmul": {"matmul": (*BENCH, "matmul", "--seconds", "0.3")},
+    "matmul": {"matmul": (*BENCH, "matmul")},
     "cores": {"cores": (*BENCH, "cores", "--seconds", "1")},
     "comm": {"comm": ("mpiexec", "-n", "2", *BENCH, "comm", "--seconds", "0.3")},
     "split": {

@@ -38,9 +38,9 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def peer_seconds(harness: Harness, a: Any, b: Any) -> float:
-    """A guess at torch.matmul's time on a CPU, from its first few rows."""
+    """A guess at torch.matmul's time on a CPU, from its first few rows. 0 if it is surely fast."""
     rows = min(len(a), 16)
-    if harness.device != "cpu" or rows == len(a):
+    if harness.device != "cpu" or rows == len(a) or a.itemsize == 4:
         return 0
     return min(timeit.repeat(lambda: a[:rows] @ b, number=1, repeat=2)) * len(a) / rows
 
