@@ -4,6 +4,7 @@
 // step sees to all of the second. The others take their own share of it if they are still there.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -12,7 +13,7 @@
 
 namespace plait::core {
 
-class alignas(kCacheLine) Meeting {
+class Meeting {
  public:
   static constexpr int64_t kMostShares = 64;
 
@@ -51,6 +52,8 @@ class alignas(kCacheLine) Meeting {
 
   std::atomic<int64_t> unstarted_, unfinished_;
   std::atomic<uint64_t> claimed_ = 0;
+  // To a line of its own. nvcc cannot construct a class with alignas in place.
+  [[maybe_unused]] std::array<std::byte, kCacheLine - 24> padding_;
 };
 
 }  // namespace plait::core
