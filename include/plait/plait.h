@@ -198,6 +198,8 @@ typedef PLAIT_ENUM(plait_comb){
     PLAIT_COMB_SINKHORN = 0,
     PLAIT_COMB_SINKHORN_TRANSPOSED = 1, /* the logits are indexed [target, source] */
     PLAIT_COMB_IDENTITY = 2,
+    /* Sinkhorn itself works on [target, source], so its softmax is over the sources. */
+    PLAIT_COMB_SINKHORN_BY_TARGET = 3,
 } plait_comb;
 
 typedef PLAIT_ENUM(plait_head){
@@ -215,9 +217,13 @@ typedef struct plait_variant {
   double rms_eps;   /* under the root of the streams' mean square */
   double post_gain; /* post = post_gain * sigmoid + post_eps */
   double post_eps;
+  int32_t pre_omits_eps;
+  int32_t rms_eps_is_outside; /* the streams are divided by rms + rms_eps */
+  double comb_limit;          /* comb's logits are clamped to this size; 0: they are not */
 } plait_variant;
 
-/* Fills in "deepseek_v4", "glm5", "hy4" or "paper". Set variant->struct_size first. */
+/* Fills in "deepseek_v4", "glm5", "hy4", "paper", "megatron", "liger", "xing4" or "openpangu2". Set
+ * variant->struct_size first. */
 PLAIT_API plait_status plait_variant_named(const char* name, plait_variant* variant);
 
 /* One hyper-connection's parameters, each of any storage type. */
@@ -253,11 +259,29 @@ PLAIT_API plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_ten
                                           const plait_tensor* u, const plait_tensor* next_post,
                                           const plait_tensor* next_comb,
                                           const plait_context* context);
+/* DeepSeek-V4.1's step: a post, a mix of its result by the `pre` of the step before, and that
+ * result's weights. On the CPU only. */
+PLAIT_API plait_status plait_mhc_delayed_post_pre(
+    const plait_tensor* y, const plait_tensor* x, const plait_tensor* pre, const plait_tensor* post,
+    const plait_tensor* comb, const plait_mhc_params* params, const plait_tensor* out,
+    const plait_tensor* u, const plait_tensor* next_pre, const plait_tensor* next_post,
+    const plait_tensor* next_comb, const plait_context* context);
 PLAIT_API plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_params* params,
                                       const plait_tensor* u, const plait_context* context);
 /* logits is [..., n, n]. */
 PLAIT_API plait_status plait_sinkhorn(const plait_tensor* logits, const plait_variant* variant,
                                       const plait_tensor* comb, const plait_context* context);
+
+/* ---- Qwen4's gated residual -------------------------------------------------------------------
+ * Its other steps are plait_linear, and plait_mhc_post without comb. On the CPU only. */
+
+/* The RMS norm of each stream, times 1 + weight. `weight` is [n, D]. `out` may be x itself. */
+PLAIT_API plait_status plait_stream_norm(const plait_tensor* x, const plait_tensor* weight,
+                                         double eps, const plait_tensor* out,
+                                         const plait_context* context);
+/* u = the mean over the streams of sigmoid(logits) * x. `logits` has x's shape and type. */
+PLAIT_API plait_status plait_gated_mix(const plait_tensor* x, const plait_tensor* logits,
+                                       const plait_tensor* u, const plait_context* context);
 
 /* ---- RMS norm -------------------------------------------------------------------------------- */
 
@@ -513,6 +537,14 @@ PLAIT_API plait_status plait_mhc_post_pre_backward(
     const plait_tensor* out, const plait_tensor* grad_y, const plait_tensor* grad_x,
     const plait_tensor* grad_post, const plait_tensor* grad_comb,
     const plait_mhc_param_grads* param_grads, const plait_context* context);
+PLAIT_API plait_status plait_mhc_delayed_post_pre_backward(
+    const plait_tensor* grad_out, const plait_tensor* grad_u, const plait_tensor* grad_next_pre,
+    const plait_tensor* grad_next_post, const plait_tensor* grad_next_comb, const plait_tensor* y,
+    const plait_tensor* x, const plait_tensor* pre, const plait_tensor* post,
+    const plait_tensor* comb, const plait_mhc_params* params, const plait_tensor* out,
+    const plait_tensor* grad_y, const plait_tensor* grad_x, const plait_tensor* grad_pre,
+    const plait_tensor* grad_post, const plait_tensor* grad_comb,
+    const plait_mhc_param_grads* param_grads, const plait_context* context);
 PLAIT_API plait_status plait_mhc_head_backward(const plait_tensor* grad_u, const plait_tensor* x,
                                                const plait_mhc_params* params,
                                                const plait_tensor* grad_x,
@@ -523,6 +555,16 @@ PLAIT_API plait_status plait_sinkhorn_backward(const plait_tensor* grad_comb,
                                                const plait_variant* variant,
                                                const plait_tensor* grad_logits,
                                                const plait_context* context);
+PLAIT_API plait_status plait_stream_norm_backward(const plait_tensor* grad_out,
+                                                  const plait_tensor* x, const plait_tensor* weight,
+                                                  double eps, const plait_tensor* grad_x,
+                                                  const plait_tensor* grad_weight,
+                                                  const plait_context* context);
+PLAIT_API plait_status plait_gated_mix_backward(const plait_tensor* grad_u, const plait_tensor* x,
+                                                const plait_tensor* logits,
+                                                const plait_tensor* grad_x,
+                                                const plait_tensor* grad_logits,
+                                                const plait_context* context);
 PLAIT_API plait_status plait_rms_norm_backward(const plait_tensor* grad_out, const plait_tensor* x,
                                                const plait_tensor* weight, double eps,
                                                const plait_tensor* grad_x,

@@ -242,6 +242,15 @@ inline void mhc_post_pre(const Tensor& y, const Tensor& x, const Tensor& post,
   detail::call(plait_mhc_post_pre, y, x, post, comb, params, out, u, next_post, next_comb, context);
 }
 
+inline void mhc_delayed_post_pre(const Tensor& y, const Tensor& x, const Tensor& pre,
+                                 const Tensor& post, const OptionalTensor& comb,
+                                 const MhcParams& params, const Tensor& out, const Tensor& u,
+                                 const Tensor& next_pre, const Tensor& next_post,
+                                 const OptionalTensor& next_comb, const Context& context = {}) {
+  detail::call(plait_mhc_delayed_post_pre, y, x, pre, post, comb, params, out, u, next_pre,
+               next_post, next_comb, context);
+}
+
 inline void mhc_head(const Tensor& x, const MhcParams& params, const Tensor& u,
                      const Context& context = {}) {
   detail::call(plait_mhc_head, x, params, u, context);
@@ -250,6 +259,16 @@ inline void mhc_head(const Tensor& x, const MhcParams& params, const Tensor& u,
 inline void sinkhorn(const Tensor& logits, const Variant& variant, const Tensor& comb,
                      const Context& context = {}) {
   detail::call(plait_sinkhorn, logits, variant, comb, context);
+}
+
+inline void stream_norm(const Tensor& x, const Tensor& weight, double eps, const Tensor& out,
+                        const Context& context = {}) {
+  detail::call(plait_stream_norm, x, weight, eps, out, context);
+}
+
+inline void gated_mix(const Tensor& x, const Tensor& logits, const Tensor& u,
+                      const Context& context = {}) {
+  detail::call(plait_gated_mix, x, logits, u, context);
 }
 
 inline void rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, const Tensor& out,
@@ -462,6 +481,19 @@ inline void mhc_post_pre_backward(const OptionalTensor& grad_out, const Optional
                post, comb, params, out, grad_y, grad_x, grad_post, grad_comb, param_grads, context);
 }
 
+inline void mhc_delayed_post_pre_backward(
+    const OptionalTensor& grad_out, const OptionalTensor& grad_u,
+    const OptionalTensor& grad_next_pre, const OptionalTensor& grad_next_post,
+    const OptionalTensor& grad_next_comb, const Tensor& y, const Tensor& x, const Tensor& pre,
+    const Tensor& post, const OptionalTensor& comb, const MhcParams& params, const Tensor& out,
+    const OptionalTensor& grad_y, const OptionalTensor& grad_x, const OptionalTensor& grad_pre,
+    const OptionalTensor& grad_post, const OptionalTensor& grad_comb,
+    const MhcParamGrads& param_grads, const Context& context = {}) {
+  detail::call(plait_mhc_delayed_post_pre_backward, grad_out, grad_u, grad_next_pre, grad_next_post,
+               grad_next_comb, y, x, pre, post, comb, params, out, grad_y, grad_x, grad_pre,
+               grad_post, grad_comb, param_grads, context);
+}
+
 inline void mhc_head_backward(const Tensor& grad_u, const Tensor& x, const MhcParams& params,
                               const OptionalTensor& grad_x, const MhcParamGrads& param_grads,
                               const Context& context = {}) {
@@ -471,6 +503,18 @@ inline void mhc_head_backward(const Tensor& grad_u, const Tensor& x, const MhcPa
 inline void sinkhorn_backward(const Tensor& grad_comb, const Tensor& logits, const Variant& variant,
                               const Tensor& grad_logits, const Context& context = {}) {
   detail::call(plait_sinkhorn_backward, grad_comb, logits, variant, grad_logits, context);
+}
+
+inline void stream_norm_backward(const Tensor& grad_out, const Tensor& x, const Tensor& weight,
+                                 double eps, const OptionalTensor& grad_x,
+                                 const OptionalTensor& grad_weight, const Context& context = {}) {
+  detail::call(plait_stream_norm_backward, grad_out, x, weight, eps, grad_x, grad_weight, context);
+}
+
+inline void gated_mix_backward(const Tensor& grad_u, const Tensor& x, const Tensor& logits,
+                               const OptionalTensor& grad_x, const OptionalTensor& grad_logits,
+                               const Context& context = {}) {
+  detail::call(plait_gated_mix_backward, grad_u, x, logits, grad_x, grad_logits, context);
 }
 
 inline void rms_norm_backward(const Tensor& grad_out, const Tensor& x, const OptionalTensor& weight,

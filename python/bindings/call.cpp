@@ -83,7 +83,7 @@ const plait_tensor* Call::output(const Slot& slot) {
 }
 
 const plait_variant* Call::take(As<const plait_variant*> /*type*/) {
-  variant_ = variant_from(nb::cast<VariantFields>(value_of(signature_.variant)));
+  variant_ = variant_from(fields_in(value_of(signature_.variant)));
   return &variant_;
 }
 

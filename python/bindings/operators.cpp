@@ -42,10 +42,18 @@ constexpr std::array kOperations = {
     PLAIT_OPERATION(mhc_post_pre_backward,
                     "grad_out grad_u grad_next_post grad_next_comb y x post comb out "
                     "grad_y grad_x grad_post grad_comb"),
+    PLAIT_OPERATION(mhc_delayed_post_pre, "y x pre post comb out u next_pre next_post next_comb"),
+    PLAIT_OPERATION(mhc_delayed_post_pre_backward,
+                    "grad_out grad_u grad_next_pre grad_next_post grad_next_comb y x pre post comb "
+                    "out grad_y grad_x grad_pre grad_post grad_comb"),
     PLAIT_OPERATION(mhc_head, "x u"),
     PLAIT_OPERATION(mhc_head_backward, "grad_u x grad_x"),
     PLAIT_OPERATION(sinkhorn, "logits comb"),
     PLAIT_OPERATION(sinkhorn_backward, "grad_comb logits grad_logits"),
+    PLAIT_OPERATION(stream_norm, "x weight eps out"),
+    PLAIT_OPERATION(stream_norm_backward, "grad_out x weight eps grad_x grad_weight"),
+    PLAIT_OPERATION(gated_mix, "x logits u"),
+    PLAIT_OPERATION(gated_mix_backward, "grad_u x logits grad_x grad_logits"),
     PLAIT_OPERATION(rms_norm, "x weight eps out"),
     PLAIT_OPERATION(rms_norm_backward, "grad_out x weight eps grad_x grad_weight"),
     PLAIT_OPERATION(matmul, "a b bias out split_k"),

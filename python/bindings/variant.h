@@ -1,6 +1,8 @@
 // A variant as Python holds it: a list of floats, which torch's schemas can carry.
 #pragma once
 
+#include <nanobind/stl/array.h>
+
 #include <algorithm>
 #include <array>
 
@@ -9,7 +11,15 @@
 namespace plait::python {
 
 // In the order of plait_variant.
-using VariantFields = std::array<double, 7>;
+using VariantFields = std::array<double, 10>;
+
+// Programs that 0.1.0 traced pass only the first seven.
+inline VariantFields fields_in(nanobind::handle list) {
+  VariantFields fields{};
+  if (nanobind::try_cast(list, fields)) return fields;
+  std::ranges::copy(nanobind::cast<std::array<double, 7>>(list), fields.begin());
+  return fields;
+}
 
 inline plait_variant variant_from(const VariantFields& fields) {
   const auto whole = [&](size_t index) {
@@ -22,7 +32,10 @@ inline plait_variant variant_from(const VariantFields& fields) {
           fields[3],
           fields[4],
           fields[5],
-          fields[6]};
+          fields[6],
+          whole(7),
+          whole(8),
+          fields[9]};
 }
 
 inline VariantFields variant_named(const char* name) {
@@ -33,7 +46,10 @@ inline VariantFields variant_named(const char* name) {
           variant.eps,
           variant.rms_eps,
           variant.post_gain,
-          variant.post_eps};
+          variant.post_eps,
+          static_cast<double>(variant.pre_omits_eps),
+          static_cast<double>(variant.rms_eps_is_outside),
+          variant.comb_limit};
 }
 
 }  // namespace plait::python

@@ -40,6 +40,7 @@ __all__ = [
     "all_gather_matmul",
     "all_reduce",
     "attention",
+    "gated_mix",
     "grouped_linear",
     "linear",
     "linear_all_reduce",
@@ -47,6 +48,7 @@ __all__ = [
     "matmul",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
+    "mhc_delayed_post_pre",
     "mhc_head",
     "mhc_mix",
     "mhc_post",
@@ -59,6 +61,7 @@ __all__ = [
     "static_post",
     "static_pre",
     "static_res",
+    "stream_norm",
 ]
 
 # Pickles of 0.1.0 name these modules.
@@ -84,10 +87,17 @@ MHC_POST = define(f"mhc_post({_POST}) -> out")
 MHC_POST_PRE = define(
     f"mhc_post_pre({_POST}, {_PARAMS}, {_NORM}) -> out, u, next_post, next_comb?, saved"
 )
+MHC_DELAYED_POST_PRE = define(
+    f"mhc_delayed_post_pre(Tensor y, Tensor x, Tensor pre, Tensor post, Tensor? comb, {_PARAMS}, "
+    f"{_NORM}) -> out, u, next_pre, next_post, next_comb?, saved",
+    on_cuda=False,
+)
 MHC_HEAD = define(
     f"mhc_head(Tensor x, {_PARAMS.replace('Tensor', 'Tensor?')}, {_NORM}) -> u, saved?"
 )
 SINKHORN = define("sinkhorn(Tensor logits, float[] variant) -> comb")
+STREAM_NORM = define("stream_norm(Tensor x, Tensor weight, float eps) -> out", on_cuda=False)
+GATED_MIX = define("gated_mix(Tensor x, Tensor logits) -> u", on_cuda=False)
 RMS_NORM = define("rms_norm(Tensor x, Tensor? weight, float eps) -> out", on_cuda=False)
 MATMUL = define(f"matmul({_FACTORS}, int out_dtype, int split_k) -> out")
 LINEAR = define(f"linear(Tensor x, Tensor weight, {_SCALED}) -> out", on_cuda=False)
@@ -195,6 +205,30 @@ def mhc_post_pre(
     return MHC_POST_PRE(y, x, post, comb, *params, out)
 
 
+def mhc_delayed_post_pre(
+    y: Array,
+    x: Array,
+    pre: Array,
+    post: Array,
+    comb: Array | None,
+    fn: Array | Prepared,
+    scale: Array,
+    base: Array,
+    *,
+    variant: str | Variant = "deepseek_v4",
+    norm_weight: Array | None = None,
+    norm_eps: float | None = None,
+    out: Array | None = None,
+) -> tuple[Array, Array, Array, Array, Array | None]:
+    """DeepSeek-V4.1's step: `mhc_post`, `mhc_mix` by the last step's pre, and `mhc_weights`.
+
+    It takes one pass, and has their bits. Returns the new streams, u, and their own pre, post and
+    comb for the next step. `out` receives the streams, and may be x.
+    """
+    params = (unwrap(fn), scale, base, fields_of(variant), norm_weight, epsilon_of(norm_eps))
+    return MHC_DELAYED_POST_PRE(y, x, pre, post, comb, *params, out)
+
+
 def mhc_head(
     x: Array,
     fn: Array | Prepared | None,
@@ -214,6 +248,16 @@ def mhc_head(
 def sinkhorn(logits: Array, *, variant: str | Variant = "deepseek_v4") -> Array:
     """Turns logits [..., n, n] into comb."""
     return SINKHORN(logits, fields_of(variant))
+
+
+def stream_norm(x: Array, weight: Array, *, eps: float = 1e-6, out: Array | None = None) -> Array:
+    """Qwen4's norm: each stream's RMS norm times `1 + weight`, which is [n, D]. `out` may be x."""
+    return STREAM_NORM(x, weight, real_number("eps", eps), out)
+
+
+def gated_mix(x: Array, logits: Array) -> Array:
+    """Qwen4's mix: the streams' mean of `sigmoid(logits) * x`. logits has x's shape and type."""
+    return GATED_MIX(x, logits)
 
 
 def rms_norm(

@@ -9,19 +9,18 @@ from typing import Any, Literal
 from plait import _core
 from plait._arguments import real_number
 
-Comb = Literal["sinkhorn", "sinkhorn_transposed", "identity"]
+Comb = Literal["sinkhorn", "sinkhorn_transposed", "identity", "sinkhorn_by_target"]
 Head = Literal["gated", "mean"]
 
 # In the order of the C enumerations.
-_COMBS: tuple[Comb, ...] = ("sinkhorn", "sinkhorn_transposed", "identity")
+_COMBS: tuple[Comb, ...] = ("sinkhorn", "sinkhorn_transposed", "identity", "sinkhorn_by_target")
 _HEADS: tuple[Head, ...] = ("gated", "mean")
 
 # A variant as the extension and torch's schemas carry it: the fields of plait_variant, in order.
 Fields = tuple[float, ...]
 
-_NAMED = {
-    name: tuple(_core.variant_named(name)) for name in ("deepseek_v4", "glm5", "hy4", "paper")
-}
+_NAMES = ("deepseek_v4", "glm5", "hy4", "paper", "megatron", "liger", "xing4", "openpangu2")
+_NAMED = {name: tuple(_core.variant_named(name)) for name in _NAMES}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +33,13 @@ class Variant:
         rms_eps: Added to the streams' mean square.
         post_gain: post is `post_gain * sigmoid + post_eps`.
         post_eps: See `post_gain`.
-        comb: "sinkhorn"; "sinkhorn_transposed", whose logits are indexed [target, source]; or
+        comb: "sinkhorn"; "sinkhorn_transposed", whose logits are indexed [target, source];
+            "sinkhorn_by_target", which also iterates in that order, and transposes last; or
             "identity", which has no logits and makes comb None.
         head: "gated"; or "mean", which takes None for its parameters.
+        pre_omits_eps: Whether eps is only Sinkhorn's.
+        rms_eps_is_outside: Whether the streams are divided by `rms + rms_eps`.
+        comb_limit: comb's logits are clamped to this size, unless it is 0.
     """
 
     iterations: int = 20
@@ -46,19 +49,30 @@ class Variant:
     post_eps: float = 0.0
     comb: Comb = "sinkhorn"
     head: Head = "gated"
+    pre_omits_eps: bool = False
+    rms_eps_is_outside: bool = False
+    comb_limit: float = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.iterations, Integral):
             raise TypeError(f"iterations is {self.iterations!r}; expected a whole number")
-        for name in ("eps", "rms_eps", "post_gain", "post_eps"):
+        for name in ("eps", "rms_eps", "post_gain", "post_eps", "comb_limit"):
             real_number(name, getattr(self, name))
+        for name in ("pre_omits_eps", "rms_eps_is_outside"):
+            if getattr(self, name) not in (False, True):
+                raise TypeError(f"{name} is {getattr(self, name)!r}; expected True or False")
         for name, choices in (("comb", _COMBS), ("head", _HEADS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; expected one of {choices}")
 
+    @property
+    def pre_eps(self) -> float:
+        """What is added to pre."""
+        return 0.0 if self.pre_omits_eps else self.eps
+
     @staticmethod
     def named(name: str, **changes: Any) -> Variant:
-        """Returns "deepseek_v4", "glm5", "hy4" or "paper", with any fields changed."""
+        """Returns the variant of a name, such as "glm5", with any fields changed."""
         return replace(variant_of(fields_of(name)), **changes)
 
 
@@ -81,11 +95,15 @@ def fields_of(variant: str | Variant) -> Fields:
         float(variant.rms_eps),
         float(variant.post_gain),
         float(variant.post_eps),
+        float(variant.pre_omits_eps),
+        float(variant.rms_eps_is_outside),
+        float(variant.comb_limit),
     )
 
 
 def variant_of(fields: Fields) -> Variant:
-    comb, head, iterations, eps, rms_eps, post_gain, post_eps = fields
+    comb, head, iterations, eps, rms_eps, post_gain, post_eps = fields[:7]
+    pre_omits_eps, rms_eps_is_outside, comb_limit = fields[7:] or (0, 0, 0)  # 0.1.0 had none
     return Variant(
         iterations=int(iterations),
         eps=eps,
@@ -94,6 +112,9 @@ def variant_of(fields: Fields) -> Variant:
         post_eps=post_eps,
         comb=_COMBS[int(comb)],
         head=_HEADS[int(head)],
+        pre_omits_eps=bool(pre_omits_eps),
+        rms_eps_is_outside=bool(rms_eps_is_outside),
+        comb_limit=comb_limit,
     )
 
 

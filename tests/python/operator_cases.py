@@ -7,6 +7,15 @@ from plait.torch import _plain_layers
 from support import as_variant, make_inputs, make_params
 
 CUSTOM = pt.Variant(iterations=2, eps=1e-2, rms_eps=0.5, post_gain=0.7, post_eps=0.1)
+# Large enough that a field which is ignored shows.
+OTHER_FIELDS = pt.Variant(
+    eps=1e-2,
+    rms_eps=0.5,
+    comb="sinkhorn_by_target",
+    pre_omits_eps=True,
+    rms_eps_is_outside=True,
+    comb_limit=1.5,
+)
 
 
 def fused(variant):
@@ -25,6 +34,17 @@ def cases(lead, n, dim, dtype, variant, other_dtype=torch.float32):
             lambda *a: plain.mhc_post_pre(*a[:-1], v, a[-1]),
             (*inputs, *params, weight),
         ),
+        "delayed_post_pre": (
+            lambda *a: pt.mhc_delayed_post_pre(*a[:-1], variant=v, norm_weight=a[-1]),
+            lambda *a: plain.mhc_delayed_post_pre(*a[:-1], v, a[-1]),
+            (y, x, torch.rand_like(post).to(other_dtype), post, comb, *params, weight),
+        ),
+        "stream_norm": (
+            pt.stream_norm,
+            plain.stream_norm,
+            (x, torch.randn(n, dim).to(other_dtype)),
+        ),
+        "gated_mix": (pt.gated_mix, plain.gated_mix, (x, 3 * torch.randn_like(x))),
         "pre": (
             lambda *a: pt.mhc_pre(*a, variant=v),
             lambda *a: plain.mhc_pre(*a, v),

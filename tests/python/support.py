@@ -12,7 +12,7 @@ from plait import Variant
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-VARIANTS = ["deepseek_v4", "glm5", "hy4", "paper"]
+VARIANTS = ["deepseek_v4", "glm5", "hy4", "paper", "megatron", "xing4"]
 
 
 def as_variant(variant):

@@ -8,6 +8,7 @@ from plait._group import Group, Plan
 from plait._prepared import Prepared
 from plait._variant import Variant
 from plait.torch import _backend, _cores, _gradients, _operators  # noqa: F401
+from plait.torch._add_streams import add_streams
 from plait.torch._modules import HyperConnection, Streams, collapse_streams, expand_streams
 from plait.torch._operators import *  # noqa: F403
 from plait.torch._parallel import ColumnParallelLinear, RowParallelLinear
@@ -26,6 +27,7 @@ __all__ = [
     "RowParallelLinear",
     "Streams",
     "Variant",
+    "add_streams",
     "collapse_streams",
     "count_routes",
     "expand_streams",

@@ -137,7 +137,7 @@ class HyperConnection(nn.Module):
         if not is_wanted(self.base):
             return
         shares = torch.randn(n, device=self.base.device).softmax(0)
-        self.base[:n] = (shares - variant.eps).logit(1e-7)
+        self.base[:n] = (shares - variant.pre_eps).logit(1e-7)
         self.base[n : 2 * n] = -math.log(variant.post_gain / (1 - variant.post_eps) - 1)
         # Near the identity, so that differences between streams last, but not so near as to stall.
         self.base[2 * n :] = 0

@@ -48,6 +48,8 @@ def static_res(x: Tensor, h: Tensor) -> Tensor:
 
 def sinkhorn(logits: Tensor, variant: Variant = DEEPSEEK_V4) -> Tensor:
     logits = wide(logits.mT if variant.comb == "sinkhorn_transposed" else logits)
+    if variant.comb_limit:
+        logits = logits.clamp(-variant.comb_limit, variant.comb_limit)
     if variant.eps == 0:  # in logarithms, or a whole column could underflow
         comb = logits.log_softmax(-1).softmax(-2)
     else:
@@ -56,12 +58,21 @@ def sinkhorn(logits: Tensor, variant: Variant = DEEPSEEK_V4) -> Tensor:
     for _ in range(0 if logits.is_meta else variant.iterations - 1):
         comb = comb / (comb.sum(-1, keepdim=True) + variant.eps)
         comb = comb / (comb.sum(-2, keepdim=True) + variant.eps)
-    return comb
+    return comb.mT.contiguous() if variant.comb == "sinkhorn_by_target" else comb
 
 
 def _projection(x: Tensor, fn: Tensor, variant: Variant) -> Tensor:
     flat = wide(x).flatten(-2)
-    return (flat @ wide(fn, x).T) * _inverse_rms(flat, variant.rms_eps)
+    if not variant.rms_eps_is_outside:
+        return (flat @ wide(fn, x).T) * _inverse_rms(flat, variant.rms_eps)
+    # The norm's gradient at 0 is 0, where a square root's is not finite.
+    divisor = (
+        torch.linalg.vector_norm(flat, dim=-1, keepdim=True) / flat.shape[-1] ** 0.5
+        + variant.rms_eps
+    )
+    is_zero = divisor < torch.finfo(flat.dtype).tiny
+    factor = divisor.masked_fill(is_zero, 1).reciprocal().masked_fill(is_zero, 0)
+    return (flat @ wide(fn, x).T) * factor.masked_fill(divisor.isinf(), torch.nan)
 
 
 def mhc_weights(
@@ -69,7 +80,7 @@ def mhc_weights(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     n = x.shape[-2]
     m, scale, base = _projection(x, fn, variant), wide(scale, x), wide(base, x)
-    pre = torch.sigmoid(m[..., :n] * scale[0] + base[:n]) + variant.eps
+    pre = torch.sigmoid(m[..., :n] * scale[0] + base[:n]) + variant.pre_eps
     gate = torch.sigmoid(m[..., n : 2 * n] * scale[1] + base[n : 2 * n])
     post = variant.post_gain * gate + variant.post_eps
     if variant.comb == "identity":
@@ -126,6 +137,32 @@ def mhc_post_pre(
     return streams, *mhc_pre(streams, fn, scale, base, variant, norm_weight, norm_eps)
 
 
+def mhc_delayed_post_pre(
+    y: Tensor,
+    x: Tensor,
+    pre: Tensor,
+    post: Tensor,
+    comb: Tensor | None,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    variant: Variant = DEEPSEEK_V4,
+    norm_weight: Tensor | None = None,
+    norm_eps: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    streams = mhc_post(y, x, post, comb)
+    u = _normalise(mhc_mix(streams, pre), variant, norm_weight, norm_eps)
+    return streams, u, *mhc_weights(streams, fn, scale, base, variant)
+
+
+def stream_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return rms_norm(x, 1 + wide(weight, x), eps)
+
+
+def gated_mix(x: Tensor, logits: Tensor) -> Tensor:
+    return (wide(logits, x).sigmoid() * x).mean(-2).to(x.dtype)
+
+
 def mhc_head(
     x: Tensor,
     fn: Tensor,
@@ -138,7 +175,7 @@ def mhc_head(
     if variant.head == "mean":
         u = wide(x).mean(-2).to(x.dtype)
     else:
-        u = mhc_mix(x, torch.sigmoid(_projection(x, fn, variant) * scale + base) + variant.eps)
+        u = mhc_mix(x, torch.sigmoid(_projection(x, fn, variant) * scale + base) + variant.pre_eps)
     return _normalise(u, variant, norm_weight, norm_eps)
 
 

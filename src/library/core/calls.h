@@ -17,6 +17,9 @@ struct Variant {
   float rms_eps;
   float post_gain;
   float post_eps;
+  float pre_eps;
+  bool is_rms_eps_outside;
+  float comb_limit;  // infinite where there is none
 };
 
 // Which of pre, post and comb a row of fn belongs to.
@@ -45,7 +48,8 @@ struct PreCall {
   Variant variant{};
   Norm norm;
   View pre, post, comb, u;
-  View saved;  // for the backward pass: m, and then the inverse RMS
+  View delayed_pre;  // if present, the mix takes this in place of its own
+  View saved;        // for the backward pass: m, and then the inverse RMS
 };
 
 struct SinkhornCall {
@@ -66,7 +70,7 @@ struct BlendGradCall {
 struct PreGradCall {
   PreCall forward;  // its inputs, and `saved`
   View grad_u, grad_pre, grad_post, grad_comb;
-  View grad_x, grad_fn, grad_scale, grad_base, grad_norm_weight;
+  View grad_x, grad_fn, grad_scale, grad_base, grad_norm_weight, grad_delayed_pre;
 };
 
 struct SinkhornGradCall {
@@ -138,6 +142,15 @@ struct AttentionCall {
   float scale = 1;
 };
 
+// u = the mean over the streams of sigmoid(logits) * x.
+struct GatedMixCall {
+  View x, logits, u;
+};
+
+struct GatedMixGradCall {
+  View grad_u, x, logits, grad_x, grad_logits;
+};
+
 struct ActivationCall {
   View x, out;
   plait_activation_function function;
@@ -186,6 +199,14 @@ struct Backend {
   Entry<const LinearGradCall&> linear_backward = nullptr;
   Entry<const AttentionCall&> attention = nullptr;
   Entry<const ActivationCall&> activation = nullptr;
+  // Like pre and pre_backward, for a call that has a delayed_pre.
+  Entry<const PostCall*, const PreCall&> delayed_pre = nullptr;
+  Entry<const BlendGradCall*, const PreGradCall&> delayed_pre_backward = nullptr;
+  // The weight is [n, D], and the gain 1 more than that.
+  Entry<const NormCall&> stream_norm = nullptr;
+  Entry<const NormGradCall&> stream_norm_backward = nullptr;
+  Entry<const GatedMixCall&> gated_mix = nullptr;
+  Entry<const GatedMixGradCall&> gated_mix_backward = nullptr;
 };
 
 }  // namespace plait::core

@@ -23,6 +23,10 @@ void linear(const core::LinearCall& call, const core::Context& context);
 void linear_backward(const core::LinearGradCall& call, const core::Context& context);
 void attention(const core::AttentionCall& call, const core::Context& context);
 void activation(const core::ActivationCall& call, const core::Context& context);
+void stream_norm(const core::NormCall& call, const core::Context& context);
+void stream_norm_backward(const core::NormGradCall& call, const core::Context& context);
+void gated_mix(const core::GatedMixCall& call, const core::Context& context);
+void gated_mix_backward(const core::GatedMixGradCall& call, const core::Context& context);
 
 inline constexpr core::Backend kBackend = {mix,
                                            post,
@@ -38,7 +42,13 @@ inline constexpr core::Backend kBackend = {mix,
                                            linear,
                                            linear_backward,
                                            attention,
-                                           activation};
+                                           activation,
+                                           pre,
+                                           pre_backward,
+                                           stream_norm,
+                                           stream_norm_backward,
+                                           gated_mix,
+                                           gated_mix_backward};
 
 double measure_limit(plait_limit limit, const core::Executor& executor);
 

@@ -64,6 +64,7 @@ struct PreJob {
   const float* base = nullptr;
   core::Variant variant{};
   Rows post, comb, saved;
+  Rows delayed_pre;
 };
 
 // Tokens that go through a pre together. `x` and `sums` start at the first of them.
@@ -71,6 +72,12 @@ struct PreBlock {
   Range tokens;
   Rows x;
   float* sums;
+};
+
+// Going back, `u` is its gradient.
+struct GatedMixJob {
+  Rows x, logits, u, grad_x, grad_logits;
+  int64_t streams = 0;
 };
 
 struct SinkhornJob {
@@ -95,7 +102,7 @@ struct PreGradJob {
   const BlendGradJob* first = nullptr;
   PreJob forward;  // with fn as `pack_panels` leaves it
   Rows grad_u, grad_pre, grad_post, grad_comb;
-  Rows grad_x;
+  Rows grad_x, grad_delayed_pre;
   Rows fn_terms;    // [logits]: fn's gradient gains these times the streams
   Rows gate_terms;  // [logits], for base; and as a second stream, for scale
   Rows norm_terms;  // [width]

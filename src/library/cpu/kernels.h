@@ -81,6 +81,9 @@ struct Kernels {
   void (*activate)(const Rows& x, const Rows& out, plait_activation_function function, Range tokens,
                    Range columns);
 
+  void (*gated_mix)(const GatedMixJob& job, Range tokens, Range columns);
+  void (*gated_mix_backward)(const GatedMixJob& job, Range tokens, Range columns);
+
   // `bias`, unless null, starts at the first of `values`.
   void (*sum_ranks)(const SumJob& job, Range values, const float* bias);
 

@@ -68,7 +68,8 @@ class PreLaunch {
   }
 
   // The post goes over whole rows in address order, which is what memory serves fastest.
-  void post(const PreBlock& block, Range chunks, const Rows& streamed, int64_t worker) const {
+  void post(const PreBlock& block, Range chunks, const Rows& streamed, int64_t worker,
+            bool is_repeat = false) const {
     if (job_.first == nullptr) return;
     PostJob own = *job_.first;
     for (Rows* const rows : {&own.y, &own.x, &own.post, &own.comb})
@@ -77,7 +78,27 @@ class PreLaunch {
     own.is_from_memory = tokens_ * copy_bytes_per_token(job_) >= kStreamsPastCache;
     own.out = own.bypass_cache ? streamed : block.x;
     if (own.bypass_cache) own.copy = block.x;
-    kernel_.post(own, {0, length(block.tokens)}, columns_of(chunks), workspace_[worker]);
+    const Range columns = columns_of(chunks);
+    if (!is_delayed() || is_repeat)
+      return kernel_.post(own, {0, length(block.tokens)}, columns, workspace_[worker]);
+    // A delayed mix need not wait for the projection, so it finds each piece in the nearest cache.
+    MixJob mix = {block.x, job_.delayed_pre.from(block.tokens.begin),
+                  job_.mix.u.from(block.tokens.begin), own.streams, own.width};
+    mix.bypass_cache =
+        own.is_from_memory && job_.mix.norm_weight == nullptr && suits_bypassing(mix.u, mix.width);
+    for (int64_t token = 0; token < length(block.tokens); ++token) {
+      kernel_.post(own, {token, token + 1}, columns, workspace_[worker]);
+      kernel_.mix(mix, {token, token + 1}, columns);
+    }
+  }
+
+  [[nodiscard]] bool is_delayed() const { return job_.delayed_pre.data != nullptr; }
+
+  void finish(const PreBlock& block, Range columns, int64_t worker) const {
+    kernel_.finish(job_, block, columns, workspace_[worker]);
+    if (const MixJob& mix = job_.mix; is_delayed() && mix.norm_weight != nullptr)
+      kernel_.rms_norm({mix.u, mix.u, {}, {}, mix.width, mix.norm_weight, mix.norm_eps},
+                       block.tokens);
   }
 
   void run_whole() const {
@@ -92,7 +113,7 @@ class PreLaunch {
       for (int64_t band = 0; band < bands; ++band)
         kernel_.project(job_, block, chunks, core::share_of(job_.logits, bands, band, 6),
                         workspace_[worker]);
-      kernel_.finish(job_, block, columns_of(chunks), workspace_[worker]);
+      finish(block, columns_of(chunks), worker);
     });
   }
 
@@ -110,31 +131,30 @@ class PreLaunch {
       const Range rows = core::share_of(job_.logits, plan_.row_shares, part / plan_.column_shares);
       // To repeat a small post costs less than to wait for the thread that has the first rows.
       if (job_.first != nullptr && part >= plan_.column_shares) block.x = copy_of(worker);
-      post(block, chunks, {}, worker);
+      post(block, chunks, {}, worker, part >= plan_.column_shares);
       kernel_.project(job_, block, chunks, rows, workspace_[worker]);
     };
     // A thread mixes the columns that it has in its cache, unless a norm needs whole rows.
-    const bool is_by_columns = job_.mix.norm_weight == nullptr && job_.mix.u.data != nullptr;
+    const bool is_by_columns =
+        job_.mix.norm_weight == nullptr && job_.mix.u.data != nullptr && !is_delayed();
     const int64_t parts = plan_.column_shares * plan_.row_shares;
     const int64_t finishers =
         std::min({is_by_columns ? plan_.column_shares : plan_.block_tokens, parts,
                   core::Meeting::kMostShares,
                   workers_for(4 * plan_.block_tokens * copy_bytes_per_token(job_), executor_)});
-    const auto finish = [&](int64_t index, int64_t share, int64_t worker) {
+    const auto second = [&](int64_t index, int64_t share, int64_t worker) {
       const PreBlock block = block_of(index);
       if (is_by_columns) {
-        kernel_.finish(job_, block, columns_of(core::share_of(chunks_of(job_), finishers, share)),
-                       workspace_[worker]);
+        finish(block, columns_of(core::share_of(chunks_of(job_), finishers, share)), worker);
       } else {
         const Range own = core::share_of(length(block.tokens), finishers, share);
-        kernel_.finish(job_,
-                       {{block.tokens.begin + own.begin, block.tokens.begin + own.end},
-                        block.x.from(own.begin),
-                        block.sums + own.begin * sums_per_token_},
-                       {0, job_.mix.width}, workspace_[worker]);
+        finish({{block.tokens.begin + own.begin, block.tokens.begin + own.end},
+                block.x.from(own.begin),
+                block.sums + own.begin * sums_per_token_},
+               {0, job_.mix.width}, worker);
       }
     };
-    executor_.for_each_then(plan_.blocks, parts, finishers, plan_.workers, project, finish);
+    executor_.for_each_then(plan_.blocks, parts, finishers, plan_.workers, project, second);
   }
 
   const PreJob& job_;
@@ -226,6 +246,7 @@ void pre(const core::PostCall* first, const core::PreCall& call, const Context& 
   staging.write(job.post, call.post);
   staging.write(job.comb, call.comb);
   staging.write(job.saved, call.saved);
+  staging.read_as_fp32(job.delayed_pre, call.delayed_pre);
   const View fn = weights_for(call.fn, staging.tokens(), staging.workspace(), context.executor);
   job.fn = {fn.data, fn.dtype, fn.strides[0], job.mix.width};
   job.logits = fn.shape[0];

@@ -111,6 +111,8 @@ void stage_pre(Staging& staging, const core::PreGradCall& call, const core::Exec
   staging.read(job.grad_post, call.grad_post);
   staging.read(job.grad_comb, call.grad_comb);
   staging.write(job.grad_x, call.grad_x);
+  staging.read_as_fp32(forward.delayed_pre, inputs.delayed_pre);
+  staging.write_from_fp32(job.grad_delayed_pre, call.grad_delayed_pre);
 }
 
 }  // namespace

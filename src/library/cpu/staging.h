@@ -98,7 +98,7 @@ class Staging {
   int64_t tokens_;
   const core::Executor& executor_;
   core::Workspace workspace_;
-  std::array<Operand, 20> operands_{};
+  std::array<Operand, 24> operands_{};
   int count_ = 0;
   int64_t buffered_bytes_ = 0;  // for each token
 };

@@ -52,9 +52,8 @@ PLAIT_LANES_INLINE void softmax_rows(Vec* matrix, auto n, float eps) {
   }
 }
 
-// Between the variant's order of logits and [source, target], either way.
-PLAIT_LANES_INLINE void orient(Vec* matrix, auto n, const core::Variant& variant) {
-  for (int64_t i = 0; i < n && variant.comb == PLAIT_COMB_SINKHORN_TRANSPOSED; ++i) {
+PLAIT_LANES_INLINE void transpose_if(bool is_wanted, Vec* matrix, auto n) {
+  for (int64_t i = 0; i < n && is_wanted; ++i) {
     for (int64_t j = 0; j < i; ++j) {
       const Vec below = matrix[i * n + j];
       matrix[i * n + j] = matrix[j * n + i];
@@ -63,13 +62,20 @@ PLAIT_LANES_INLINE void orient(Vec* matrix, auto n, const core::Variant& variant
   }
 }
 
-// Turns oriented logits into comb, in place, and shows each line's divisor to `record`. It calls
-// `before` with the number of each iteration but the first.
+// A NaN stays.
+PLAIT_LANES_INLINE Vec clamp_logit(Vec logit, const core::Variant& variant) {
+  const Vec limit = splat(variant.comb_limit);
+  return logit > limit ? limit : logit < -limit ? -limit : logit;
+}
+
+// Turns logits into a doubly stochastic matrix, in place, and shows each line's divisor to
+// `record`. It calls `before` with the number of each iteration but the first.
 template <class Record, class Before>
 PLAIT_LANES_INLINE void iterate(Vec* matrix, auto n, const core::Variant& variant,
                                 const Record& record, const Before& before) {
   const Vec eps = splat(variant.eps);
   const int64_t iterations = variant.iterations;
+  for (int64_t k = 0; k < n * n; ++k) matrix[k] = clamp_logit(matrix[k], variant);
   softmax_rows(matrix, n, variant.eps);
   for (int64_t j = 0; j < n; ++j) record(normalise_line(matrix + j, n, n, eps));
   for (int64_t iteration = 1; iteration < iterations; ++iteration) {
@@ -80,8 +86,9 @@ PLAIT_LANES_INLINE void iterate(Vec* matrix, auto n, const core::Variant& varian
 }
 
 PLAIT_LANES_INLINE void sinkhorn_in_place(Vec* matrix, auto n, const core::Variant& variant) {
-  orient(matrix, n, variant);
+  transpose_if(variant.comb == PLAIT_COMB_SINKHORN_TRANSPOSED, matrix, n);
   iterate(matrix, n, variant, [](Vec /*divisor*/) {}, [](int64_t /*iteration*/) {});
+  transpose_if(variant.comb == PLAIT_COMB_SINKHORN_BY_TARGET, matrix, n);
 }
 
 }  // namespace PLAIT_LANES

@@ -23,7 +23,8 @@ PLAIT_LANES_INLINE void unwind_line(Vec* line, Vec* gradient, auto n, int64_t st
 PLAIT_LANES_INLINE void sinkhorn_backward_in_place(Vec* logits, Vec* gradient, auto n,
                                                    const core::Variant& variant, Vec* matrix,
                                                    Vec* tape) {
-  orient(logits, n, variant);
+  transpose_if(variant.comb == PLAIT_COMB_SINKHORN_TRANSPOSED, logits, n);
+  transpose_if(variant.comb == PLAIT_COMB_SINKHORN_BY_TARGET, gradient, n);
   for (int64_t k = 0; k < n * n; ++k) matrix[k] = logits[k];
   const int64_t period = lanes::iterations_between_records(n);
   iterate(
@@ -44,7 +45,8 @@ PLAIT_LANES_INLINE void sinkhorn_backward_in_place(Vec* logits, Vec* gradient, a
   }
 
   for (int64_t i = 0; i < n; ++i) {
-    Vec* const softmax = logits + i * n;
+    Vec* const softmax = matrix + i * n;
+    for (int64_t j = 0; j < n; ++j) softmax[j] = clamp_logit(logits[i * n + j], variant);
     subtract_largest(softmax, n, 1);
     for (int64_t j = 0; j < n; ++j) softmax[j] = exp_of_negative(softmax[j]);
     normalise_line(softmax, n, 1, Vec{});
@@ -53,7 +55,10 @@ PLAIT_LANES_INLINE void sinkhorn_backward_in_place(Vec* logits, Vec* gradient, a
     }
     unwind_line(softmax, gradient + i * n, n, 1, Vec{});
   }
-  orient(gradient, n, variant);
+  const Vec limit = splat(variant.comb_limit);
+  for (int64_t k = 0; k < n * n; ++k)
+    gradient[k] = maximum(logits[k], -logits[k]) > limit ? Vec{} : gradient[k];
+  transpose_if(variant.comb == PLAIT_COMB_SINKHORN_TRANSPOSED, gradient, n);
 }
 
 }  // namespace PLAIT_LANES

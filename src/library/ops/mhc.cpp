@@ -85,6 +85,27 @@ plait_status plait_mhc_post_pre(const plait_tensor* y, const plait_tensor* x,
   });
 }
 
+plait_status plait_mhc_delayed_post_pre(const plait_tensor* y, const plait_tensor* x,
+                                        const plait_tensor* pre, const plait_tensor* post,
+                                        const plait_tensor* comb, const plait_mhc_params* params,
+                                        const plait_tensor* out, const plait_tensor* u,
+                                        const plait_tensor* next_pre, const plait_tensor* next_post,
+                                        const plait_tensor* next_comb,
+                                        const plait_context* context) {
+  return run_operator("mhc_delayed_post_pre", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    core::PostCall first = post_inputs(operands, streams, y, post, comb);
+    core::PreCall call = pre_inputs(operands, streams, params, Site::kSublayer, Pass::kForward);
+    call.delayed_pre = operands.input("pre", pre, streams.gates());
+    call.x = first.out = operands.output("out", out, streams.whole(first.x.dtype), first.x);
+    call.u = operands.output("u", u, streams.row(first.x.dtype));
+    call.pre = operands.output("next_pre", next_pre, streams.gates(PLAIT_FP32));
+    add_weight_outputs(operands, call, streams, "next_post", next_post, "next_comb", next_comb);
+    operands.use_tuning(Op::kMhcPostPre, first.x);
+    operands.launch(&Backend::delayed_pre, &first, call);
+  });
+}
+
 plait_status plait_mhc_head(const plait_tensor* x, const plait_mhc_params* params,
                             const plait_tensor* u, const plait_context* context) {
   return run_operator("mhc_head", context, [&](Operands& operands) {

@@ -47,6 +47,15 @@ void add_weight_gradients(Operands& operands, core::PreGradCall& call, const Str
     call.grad_comb = operands.optional(comb_name, comb, x.matrix(PLAIT_FP32));
 }
 
+// The streams between a post and the pre that is fused with it, and their gradient from elsewhere.
+void join_at_streams(Operands& operands, const Streams& x, const plait_tensor* grad_out,
+                     const plait_tensor* out, core::BlendGradCall& first, core::PreGradCall& call) {
+  first.grad_out = operands.optional("grad_out", grad_out, x.whole(x.view.dtype));
+  call.forward.x = operands.input("out", out, x.whole(x.view.dtype));
+  require(call.forward.x.data != first.x.data || first.x.count() == 0,
+          "out is x, so the forward call overwrote what the gradients need");
+}
+
 }  // namespace
 
 plait_status plait_mhc_weights_backward(const plait_tensor* grad_pre, const plait_tensor* grad_post,
@@ -120,19 +129,40 @@ plait_status plait_mhc_post_pre_backward(
     const plait_mhc_param_grads* param_grads, const plait_context* context) {
   return run_operator("mhc_post_pre_backward", context, [&](Operands& operands) {
     const Streams streams(operands, x);
-    const Expected like_x = streams.whole(streams.view.dtype);
     core::BlendGradCall first =
         post_gradients(operands, post_inputs(operands, streams, y, post, comb), grad_y, grad_x,
                        grad_post, grad_comb);
-    first.grad_out = operands.optional("grad_out", grad_out, like_x);
     core::PreGradCall call =
         pre_gradients(operands, streams, params, Site::kSublayer, grad_u, nullptr, param_grads);
-    call.forward.x = operands.input("out", out, like_x);
-    require(call.forward.x.data != first.x.data || first.x.count() == 0,
-            "out is x, so the forward call overwrote what the gradients need");
+    join_at_streams(operands, streams, grad_out, out, first, call);
     add_weight_gradients(operands, call, streams, "grad_next_post", grad_next_post,
                          "grad_next_comb", grad_next_comb);
     operands.launch(&Backend::pre_backward, &first, call);
+  });
+}
+
+plait_status plait_mhc_delayed_post_pre_backward(
+    const plait_tensor* grad_out, const plait_tensor* grad_u, const plait_tensor* grad_next_pre,
+    const plait_tensor* grad_next_post, const plait_tensor* grad_next_comb, const plait_tensor* y,
+    const plait_tensor* x, const plait_tensor* pre, const plait_tensor* post,
+    const plait_tensor* comb, const plait_mhc_params* params, const plait_tensor* out,
+    const plait_tensor* grad_y, const plait_tensor* grad_x, const plait_tensor* grad_pre,
+    const plait_tensor* grad_post, const plait_tensor* grad_comb,
+    const plait_mhc_param_grads* param_grads, const plait_context* context) {
+  return run_operator("mhc_delayed_post_pre_backward", context, [&](Operands& operands) {
+    const Streams streams(operands, x);
+    core::BlendGradCall first =
+        post_gradients(operands, post_inputs(operands, streams, y, post, comb), grad_y, grad_x,
+                       grad_post, grad_comb);
+    core::PreGradCall call =
+        pre_gradients(operands, streams, params, Site::kSublayer, grad_u, nullptr, param_grads);
+    join_at_streams(operands, streams, grad_out, out, first, call);
+    call.forward.delayed_pre = operands.input("pre", pre, streams.gates());
+    call.grad_delayed_pre = operands.gradient("grad_pre", grad_pre, call.forward.delayed_pre);
+    call.grad_pre = operands.optional("grad_next_pre", grad_next_pre, streams.gates(PLAIT_FP32));
+    add_weight_gradients(operands, call, streams, "grad_next_post", grad_next_post,
+                         "grad_next_comb", grad_next_comb);
+    operands.launch(&Backend::delayed_pre_backward, &first, call);
   });
 }
 

@@ -106,7 +106,7 @@ class Operands {
   View add(const View& view, bool is_output, const View& in_place = {});
   View make(const char* name, const plait_tensor* request, const Expected& expected) const;
 
-  std::array<std::optional<Operand>, 24> operands_;
+  std::array<std::optional<Operand>, 28> operands_;
   size_t count_ = 0;
   const char* first_name_ = nullptr;
   core::Device device_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <string_view>
 
 #include "ops/operands.h"
@@ -16,14 +17,19 @@ struct Named {
 };
 
 constexpr size_t kSize = sizeof(plait_variant);
+constexpr size_t kFirstSize = offsetof(plait_variant, pre_omits_eps);
 
 // clang-format off
-constexpr std::array<Named, 4> kNamed = {{
-    //                      comb                            head              iterations eps   rms_eps post: gain, eps
-    {"deepseek_v4", {kSize, PLAIT_COMB_SINKHORN,            PLAIT_HEAD_GATED, 20,        1e-6, 1e-6,   2, 0}},
-    {"glm5",        {kSize, PLAIT_COMB_SINKHORN,            PLAIT_HEAD_MEAN,  20,        1e-6, 1e-5,   2, 0}},
-    {"hy4",         {kSize, PLAIT_COMB_IDENTITY,            PLAIT_HEAD_GATED, 20,        1e-6, 1e-5,   2, 1e-6}},
-    {"paper",       {kSize, PLAIT_COMB_SINKHORN_TRANSPOSED, PLAIT_HEAD_GATED, 20,        0,    1e-6,   2, 0}},
+constexpr std::array<Named, 8> kNamed = {{
+    //                      comb                            head              iterations eps   rms_eps post: gain, eps  pre omits eps, rms_eps outside, comb limit
+    {"deepseek_v4", {kSize, PLAIT_COMB_SINKHORN,            PLAIT_HEAD_GATED, 20,        1e-6, 1e-6,   2, 0,            0, 0, 0}},
+    {"glm5",        {kSize, PLAIT_COMB_SINKHORN,            PLAIT_HEAD_MEAN,  20,        1e-6, 1e-5,   2, 0,            0, 0, 0}},
+    {"hy4",         {kSize, PLAIT_COMB_IDENTITY,            PLAIT_HEAD_GATED, 20,        1e-6, 1e-5,   2, 1e-6,         0, 0, 0}},
+    {"paper",       {kSize, PLAIT_COMB_SINKHORN_TRANSPOSED, PLAIT_HEAD_GATED, 20,        0,    1e-6,   2, 0,            0, 0, 0}},
+    {"megatron",    {kSize, PLAIT_COMB_SINKHORN,            PLAIT_HEAD_MEAN,  20,        1e-6, 1e-6,   2, 0,            0, 1, 0}},
+    {"liger",       {kSize, PLAIT_COMB_SINKHORN_BY_TARGET,  PLAIT_HEAD_MEAN,  20,        1e-6, 1e-6,   2, 0,            1, 0, 0}},
+    {"xing4",       {kSize, PLAIT_COMB_SINKHORN_BY_TARGET,  PLAIT_HEAD_MEAN,  20,        1e-6, 1e-6,   2, 0,            1, 0, 30}},
+    {"openpangu2",  {kSize, PLAIT_COMB_SINKHORN,            PLAIT_HEAD_GATED, 20,        0,    1e-6,   2, 0,            0, 0, 0}},
 }};
 // clang-format on
 
@@ -35,10 +41,13 @@ float epsilon_of(const char* name, double value) {
   return static_cast<float>(value);
 }
 
-core::Variant variant_of(const plait_variant* variant) {
-  if (variant == nullptr) variant = &kNamed.front().variant;
-  require_struct("variant", variant);
-  require(variant->comb >= PLAIT_COMB_SINKHORN && variant->comb <= PLAIT_COMB_IDENTITY,
+core::Variant variant_of(const plait_variant* given) {
+  if (given == nullptr) given = &kNamed.front().variant;
+  require_struct("variant", given, kFirstSize);
+  plait_variant whole{};
+  std::memcpy(&whole, given, given->struct_size >= kSize ? kSize : kFirstSize);
+  const plait_variant* const variant = &whole;
+  require(variant->comb >= PLAIT_COMB_SINKHORN && variant->comb <= PLAIT_COMB_SINKHORN_BY_TARGET,
           "variant.comb is ", variant->comb, "; expected a plait_comb");
   require(variant->head == PLAIT_HEAD_GATED || variant->head == PLAIT_HEAD_MEAN, "variant.head is ",
           variant->head, "; expected a plait_head");
@@ -52,7 +61,12 @@ core::Variant variant_of(const plait_variant* variant) {
           .eps = epsilon_of("variant.eps", variant->eps),
           .rms_eps = epsilon_of("variant.rms_eps", variant->rms_eps),
           .post_gain = static_cast<float>(variant->post_gain),
-          .post_eps = epsilon_of("variant.post_eps", variant->post_eps)};
+          .post_eps = epsilon_of("variant.post_eps", variant->post_eps),
+          .pre_eps = variant->pre_omits_eps != 0 ? 0 : static_cast<float>(variant->eps),
+          .is_rms_eps_outside = variant->rms_eps_is_outside != 0,
+          .comb_limit = variant->comb_limit == 0
+                            ? INFINITY
+                            : epsilon_of("variant.comb_limit", variant->comb_limit)};
 }
 
 }  // namespace plait::ops
@@ -62,10 +76,16 @@ using namespace plait::ops;
 plait_status plait_variant_named(const char* name, plait_variant* variant) {
   return guard("variant_named", [&] {
     require(name != nullptr, "name is missing");
-    require_struct("variant", variant);
+    require_struct("variant", variant, kFirstSize);
     const auto* const found = std::ranges::find(kNamed, name, &Named::name);
     require(found != kNamed.end(), "variant is '", name,
-            "'; expected deepseek_v4, glm5, hy4 or paper");
-    *variant = found->variant;
+            "'; expected deepseek_v4, glm5, hy4, paper, megatron, liger, xing4 or openpangu2");
+    const size_t size = variant->struct_size >= kSize ? kSize : kFirstSize;
+    const plait_variant& named = found->variant;
+    require(size == kSize || (named.pre_omits_eps == 0 && named.rms_eps_is_outside == 0),
+            "variant.struct_size is ", variant->struct_size,
+            ", which has no room for the fields of '", name, "'");
+    std::memcpy(variant, &named, size);
+    variant->struct_size = size;
   });
 }

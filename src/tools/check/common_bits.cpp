@@ -19,6 +19,9 @@ constexpr std::pair<std::string_view, uint32_t> kRecorded[] = {
     {"mhc_post_backward", 0x9c775d42},
     {"mhc_mix", 0xfb36b274},
     {"mhc_head", 0x76988717},
+    {"mhc_delayed_post_pre", 0xed369c38},
+    {"stream_norm", 0x4d47ccd1},
+    {"gated_mix", 0xf676fc82},
     {"sinkhorn", 0x97c1e5fd},
     {"rms_norm", 0xdd8d3008},
     {"matmul", 0x0f9d53cc},
@@ -79,6 +82,21 @@ void hash_dynamic(Hashes& hashes, const Setup& setup, Random& random) {
   rms_norm(in.row, parameters.norm_weight, 1e-6, out.row);
   rms_norm_backward(incoming.row, in.row, parameters.norm_weight, 1e-6, grad.row, norm);
   hashes.add("rms_norm", out.row, grad.row, norm);
+  const Array pre = like(in.post), grad_pre = like(in.post);
+  mhc_delayed_post_pre(in.row, in.x, incoming.post, in.post, in.comb, params, out.x, out.row, pre,
+                       out.post, out.comb);
+  mhc_delayed_post_pre_backward(incoming.x, incoming.row, in.post, incoming.post, incoming.comb,
+                                in.row, in.x, incoming.post, in.post, in.comb, params, out.x,
+                                grad.row, grad.x, grad_pre, grad.post, grad.comb, {.fn = fn});
+  hashes.add("mhc_delayed_post_pre", out.row, pre, grad.x, grad_pre, fn);
+  const Array grad_gains(setup.dtype, {setup.streams, setup.width});
+  const Tensor gains = incoming.x.view(grad_gains.shape());
+  stream_norm(in.x, gains, 1e-6, out.x);
+  stream_norm_backward(incoming.x, in.x, gains, 1e-6, grad.x, grad_gains);
+  hashes.add("stream_norm", out.x, grad.x, grad_gains);
+  gated_mix(in.x, incoming.x, out.row);
+  gated_mix_backward(incoming.row, in.x, incoming.x, grad.x, out.x);
+  hashes.add("gated_mix", out.row, grad.x, out.x);
   if (in.comb) {
     sinkhorn(*in.comb, parameters.variant, *out.comb);
     sinkhorn_backward(*incoming.comb, *in.comb, parameters.variant, *grad.comb);

@@ -32,6 +32,8 @@ Values sinkhorn(const Values& logits, size_t n, const plait_variant& variant) {
     for (size_t j = 0; j < n; ++j) {
       row[j] = logits[variant.comb == PLAIT_COMB_SINKHORN_TRANSPOSED ? j * n + i : i * n + j];
     }
+    const double limit = variant.comb_limit == 0 ? INFINITY : variant.comb_limit;
+    for (double& logit : row) logit = std::clamp(logit, -limit, limit);
     const double largest = std::ranges::max(row);
     for (size_t j = 0; j < n; ++j) comb[i * n + j] = std::exp(row[j] - largest);
   }
@@ -42,19 +44,24 @@ Values sinkhorn(const Values& logits, size_t n, const plait_variant& variant) {
     normalise_lines(comb, n, n, 1, variant.eps);
     normalise_lines(comb, n, 1, n, variant.eps);
   }
+  for (size_t i = 0; i < n && variant.comb == PLAIT_COMB_SINKHORN_BY_TARGET; ++i) {
+    for (size_t j = 0; j < i; ++j) std::swap(comb[i * n + j], comb[j * n + i]);
+  }
   return comb;
 }
 
 Weights weights(const Values& x, size_t n, const Values& fn, const Values& scale,
                 const Values& base, const plait_variant& variant) {
-  const double divisor = rms(x, variant.rms_eps);
+  const double divisor =
+      variant.rms_eps_is_outside != 0 ? rms(x, 0) + variant.rms_eps : rms(x, variant.rms_eps);
   Weights result;
   for (size_t row = 0; row < base.size(); ++row) {
     double m = 0;
     for (size_t k = 0; k < x.size(); ++k) m += fn[row * x.size() + k] * x[k];
     m /= divisor;
     if (row < n) {
-      result.pre.push_back(sigmoid(m * scale[0] + base[row]) + variant.eps);
+      result.pre.push_back(sigmoid(m * scale[0] + base[row]) +
+                           (variant.pre_omits_eps != 0 ? 0 : variant.eps));
     } else if (row < 2 * n) {
       result.post.push_back(variant.post_gain * sigmoid(m * scale[1] + base[row]) +
                             variant.post_eps);

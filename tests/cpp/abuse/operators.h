@@ -75,6 +75,14 @@ inline const std::vector<Operator> kOperators = {
        return plait_mhc_post(a[0], a[1], a[2], a[3], a[4], &a.context); }},
     {"mhc_post_pre", "yTD xTnD fTn pTnn pRW p3 fR pD > xTnD xTD fTn fTnn", [](Arguments& a) {
        return plait_mhc_post_pre(a[0], a[1], a[2], a[3], a.params(4), a[8], a[9], a[10], a[11], &a.context); }},
+    {"mhc_delayed_post_pre", "yTD xTnD pTn fTn pTnn pRW p3 fR pD > xTnD xTD fTn fTn fTnn", [](Arguments& a) {
+       return plait_mhc_delayed_post_pre(a[0], a[1], a[2], a[3], a[4], a.params(5), a[9], a[10], a[11], a[12], a[13], &a.context); }},
+    {"stream_norm", "xBTnD pnD > xBTnD", [](Arguments& a) { return plait_stream_norm(a[0], a[1], 1e-6, a[2], &a.context); }},
+    {"stream_norm_backward", "xTnD xTnD pnD > xTnD pnD", [](Arguments& a) {
+       return plait_stream_norm_backward(a[0], a[1], a[2], 1e-6, a[3], a[4], &a.context); }},
+    {"gated_mix", "xBTnD xBTnD > xBTD", [](Arguments& a) { return plait_gated_mix(a[0], a[1], a[2], &a.context); }},
+    {"gated_mix_backward", "xTD xTnD xTnD > xTnD xTnD", [](Arguments& a) {
+       return plait_gated_mix_backward(a[0], a[1], a[2], a[3], a[4], &a.context); }},
     {"mhc_head", "xBTnD pnW p1 pn yD > xBTD", [](Arguments& a) { return plait_mhc_head(a[0], a.params(1), a[5], &a.context); }},
     {"sinkhorn", "xBTnn > fBTnn", [](Arguments& a) { return plait_sinkhorn(a[0], &a.variant, a[1], &a.context); }},
     {"matmul", "xBTD xDN fN > xBTN", [](Arguments& a) { return plait_matmul(a[0], a[1], a[2], a[3], a.split_k, &a.context); }},

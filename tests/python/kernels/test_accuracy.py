@@ -53,7 +53,7 @@ def test_wide_streams_keep_their_accuracy_and_their_tail(dim):
 @given(leads, streams, st.integers(1, 600), variants, dtypes)
 def test_head(lead, n, dim, variant, dtype):
     x = torch.randn(*lead, n, dim).to(dtype)
-    params = [None] * 3 if variant == "glm5" else make_params(n, dim, head=True)
+    params = [None] * 3 if as_variant(variant).head == "mean" else make_params(n, dim, head=True)
     expected = plain.mhc_head(*double(x, *params), as_variant(variant))
     assert_one_rounding(pt.mhc_head(x, *params, variant=variant), expected, 5e-5)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from operator_cases import CUSTOM, NAMES, cases, fused
+from operator_cases import CUSTOM, NAMES, OTHER_FIELDS, cases, fused
 from support import (
     DTYPES,
     VARIANTS,
@@ -47,7 +47,9 @@ def assert_gradients_match(ours, plain, arguments, incoming=None):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("variant", [*VARIANTS, CUSTOM], ids=[*VARIANTS, "custom"])
+@pytest.mark.parametrize(
+    "variant", [*VARIANTS, CUSTOM, OTHER_FIELDS], ids=[*VARIANTS, "custom", "other"]
+)
 @pytest.mark.parametrize("name", NAMES)
 def test_every_operator_variant_and_type(name, variant, dtype):
     assert_gradients_match(*cases([2, 11], 4, 549, dtype, variant)[name])

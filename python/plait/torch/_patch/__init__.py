@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from torch import nn
 
-from plait.torch._patch import attention, classes, parts
+from plait.torch._patch import attention, classes, gated_residual, parts
 from plait.torch._patch.connections import Connection, Head
 from plait.torch._patch.families import origin_of
 from plait.torch._patch.layers import Layer
 from plait.torch._patch.relay import has_known_loop, start_relay
+from plait.torch._patch.streamed_layer import StreamedLayer
 from plait.torch._patch.whole import adopt_parts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,8 +23,13 @@ _REPLACEMENTS: dict[str, type[classes.Patched]] = {
 }
 
 
+def _replacement_of(module: nn.Module) -> type[classes.Patched] | None:
+    origin = origin_of(type(module))
+    return _REPLACEMENTS.get(origin.kind) if origin else gated_residual.replacement_of(module)
+
+
 def patch(model: Model, frozen: bool = False, *, whole: bool = False) -> Model:
-    """Makes a DeepSeek-V4, GLM-5 or Hy4 model run its mHC on Plait, in place, and returns it.
+    """Moves a DeepSeek-V4, GLM-5, Hy4 or Qwen4 model's hyper-connections onto Plait, in place.
 
     Its parameters, state dict and outputs keep their names and shapes. Each module's numbers are
     first compared with ours, and one that differs is left to torch, with a warning.
@@ -37,15 +43,12 @@ def patch(model: Model, frozen: bool = False, *, whole: bool = False) -> Model:
     unpatch(model)
     if whole:
         adopt_parts(model)
-    found = [
-        (module, _REPLACEMENTS[origin.kind])
-        for module in model.modules()
-        if (origin := origin_of(type(module))) and origin.kind in _REPLACEMENTS
-    ]
+    found = [(module, ours) for module in model.modules() if (ours := _replacement_of(module))]
     if not found and not (whole and any(isinstance(each, parts.Part) for each in model.modules())):
         raise ValueError(
             f"model is a {type(model).__name__}, which has nothing to patch; expected a "
-            "DeepSeek-V4, GLM-5 or Hy4 model from transformers, or with whole=True a Llama-like one"
+            "DeepSeek-V4, GLM-5, Hy4 or Qwen4 model from transformers, or with whole=True a "
+            "Llama-like one"
         )
     for module, replacement in found:
         classes.adopt(module, replacement)
@@ -62,7 +65,8 @@ def patch(model: Model, frozen: bool = False, *, whole: bool = False) -> Model:
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, in place, and returns the model. An unpatched model is left as it is.
 
-    Modules with quantised or split weights stay with Plait, as torch could not run them.
+    Modules with quantised or split weights, or added streams, stay with Plait, as torch could not
+    run them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; expected a torch.nn.Module")
@@ -70,8 +74,9 @@ def unpatch(model: Model) -> Model:
         if handle := vars(module).pop("_plait_hook", None):
             handle.remove()
         attention.turn_off(module)
-        must_stay = isinstance(module, parts.Product) and (
-            module._plait_is_quantised() or module.plait_split is not None
+        must_stay = isinstance(module, StreamedLayer) or (
+            isinstance(module, parts.Product)
+            and (module._plait_is_quantised() or module.plait_split is not None)
         )
         if isinstance(module, classes.Patched) and not must_stay:
             classes.release(module)

@@ -37,6 +37,10 @@ class Patched(nn.Module):
         if (origin := origin_of(original)) is None:
             return
         self._plait_family = origin.family
+        self._plait_compare_or_warn()
+
+    def _plait_compare_or_warn(self) -> None:
+        original = self._plait_original
         try:
             self._plait_compare()
             self._plait_checked = original.forward
@@ -49,7 +53,8 @@ class Patched(nn.Module):
 
     def _plait_stand_in(self, **members: Any) -> Any:
         own_class = _subclass(cast(Any, self._plait_original), cast(Any, self._plait_replacement))
-        return probes.stand_in(self, own_class, _plait_family=self._plait_family, **members)
+        family = getattr(self, "_plait_family", None)
+        return probes.stand_in(self, own_class, _plait_family=family, **members)
 
     def _plait_is_checked(self) -> bool:
         return self._plait_original.forward is self._plait_checked

@@ -55,17 +55,14 @@ class Layer(Patched):
             self._plait_is_checked()
             and has_kernels(hidden_states)
             and getattr(self, "block_type", None) == self._plait_block_type
-            # transformers renames this one, where it is no longer a parameter.
-            and ("past_key_values" not in kwargs or "cache" not in self._plait_convention.defaults)
+            and not self._plait_convention.is_renamed(kwargs)
         ):
             return self._plait_run(hidden_states, args, kwargs, plait_relay)
         return self._plait_original.forward(self, hidden_states, *args, **kwargs)
 
     def _plait_run(self: Any, x: Tensor, args: Any, kwargs: dict[str, Any], relay: Any) -> Any:
         convention, dtype = self._plait_convention, x.dtype
-        named = {name: kwargs.get(name, value) for name, value in convention.defaults.items()}
-        named.update(zip(list(named)[: len(args)], args, strict=True))
-        others = {name: value for name, value in kwargs.items() if name not in named}
+        named, others = convention.bind(args, kwargs)
 
         if relay is not None:
             x = relay.enter(x)
@@ -156,24 +153,13 @@ class Layer(Patched):
 
     def _plait_compare(self: Any) -> None:
         with probes.probing():
-            errors = []
-            for extras in (1, 2, 0):  # what the attention may return after its output
-                try:
-                    self._plait_convention = self._plait_learn(extras)
-                    break
-                except (AttributeError, TypeError, ValueError) as error:
-                    errors.append(error)
-            else:
-                raise next((each for each in errors if "unpack" not in str(each)), errors[0])
+            self._plait_convention = sublayers.learn_any(self._plait_learn)
             self._plait_norm = norms.recognise(self.input_layernorm)
         self._plait_block_type = getattr(self, "block_type", None)
 
     def _plait_learn(self, extras: int) -> sublayers.Convention:
         """Every part of the layer is replaced by another small function, so their order shows."""
-        forward, n = self._plait_original.forward, 3
-
-        def function(seed: int) -> Any:
-            return lambda u: u @ probes.normal(probes.WIDTH, probes.WIDTH, seed=seed) / 3
+        forward, n, function = self._plait_original.forward, 3, probes.function
 
         def connection(seed: int) -> Any:
             post, comb = probes.normal(1, 4, n, seed=seed), probes.normal(1, 4, n, n, seed=seed)

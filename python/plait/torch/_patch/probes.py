@@ -34,6 +34,11 @@ def tokens(*shape: int) -> Tensor:
     return (normal(1, 4, *shape) * sizes.view(4, *[1] * len(shape))).requires_grad_()
 
 
+def function(seed: int) -> Callable[[Tensor], Tensor]:
+    """Stands in for a part of a layer. Each seed gives another, so that their order shows."""
+    return lambda u: u @ normal(WIDTH, WIDTH, seed=seed) / 3
+
+
 def stand_in(module: nn.Module, module_class: type[nn.Module], **members: Any) -> Any:
     """Has the module's plain settings and `members`. A forward that needs anything else raises."""
     probe = object.__new__(module_class)

@@ -6,9 +6,11 @@ import inspect
 
 from torch import nn
 
+from plait.torch._modules import HyperConnection
 from plait.torch._patch import attention, classes, parts
 from plait.torch._patch.connections import Connection, Head
 from plait.torch._patch.families import origin_of
+from plait.torch._patch.gated_residual import GatedResidual
 
 _ACTIVATIONS = (
     "SiLU",
@@ -93,8 +95,10 @@ def left_to_torch(model: nn.Module) -> dict[str, str]:
     left: dict[str, str] = {}
 
     def visit(name: str, module: nn.Module, has_same_bits: bool) -> None:
-        is_ours = isinstance(module, classes.Patched) and module._plait_is_checked()
-        if is_ours and isinstance(module, (Connection, Head)):
+        is_ours = isinstance(module, HyperConnection) or (
+            isinstance(module, classes.Patched) and module._plait_is_checked()
+        )
+        if is_ours and isinstance(module, (Connection, Head, GatedResidual)):
             return
         is_attention = attention.implementation_of(module) is not None
         computes = (

@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from plait import _core
 from plait._group import Group, agree, counted, place_of
+from plait.torch._add_streams import as_original_config, restore_streams
 from plait.torch._patch import patch
 from plait.torch._routes import DTYPES
 
@@ -103,7 +104,7 @@ def from_pretrained(
             raise ValueError(f"{name} is {value!r}; Plait's from_pretrained takes only {harmless}")
     if (file := files.find(path, "config.json", hub)) is None:
         raise ValueError(f"path is {path!r}, which has no config.json")
-    with files.as_plain_json(file) as folder:
+    with files.as_plain_json(file, as_original_config) as folder:
         config, unknown = transformers.AutoConfig.from_pretrained(
             folder, return_unused_kwargs=True, trust_remote_code=False, **kwargs
         )
@@ -120,6 +121,7 @@ def from_pretrained(
     )
     with _without_weights():
         model = builder.from_config(config, dtype=_dtype_of(dtype, config), trust_remote_code=False)
+    restore_streams(model)
     patch(model, whole=True)
     cuts = {} if group is None or group.size == 1 else split.plan(model, group)
     with torch.no_grad():
@@ -130,7 +132,8 @@ def from_pretrained(
     if group is not None and group.size > 1:
         split.guard(model, group, cuts)
         # Ranks whose kernels gave other bits could choose different experts for a token.
-        level = f"PLAIT_ISA={_core.cpu_info()['isa']}"
+        isa = _core.cpu_info()["isa"]
+        level = f"PLAIT_ISA={isa}" if isa in ("portable", "amx") else "the common bits"
         size = f"{sum(math.prod(each.shape) for each in stored.values())} stored values"
         agree(group, "from_pretrained", type(model).__name__, size, model.dtype, level)
     return model.eval()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,10 +82,10 @@ def _read_json(file: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def as_plain_json(file: str) -> Iterator[str]:
+def as_plain_json(file: str, edit: Callable[[Any], Any] = dict) -> Iterator[str]:
     """A folder with a copy in ASCII, as transformers takes no byte-order mark and no UTF-16."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, Path(file).name).write_text(json.dumps(_read_json(file)))
+        Path(folder, Path(file).name).write_text(json.dumps(edit(_read_json(file))))
         yield folder
 
 

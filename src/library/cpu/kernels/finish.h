@@ -26,8 +26,8 @@ inline void total_chunks(const PreJob& job, int64_t tokens, const float* sums, V
   }
   Vec factor = {};
   for (int64_t lane = 0; lane < tokens; ++lane) {
-    factor[lane] = inverse_rms(projection[job.logits][lane], job.mix.streams * job.mix.width,
-                               job.variant.rms_eps);
+    factor[lane] =
+        inverse_rms(projection[job.logits][lane], job.mix.streams * job.mix.width, job.variant);
   }
   for (int64_t row = 0; row < job.logits; ++row) projection[row] *= factor;
   projection[job.logits] = factor;
@@ -44,7 +44,7 @@ inline void activate(const PreJob& job, int64_t rows, Vec* values) {
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t part = part_of(row, n);
     Vec value = logit_of(job, row, values[row]);
-    if (part == 0) value = sigmoid(value) + splat(variant.eps);
+    if (part == 0) value = sigmoid(value) + splat(variant.pre_eps);
     if (part == 1) value = fma(splat(variant.post_gain), sigmoid(value), splat(variant.post_eps));
     values[row] = value;
   }
@@ -69,7 +69,8 @@ inline void finish(const PreJob& job, const PreBlock& block, Range columns, floa
     } else {
       activate(job, n, values);
     }
-    for (int64_t lane = 0; lane < length(batch) && job.mix.u.data != nullptr; ++lane) {
+    if (job.mix.u.data == nullptr || job.delayed_pre.data != nullptr) continue;
+    for (int64_t lane = 0; lane < length(batch); ++lane) {
       float pre[PLAIT_MAX_STREAMS];
       for (int64_t i = 0; i < n; ++i) pre[i] = values[i][lane];
       mix_token(job.mix, block.x.from(first + lane - tokens.begin), first + lane, pre, columns);

@@ -9,6 +9,7 @@
 #include "cpu/kernels/backward/sinkhorn.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/finish.h"
+#include "cpu/kernels/gated_mix.h"
 #include "cpu/kernels/matmul/block.h"
 #include "cpu/kernels/mix.h"
 #include "cpu/kernels/post.h"
@@ -68,6 +69,8 @@ const Kernels kKernels = {
     .attend = attend,
     .attention_floats = BlockAttention::workspace_floats,
     .activate = activate,
+    .gated_mix = gated_mix,
+    .gated_mix_backward = gated_mix_backward,
     .sum_ranks = sum_ranks,
     .copy_bytes = copy_bytes,
     .copy_row = copy_row,

@@ -15,7 +15,7 @@ struct Affine {
 };
 
 PLAIT_DEVICE float pre_gate(float logit, const core::Variant& variant) {
-  return sigmoid(logit) + variant.eps;
+  return sigmoid(logit) + variant.pre_eps;
 }
 
 PLAIT_DEVICE float post_gate(float logit, const core::Variant& variant) {
@@ -24,8 +24,7 @@ PLAIT_DEVICE float post_gate(float logit, const core::Variant& variant) {
 
 // What makes a token's sums into its projection.
 PLAIT_DEVICE float streams_inverse_rms(const PreJob& job, float sum_of_squares) {
-  return inverse_rms(sum_of_squares, job.extent.streams * job.extent.true_width,
-                     job.gates.variant.rms_eps);
+  return inverse_rms(sum_of_squares, job.extent.streams * job.extent.true_width, job.gates.variant);
 }
 
 // The tree of sums over a token's parts: those that are equal modulo this are added in order, and

@@ -80,8 +80,11 @@ inline void projection_backward(const PreGradJob& job, Range batch, int64_t slot
       terms.factors[row * kBackwardTokens + slot + lane] = factor[lane];
     }
   }
-  const Vec shrink = -along * inverse * inverse / splat(static_cast<float>(n * forward.mix.width));
-  for (int64_t lane = 0; lane < length(batch); ++lane) terms.shrink[slot + lane] = shrink[lane];
+  for (int64_t lane = 0; lane < length(batch); ++lane) {
+    terms.shrink[slot + lane] = -along[lane] * inverse[lane] *
+                                inverse_root(inverse[lane], forward.variant) /
+                                static_cast<float>(n * forward.mix.width);
+  }
 }
 
 PLAIT_INLINE int64_t gate_rows(const PreJob& job) { return job.logits + 2 * job.mix.streams + 1; }
@@ -108,14 +111,22 @@ inline void gates_backward(const PreGradJob& job, Range batch, int64_t slot, Str
   if (forward.logits > 2 * n) rows_to_lanes(job.grad_comb, batch, n, n, gradient + 2 * n);
 
   for (int64_t i = 0; i < n; ++i) {
-    const Vec pre = forward.logits > 0 ? sigmoid(logits[i]) + splat(forward.variant.eps)
+    const Vec pre = forward.logits > 0 ? sigmoid(logits[i]) + splat(forward.variant.pre_eps)
                                        : splat(1 / static_cast<float>(n));
     for (int64_t lane = 0; lane < length(batch); ++lane) terms.pre[slot + lane][i] = pre[lane];
   }
+  // A delayed pre came from the step before, and its gradient goes back there.
+  const bool is_delayed = forward.delayed_pre.data != nullptr;
+  Vec grad_delayed[PLAIT_MAX_STREAMS];
+  for (int64_t i = 0; i < n; ++i) grad_delayed[i] = Vec{};
   for (int64_t lane = 0; lane < length(batch); ++lane) {
-    mix_backward(job, batch.begin + lane, terms.pre[slot + lane],
-                 terms.grad_mix + (slot + lane) * padded_width(job), workspace, gradient, lane);
+    float* const pre = terms.pre[slot + lane];
+    if (is_delayed) std::memcpy(pre, forward.delayed_pre.at(batch.begin + lane), n * sizeof(float));
+    mix_backward(job, batch.begin + lane, pre, terms.grad_mix + (slot + lane) * padded_width(job),
+                 workspace, is_delayed ? grad_delayed : gradient, lane);
   }
+  if (job.grad_delayed_pre.data != nullptr)
+    lanes_to_rows(grad_delayed, batch, 1, n, job.grad_delayed_pre);
   activate_backward(forward, logits, gradient, gradient + gate_rows(forward));
   projection_backward(job, batch, slot, saved, gradient, terms);
 }

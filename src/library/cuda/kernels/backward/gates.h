@@ -145,8 +145,8 @@ __global__ void gates_backward_kernel(const __grid_constant__ GatesGradJob job) 
       workspace.run(streams, gates.variant);
       project_back(2, n * n, gradient);
     }
-    job.terms.shrink(token) =
-        -along * inverse * inverse / static_cast<float>(n * job.extent.true_width);
+    job.terms.shrink(token) = -along * inverse * inverse_root(inverse, gates.variant) /
+                              static_cast<float>(n * job.extent.true_width);
   });
 }
 
