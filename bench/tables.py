@@ -90,10 +90,11 @@ def summary(reports: Reports) -> dict[str, str]:
                 peer,
                 [row[key] / row["seconds"] for row in rows],
             )
-    return {
-        name: f"| {name} | {peer} | {' to '.join(map(ratio, sorted({min(found), max(found)})))} | {reports[suite]['isa']} |"
-        for name, (suite, peer, found) in gains.items()
-    }
+    lines = {}
+    for name, (suite, peer, found) in gains.items():
+        span = " to ".join(map(ratio, sorted({min(found), max(found)})))
+        lines[name] = f"| {name} | {peer} | {span} | {reports[suite]['isa']} |"
+    return lines
 
 
 def cores(reports: Reports) -> str:

@@ -80,15 +80,17 @@ def tiny_llama(name, layers=2, **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def smollm2():
+def download(name):
     """The folder of a real model."""
     try:
-        files = ["*.json", "*.safetensors", "*.txt"]
-        return huggingface_hub.snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files
-        )
+        files = ["*.json", "model.safetensors", "*.txt"]
+        return huggingface_hub.snapshot_download(name, allow_patterns=files)
     except OSError as error:
-        pytest.skip(f"SmolLM2 could not be downloaded: {error}")
+        pytest.skip(f"{name} could not be downloaded: {error}")
+
+
+def smollm2():
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def decode(model, ids, prompt):

@@ -9,7 +9,7 @@ import plait.torch as pt
 import pytest
 import torch
 import transformers
-from models import smollm2, tiny_llama, token_ids
+from models import download, tiny_llama, token_ids
 from support import assert_same_bits, run_python
 from torch.testing import assert_close
 
@@ -59,12 +59,18 @@ def test_logits_and_generation_start_as_they_were(name, variant):
 
 
 @pytest.mark.slow
-def test_pretrained_weights_in_bf16():
-    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2(), dtype=torch.bfloat16)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_pretrained_weights(name, dtype, tolerance):
+    folder = download(name)
+    text = transformers.AutoTokenizer.from_pretrained(folder)(
+        "A river has many streams.", return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     with torch.no_grad():
-        before = logits_of(model).float()
-        after = logits_of(pt.add_streams(model)).float()
-    assert (after - before).norm() < 0.05 * before.norm()
+        before = model(**text).logits.float()
+        after = pt.add_streams(model)(**text).logits.float()
+    assert (after - before).norm() < tolerance * before.norm()
 
 
 def test_connections_are_fused_across_layers_unless_a_hook_could_edit_the_streams():

@@ -85,7 +85,7 @@ def _connect(model: Any, layers: nn.ModuleList, streams: int, variant: Variant) 
 
 @torch.no_grad()
 def _require_chain(model: Any, layers: nn.ModuleList, norm: nn.Module) -> None:
-    """On a few tokens, each layer's result must reach the next, and the last's the norm, unchanged."""
+    """On a few tokens, each layer's result must reach the next, or the norm, unchanged."""
     inputs: list[Tensor] = []
     results: list[Tensor] = []
 
@@ -112,14 +112,14 @@ def _require_chain(model: Any, layers: nn.ModuleList, norm: nn.Module) -> None:
 
 
 def add_streams(model: Model, streams: int = 4, *, variant: str | Variant = "deepseek_v4") -> Model:
-    """Puts a hyper-connection in place of each residual connection, in place, and returns the model.
+    """Puts a hyper-connection in place of each residual connection of the model, and returns it.
 
     Its logits start as they were. `save_pretrained` then writes a folder for Plait's own
     `from_pretrained`. A model whose layers compute anything else is refused, and left as it was.
 
     Args:
-        model: A transformers decoder, such as a Llama, Qwen, Mistral or GPT-2, before peft wraps it.
-        streams: How many. They start as copies of the embedding, and their mean goes to the last norm.
+        model: A transformers decoder, such as a Llama or GPT-2, before peft wraps it.
+        streams: They start as copies of the embedding, and their mean goes to the last norm.
         variant: A variant's name, or a `Variant`.
     """
     given: Any = model
@@ -149,7 +149,7 @@ def add_streams(model: Model, streams: int = 4, *, variant: str | Variant = "dee
     config = given.config
     settings = {"format": FORMAT, "model_type": config.model_type, "streams": checked.streams}
     setattr(config, KEY, settings | {"variant": dataclasses.asdict(checked.variant)})
-    config.__class__ = _config_class(type(config))
+    config.__class__ = _config_class(config.__class__)
     return model
 
 

@@ -71,7 +71,7 @@ def _projection(x: Tensor, fn: Tensor, variant: Variant) -> Tensor:
         + variant.rms_eps
     )
     is_zero = divisor < torch.finfo(flat.dtype).tiny
-    factor = divisor.masked_fill(is_zero, 1).reciprocal().masked_fill(is_zero, 0)
+    factor: Tensor = divisor.masked_fill(is_zero, 1).reciprocal().masked_fill(is_zero, 0)
     return (flat @ wide(fn, x).T) * factor.masked_fill(divisor.isinf(), torch.nan)
 
 

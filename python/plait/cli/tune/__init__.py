@@ -125,7 +125,8 @@ def _tasks_of_model(options: argparse.Namespace) -> dict[Task, str]:
     wanted = options.op or [op for op in called if axes_of(op) == PRODUCT_AXES]
     if not wanted or not set(wanted) <= set(called):
         raise ValueError(
-            f"--op is {','.join(wanted) or 'the products'}, but {options.model} calls {', '.join(called) or 'no operator that can be tuned'}"
+            f"--op is {','.join(wanted) or 'the products'}, but {options.model} calls "
+            f"{', '.join(called) or 'no operator that can be tuned'}"
         )
     return {task: f"{options.model}, {task}" for task in tasks if task.op in wanted}
 

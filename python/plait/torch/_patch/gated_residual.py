@@ -26,8 +26,9 @@ def _kind_of(module: nn.Module) -> str | None:
 
 def _project(module: Any, x: Tensor) -> Tensor:
     """An adapter, a hook or a quantised weight needs the module's own call."""
-    if watchers.runs_only(module, nn.Linear.forward) and is_ours(module.weight):
-        return linear(x.to(_private.autocast_dtype("cpu") or x.dtype), module.weight, module.bias)
+    if watchers.runs_only(module, nn.Linear.forward) and is_ours(weight := module.weight):
+        dtype = _private.autocast_dtype("cpu")
+        return linear(x if dtype is None else x.to(dtype), weight, module.bias)
     return module(x)  # type: ignore[no-any-return]
 
 
@@ -52,13 +53,16 @@ class GatedResidual(Patched):
 
     def _plait_run(self: Any, x: Tensor) -> Any:
         n, norm = self.hc_count, self.hc_norm
-        z = stream_norm(x.unflatten(-1, (n, -1)), norm.weight.view(n, -1), eps=norm.eps)
-        flat = z.flatten(-2)
+        z = stream_norm(
+            x.view(*x.shape[:-1], n, self.hidden_size), norm.weight.view(n, -1), eps=norm.eps
+        )
+        flat = z.view_as(x)
         hidden = activation(_project(self.input_mix_weight_down, flat) / n, "silu")
-        u = gated_mix(z, _project(self.input_mix_weight_up, hidden).to(z.dtype).view_as(z))
-        if self.block_inject_weight is None:
+        logits = _project(self.input_mix_weight_up, hidden).view_as(z)
+        u = gated_mix(z, logits if logits.dtype == z.dtype else logits.to(z.dtype))
+        if (inject := self.block_inject_weight) is None:
             return u
-        return u, x, 2 * activation(_project(self.block_inject_weight, flat) / n, "sigmoid")
+        return u, x, 2 * activation(_project(inject, flat) / n, "sigmoid")
 
     def _plait_compare(self: Any) -> None:
         if _kind_of(self.hc_norm) != "RMSNorm":

@@ -32,9 +32,8 @@ def names_of(layer: nn.Module) -> Names:
     for names in _KNOWN_NAMES:
         if all(hasattr(layer, name) for name in (*names, "mlp")):
             return names
-    raise ValueError(
-        f"it has {', '.join(dict(layer.named_children()))}, and not a norm before an attention and before an mlp"
-    )
+    children = ", ".join(dict(layer.named_children()))
+    raise ValueError(f"its layers have {children}; expected two norms, an attention and an mlp")
 
 
 class Fp32Connection(HyperConnection):
@@ -69,7 +68,7 @@ class StreamedLayer(Patched):
         named, others = convention.bind(args, kwargs)
         if named.get(sublayers.ENCODER_STATES) is not None:
             raise ValueError(
-                f"{sublayers.ENCODER_STATES} was given, but a layer with streams has no cross-attention"
+                f"{sublayers.ENCODER_STATES} was given, but streams rule out cross-attention"
             )
         attended: Any = None
 
@@ -83,7 +82,8 @@ class StreamedLayer(Patched):
             return convention.mlp.make(self.mlp, getattr(self, names.mlp_norm)(u), named, others)
 
         is_eager = not torch.compiler.is_compiling()
-        receiver, early = vars(x).pop(_EARLY_PRE, (None, None)) if is_eager else (None, None)
+        early: Any
+        receiver, early = vars(x).pop(_EARLY_PRE, (None, ())) if is_eager else (None, ())
         if receiver is self:
             u, post, comb = early
             streams = Streams(attend(u), x, post, comb)
