@@ -121,7 +121,9 @@ int physical_cores(const cpu_set_t& allowed, const std::string& cpu_folder) {
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
     std::string siblings = std::to_string(cpu);
-    std::ifstream(cpu_folder + "/cpu" + siblings + "/topology/thread_siblings_list") >> siblings;
+    std::string path = cpu_folder;
+    std::ifstream(path.append("/cpu").append(siblings).append("/topology/thread_siblings_list")) >>
+        siblings;
     cores.insert(siblings);
   }
   return static_cast<int>(cores.size());

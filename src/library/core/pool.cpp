@@ -55,7 +55,7 @@ class alignas(kCacheLine) Worker {
   }
 
   // Whoever asks first does the share, so a worker that is slow to wake delays nobody.
-  bool try_to_work() {
+  bool try_to_work() {  // NOLINT(misc-no-recursion): as deep as the tree
     State expected = State::kPosted;
     if (!state_.compare_exchange_strong(expected, State::kRunning)) return false;
     job_->run_share(share_);
@@ -117,7 +117,7 @@ class alignas(kCacheLine) Worker {
   uint64_t wake_ups_ = 0;
 };
 
-void Job::run_share(int64_t share) const {
+void Job::run_share(int64_t share) const {  // NOLINT(misc-no-recursion): likewise
   const Range next = up_to(kFanOut * share + 1, kFanOut, shares);
   for (int64_t i = next.begin; i < next.end; ++i) workers[i - 1].post(*this, i);
   task(share, share + 1, argument);

@@ -209,10 +209,11 @@ void multiply_panels(const core::MatmulCall& call, const core::Context& context)
 
 }  // namespace
 
-void matmul(const core::MatmulCall& call, const core::Context& context) {
-  if (call.out.count() == 0) return;
-  if (call.b.panel_stride != 0) return multiply_panels(call, context);
-  if (const auto turned = as_one_row(call)) return matmul(*turned, context);
+void matmul(const core::MatmulCall& given, const core::Context& context) {
+  if (given.out.count() == 0) return;
+  if (given.b.panel_stride != 0) return multiply_panels(given, context);
+  const std::optional<core::MatmulCall> turned = as_one_row(given);
+  const core::MatmulCall& call = turned ? *turned : given;
   if (const std::optional<Operand> b = operand_of(call.b.transposed()))
     return multiply_rows(call, *b, context);
   // Any other b is copied, a few blocks' columns at a time.

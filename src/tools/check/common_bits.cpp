@@ -97,7 +97,7 @@ void hash_dynamic(Hashes& hashes, const Setup& setup, Random& random) {
   gated_mix(in.x, incoming.x, out.row);
   gated_mix_backward(incoming.row, in.x, incoming.x, grad.x, out.x);
   hashes.add("gated_mix", out.row, grad.x, out.x);
-  if (in.comb) {
+  if (in.comb && out.comb && incoming.comb && grad.comb) {
     sinkhorn(*in.comb, parameters.variant, *out.comb);
     sinkhorn_backward(*incoming.comb, *in.comb, parameters.variant, *grad.comb);
     hashes.add("sinkhorn", out.comb, grad.comb);

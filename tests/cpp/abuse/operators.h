@@ -41,7 +41,7 @@ struct Arguments {
   std::vector<plait_tensor> tensors;
   int missing = -1;
   plait_variant variant = {
-      sizeof variant, PLAIT_COMB_SINKHORN, PLAIT_HEAD_GATED, 3, 1e-6, 1e-6, 2, 0};
+      sizeof variant, PLAIT_COMB_SINKHORN, PLAIT_HEAD_GATED, 3, 1e-6, 1e-6, 2, 0, 0, 0, 0};
   plait_context context = {sizeof context, nullptr, 0, nullptr, nullptr, nullptr, nullptr};
   size_t params_size = sizeof(plait_mhc_params);
   int64_t split_k = 0;

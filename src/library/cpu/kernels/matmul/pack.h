@@ -29,7 +29,7 @@ template <class Microkernel, class T>
     return panels + vector / 2 * kPanelWords<Microkernel> + word * kPairLanes + vector % 2 * kLanes;
   };
   SmallestMagnitude smallest = seen;  // in a register
-  const auto keep = [&smallest](float* to, Vec words) PLAIT_INLINE_LAMBDA {
+  const auto keep = [&](float* to, Vec words) PLAIT_INLINE_LAMBDA {
     if constexpr (Microkernel::kGuardsSubnormals) smallest.see(words);
     store_one(to, words);
   };
