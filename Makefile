@@ -29,6 +29,7 @@ endif
 
 .PHONY: demo quick test gpu-report benchmarks develop lint format clean
 .PHONY: test-native test-sanitized test-arm test-python test-install test-torch-versions
+.PHONY: test-ascend
 
 demo: $(BIN)/python
 	$(if $(filter OFF,$(CUDA)),@echo 'Building without the CUDA kernels; `make demo CUDA=ON` has them.')
@@ -128,6 +129,15 @@ test-torch-%:
 	$(PREFIX)/bin/python -m pip install --quiet '.[test]' 'transformers$(TRANSFORMERS)' \
 	    -Ccmake.define.PLAIT_CUDA=OFF
 	PATH=$(PREFIX)/bin:$$PATH $(PREFIX)/bin/python -m pytest $(IN_PARALLEL) tests/python
+
+# Triton for Ascend takes the place of torch's own Triton, and its interpreter needs an older NumPy.
+# So they have a folder of their own, which goes before the environment's.
+build/ascend: | $(TOOLS)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ \
+	    triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy<2.3'
+test-ascend: develop build/ascend
+	PYTHONPATH=build/ascend TRITON_INTERPRET=1 $(PYTEST) tests/ascend/test_interpreted.py
+	PYTHONPATH=build/ascend $(PYTEST) tests/ascend/test_lowered.py
 
 # The routes of installing that compile everything again.
 test-install:

@@ -19,7 +19,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
-      - run: make test-install
+      - run: make test-install test-ascend
 
   torch-versions:
     strategy:

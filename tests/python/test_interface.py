@@ -32,7 +32,7 @@ def signature_of(function):
 
 
 def signatures():
-    for module in (plait, plait.torch):
+    for module in (plait, plait.torch, plait.torch.ascend):
         for name in sorted(module.__all__):
             public = getattr(module, name)
             yield f"{module.__name__}.{name}{signature_of(public)}"

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import math
 from collections import defaultdict
 
 from plait import _core
-from plait.cli.info import add_device_flag, kernels_of
+from plait.cli.info import kernels_of
 from plait.cli.output import add_json_flag, print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_device_flag(parser)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda", "npu"], default="cpu", help="default: cpu"
+    )
     add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    isa = kernels_of(options.device)
-    results = _core.run_checks(options.device == "cuda")
+    if options.device == "npu":
+        isa, results = "ascend", importlib.import_module("plait.torch.ascend").check()
+    else:
+        isa, results = kernels_of(options.device), _core.run_checks(options.device == "cuda")
     failures = [(subject, case, error) for subject, case, error in results if error > 1]
     if options.json:
         cases = [

@@ -7,7 +7,7 @@ Where there is no kernel, they run their plain PyTorch definitions.
 from plait._group import Group, Plan
 from plait._prepared import Prepared
 from plait._variant import Variant
-from plait.torch import _backend, _cores, _gradients, _operators  # noqa: F401
+from plait.torch import _backend, _cores, _gradients, _operators, ascend  # noqa: F401
 from plait.torch._add_streams import add_streams
 from plait.torch._modules import HyperConnection, Streams, collapse_streams, expand_streams
 from plait.torch._operators import *  # noqa: F403

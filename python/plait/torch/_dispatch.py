@@ -134,15 +134,16 @@ class Operator:
         return first if out is None else out.copy_(require_out(name, out, first)), *rest
 
     def _run_plain(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
+        name, definition, results = self._schema.name, self._definition, None
         if not is_dynamo_compiling():
-            self._definition.check(arguments)
-            _routes.count(self._schema.name, "plain")
+            definition.check(arguments)
+            results = _routes.run_on_device(name, arguments)
+            _routes.count(name, "plain" if results is None else "kernel")
         elif not self._is_collective:  # dynamo cannot call the extension, but an operator can
             self._op(*self._definition.on_meta(arguments))
-        name, definition = self._schema.name, self._definition
         if out is not None and self._is_collective:  # before the other ranks take part
             require_out(name, out, definition.run(definition.on_meta(arguments))[0])
-        first, *rest = definition.run(arguments)
+        first, *rest = definition.run(arguments) if results is None else as_tuple(results)
         return first if out is None else out.copy_(require_out(name, out, first)), *rest
 
     def _for_out(self, arguments: Sequence[Any], out: Tensor | None) -> list[Any]:

@@ -6,6 +6,7 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ DTYPES = (None, *(getattr(torch, each.full_name) for each in TYPES.values()))
 ALL_DTYPES = (None, *(getattr(torch, each.full_name) for each in ALL_TYPES))
 # AMD's GPUs go by the name "cuda" too.
 HAS_CUDA = _core.HAS_CUDA and torch.version.hip is None
+
+# Launchers for other devices, by their type, that a user has turned on.
+DEVICE_KERNELS: dict[str, Any] = {}
 
 COUNTERS: list[Counter[tuple[str, str]]] = []
 
@@ -46,6 +50,22 @@ def needs_plain(main: Tensor, tensors: Sequence[Tensor], has_cuda_kernel: bool) 
     if is_differentiating is None:
         is_differentiating = any(torch.func.debug_unwrap(each) is not each for each in tensors)
     return is_differentiating or has_tangent(tensors)
+
+
+def run_on_device(name: str, arguments: Sequence[Any]) -> Any:
+    """None unless there is such a kernel. They have no gradients, and nothing can trace them."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    launcher = getattr(DEVICE_KERNELS.get(tensors[0].device.type), name, None)
+    if (
+        launcher is None
+        or _private.is_observed()
+        or any(
+            each.dtype not in DTYPES or (each.requires_grad and torch.is_grad_enabled())
+            for each in tensors
+        )
+    ):
+        return None
+    return launcher(*arguments)
 
 
 def count(operator: str, route: str) -> None:
