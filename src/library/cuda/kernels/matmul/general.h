@@ -27,37 +27,20 @@ class SharedTile {
  public:
   static constexpr int kStep = Shape::kStepBytes / sizeof(T);
 
-  // Beyond the operand's ends it is zero.
-  PLAIT_DEVICE void start_copy(const Operand& from, int64_t first_line, int64_t first_k,
-                               int64_t depth) {
-    constexpr int kRun = kColumnsOf<T>;
-    PLAIT_UNROLL
-    for (int first = 0; first < Shape::kSide * kStep / kRun; first += kThreads) {
-      const int start = (first + thread_index()) * kRun;
-      const int line = from.is_along_k ? start / kStep : start % Shape::kSide;
-      const int k = from.is_along_k ? start % kStep : start / Shape::kSide;
-      const int64_t lines_left = from.lines - first_line - line;
-      const int64_t k_left = depth - first_k - k;
-      const bool exists = lines_left > 0 && k_left > 0;
-      const int64_t offset = from.is_along_k ? (first_line + line) * from.stride + first_k + k
-                                             : (first_k + k) * from.stride + first_line + line;
-      const int64_t count = core::min(from.is_along_k ? k_left : lines_left, kRun);
-      copy_async(values_ + index(from.is_along_k, line, k),
-                 reinterpret_cast<const T*>(from.data) + (exists ? offset : 0),
-                 exists ? static_cast<int>(count * sizeof(T)) : 0);
-    }
+  PLAIT_DEVICE static int index(bool is_along_k, int line, int k) {
+    return is_along_k ? line * kLinePitch + k : k * kKPitch + line;
   }
 
-  // Sixteen lines by sixteen of K, as `mma` takes its left operand.
-  PLAIT_DEVICE void load_fragment(bool is_along_k, int line, int k, uint32_t (&words)[4]) const {
+  PLAIT_DEVICE T* data() { return values_; }
+
+  // Sixteen lines by sixteen of K, as `mma` takes its left operand, or else two right ones.
+  template <bool kIsAlongK, bool kIsLeft>
+  PLAIT_DEVICE void load_fragment(int line, int k, uint32_t (&words)[4]) const {
     const int within = lane_index() % 8;
-    line += lane_index() / 8 % 2 * 8;
-    k += lane_index() / 16 * 8;
-    if (is_along_k) {
-      load_matrices<false>(words, values_ + index(true, line + within, k));
-    } else {
-      load_matrices<true>(words, values_ + index(false, line, k + within));
-    }
+    const int low = lane_index() / 8 % 2 * 8, high = lane_index() / 16 * 8;
+    const int own = index(kIsAlongK, (kIsLeft ? low : high) + (kIsAlongK ? within : 0),
+                          (kIsLeft ? high : low) + (kIsAlongK ? 0 : within));
+    load_matrices<!kIsAlongK>(words, values_ + own + index(kIsAlongK, line, k));
   }
 
   // Four of K, for each of the lines that line_of(0) to line_of(kCount - 1) name.
@@ -79,11 +62,67 @@ class SharedTile {
   static constexpr int kLinePitch = kStep + kColumnsOf<T>;
   static constexpr int kKPitch = Shape::kSide + kColumnsOf<T>;
 
-  PLAIT_DEVICE static int index(bool is_along_k, int line, int k) {
-    return is_along_k ? line * kLinePitch + k : k * kKPitch + line;
+  alignas(16) T values_[std::max(Shape::kSide * kLinePitch, kStep* kKPitch)];
+};
+
+// A thread's share in copying an operand, one step of K after another. It takes a few runs of 16
+// bytes, whose places and lengths are worked out once. Beyond the operand's ends a tile is zero.
+template <class T, class Shape>
+class TileCopier {
+ public:
+  using Tile = SharedTile<T, Shape>;
+
+  PLAIT_DEVICE TileCopier(const Operand& from, int64_t first_line, int64_t first_k) {
+    const Place own = place_of(from, 0);
+    const int64_t line = first_line + own.line, k = first_k + own.k;
+    next_ = reinterpret_cast<const T*>(from.data) +
+            (from.is_along_k ? line * from.stride + k : k * from.stride + line);
+    index_ = Tile::index(from.is_along_k, own.line, own.k);
+    PLAIT_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const int64_t lines_left = from.lines - first_line - place_of(from, run).line;
+      const int64_t count = from.is_along_k ? kRun : core::min(lines_left, kRun);
+      bytes_[run] = lines_left > 0 ? static_cast<int>(count * sizeof(T)) : 0;
+    }
   }
 
-  alignas(16) T values_[std::max(Shape::kSide * kLinePitch, kStep* kKPitch)];
+  // For the last step, if the operand ends within it.
+  PLAIT_DEVICE void cut_k_to(const Operand& from, int depth) {
+    PLAIT_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const int k_left = depth - place_of(from, run).k;
+      if (k_left <= 0) bytes_[run] = 0;
+      if (from.is_along_k && bytes_[run] > 0 && k_left < kRun) bytes_[run] = k_left * sizeof(T);
+    }
+  }
+
+  PLAIT_DEVICE void start_step(const Operand& from, Tile& to) {
+    const int rows = kThreads * kRun / (from.is_along_k ? Tile::kStep : Shape::kSide);
+    const int gap = from.is_along_k ? Tile::index(true, rows, 0) : Tile::index(false, 0, rows);
+    PLAIT_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      copy_async(to.data() + index_ + run * gap, next_ + run * rows * from.stride, bytes_[run]);
+    }
+    next_ += Tile::kStep * (from.is_along_k ? 1 : from.stride);
+  }
+
+ private:
+  static constexpr int kRun = kColumnsOf<T>;
+  static constexpr int kRuns = Shape::kSide * Tile::kStep / kRun / kThreads;
+
+  struct Place {
+    int line, k;
+  };
+
+  PLAIT_DEVICE static Place place_of(const Operand& from, int run) {
+    const int start = (run * kThreads + thread_index()) * kRun;
+    return from.is_along_k ? Place{start / Tile::kStep, start % Tile::kStep}
+                           : Place{start % Shape::kSide, start / Shape::kSide};
+  }
+
+  const T* next_;  // never read where a run has no bytes
+  int index_;
+  int bytes_[kRuns];
 };
 
 template <class T, class Shape>
@@ -93,28 +132,43 @@ struct GeneralShared {
 };
 
 // Adds one step to a warp's sums, which start at `row` and `column` of the tile.
-template <class T, class Shape>
-PLAIT_DEVICE void multiply_step(const MatmulJob& job, const SharedTile<T, Shape>& a,
-                                const SharedTile<T, Shape>& b, int row, int column,
-                                float (&sums)[Shape::kDown][Shape::kAcross][4]) {
+template <bool kAIsAlongK, bool kBIsAlongK, class T, class Shape>
+PLAIT_DEVICE void multiply_fragments(const SharedTile<T, Shape>& a, const SharedTile<T, Shape>& b,
+                                     int row, int column,
+                                     float (&sums)[Shape::kDown][Shape::kAcross][4]) {
   PLAIT_UNROLL
   for (int k = 0; k < SharedTile<T, Shape>::kStep; k += 16) {
     uint32_t left[Shape::kDown][4];
     PLAIT_UNROLL
-    for (int i = 0; i < Shape::kDown; ++i)
-      a.load_fragment(job.a.is_along_k, row + 16 * i, k, left[i]);
+    for (int i = 0; i < Shape::kDown; ++i) {
+      a.template load_fragment<kAIsAlongK, true>(row + 16 * i, k, left[i]);
+    }
     PLAIT_UNROLL
     for (int j = 0; j < Shape::kAcross; j += 2) {
-      uint32_t right[4];  // two operands
-      b.load_fragment(job.b.is_along_k, (column + 8 * j) / 16 * 16, k, right);
+      uint32_t right[4];
+      b.template load_fragment<kBIsAlongK, false>(column / 16 * 16 + 8 * j, k, right);
       const bool is_second = Shape::kAcross == 1 && column % 16 != 0;
       PLAIT_UNROLL
       for (int i = 0; i < Shape::kDown; ++i) {
         mma(T{}, sums[i][j], left[i],
-            {is_second ? right[1] : right[0], is_second ? right[3] : right[2]});
-        if constexpr (Shape::kAcross > 1) mma(T{}, sums[i][j + 1], left[i], {right[1], right[3]});
+            {is_second ? right[2] : right[0], is_second ? right[3] : right[1]});
+        if constexpr (Shape::kAcross > 1) mma(T{}, sums[i][j + 1], left[i], {right[2], right[3]});
       }
     }
+  }
+}
+
+// The layouts are tested once for a step, so that each load's address is a constant from the first.
+template <class T, class Shape>
+PLAIT_DEVICE void multiply_step(const MatmulJob& job, const SharedTile<T, Shape>& a,
+                                const SharedTile<T, Shape>& b, int row, int column,
+                                float (&sums)[Shape::kDown][Shape::kAcross][4]) {
+  if (job.a.is_along_k) {
+    job.b.is_along_k ? multiply_fragments<true, true>(a, b, row, column, sums)
+                     : multiply_fragments<true, false>(a, b, row, column, sums);
+  } else {
+    job.b.is_along_k ? multiply_fragments<false, true>(a, b, row, column, sums)
+                     : multiply_fragments<false, false>(a, b, row, column, sums);
   }
 }
 
@@ -154,30 +208,36 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& memory = shared<GeneralShared<T, Shape>>();
   const Task<Shape::kSide, Shape::kSide> task(job, block_index());
   const int64_t first_k = task.first_chunk * job.chunk;
-  const int steps = static_cast<int>(
-      core::divide_up(core::min(task.end_chunk * job.chunk, job.depth) - first_k, kStep));
-  const auto start_copies = [&](int step) {
+  const int64_t depth = core::min(task.end_chunk * job.chunk, job.depth) - first_k;
+  const int steps = static_cast<int>(core::divide_up(depth, kStep));
+  const int whole_steps = static_cast<int>(depth / kStep);
+  TileCopier<T, Shape> a(job.a, task.row, first_k), b(job.b, task.column, first_k);
+  const auto start_copies = [&](int step, int stage) {
+    if (step == whole_steps) {
+      a.cut_k_to(job.a, static_cast<int>(depth % kStep));
+      b.cut_k_to(job.b, static_cast<int>(depth % kStep));
+    }
     if (step < steps) {
-      const int64_t k = first_k + int64_t{step} * kStep;
-      memory.a[step % Shape::kStages].start_copy(job.a, task.row, k, job.depth);
-      memory.b[step % Shape::kStages].start_copy(job.b, task.column, k, job.depth);
+      a.start_step(job.a, memory.a[stage]);
+      b.start_step(job.b, memory.b[stage]);
     }
     commit_copies();
   };
-  for (int step = 0; step < Shape::kStages - 1; ++step) start_copies(step);
+  for (int step = 0; step < Shape::kStages - 1; ++step) start_copies(step, step);
 
   const int row = warp_index() / Shape::kWarpsAcross * Shape::kDown * 16;
   const int column = warp_index() % Shape::kWarpsAcross * Shape::kAcross * 8;
   const bool has_work = task.row + row < job.a.lines && task.column + column < job.b.lines;
   float totals[Shape::kDown][Shape::kAcross][4] = {};
+  int stage = Shape::kStages - 1;  // the one that was last read
   for (int chunk = task.first_chunk, step = 0; chunk < task.end_chunk; ++chunk) {
     float sums[Shape::kDown][Shape::kAcross][4] = {};
     for (const int end = static_cast<int>(core::min(step + job.chunk / kStep, steps)); step < end;
          ++step) {
       await_copies<Shape::kStages - 2>();
       __syncthreads();
-      start_copies(step + Shape::kStages - 1);
-      const int stage = step % Shape::kStages;
+      start_copies(step + Shape::kStages - 1, stage);
+      stage = stage + 1 == Shape::kStages ? 0 : stage + 1;
       if (has_work) multiply_step(job, memory.a[stage], memory.b[stage], row, column, sums);
     }
     PLAIT_UNROLL
