@@ -172,6 +172,17 @@ def test_every_code_by_every_scale(name, dtype, rows):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("exponent", [-140, -120, -95, 0, 97, 116])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+def test_a_few_rows_of_any_size_have_a_batchs_bits_for_every_finite_code(rows, exponent):
+    """AVX2 sums a 256th of each product, which must not show where sums underflow or overflow."""
+    codes = (torch.arange(41 * 254).view(41, 254) * 7 + torch.arange(41)[:, None]) % 254
+    weight = (codes + codes // 127).to(torch.uint8).view(torch.float8_e4m3fn)
+    x = ((1 + torch.rand(8, 254).double()) * 2.0**exponent).float()
+    few, batch = (pt.linear(each, weight, scales=torch.ones(1, 1)) for each in (x[:rows], x))
+    torch.testing.assert_close(few, batch[:rows], rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.skipif(LEVEL == "amx", reason="the tile unit counts subnormal values as zero")
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("tiny", ["x", "weight"])

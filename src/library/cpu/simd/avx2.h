@@ -163,13 +163,12 @@ PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
 
 inline constexpr int kTransposedHalves = 16;
 
-// Transposing before widening moves half the bytes, and no shuffle crosses the halves of a vector.
-template <class Row, class Visit>
-PLAIT_INLINE void for_each_transposed_half(const Row& row, const Visit& visit) {
+// No shuffle crosses the halves of a vector, so `eights[j]` has column j, and then column j + 8.
+template <class Row>
+PLAIT_INLINE void transpose_halves(const Row& row, Vec (&eights)[8]) {
   __m256i ones[8];
   __m256i twos[8];
   __m256i fours[8];
-  __m256i eights[8];
   PLAIT_UNROLL
   for (int i = 0; i < 8; ++i)
     ones[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(row(i)));
@@ -185,13 +184,21 @@ PLAIT_INLINE void for_each_transposed_half(const Row& row, const Visit& visit) {
   }
   PLAIT_UNROLL
   for (int i = 0; i < 4; ++i) {
-    eights[2 * i] = _mm256_unpacklo_epi64(fours[2 * i], fours[2 * i + 1]);
-    eights[2 * i + 1] = _mm256_unpackhi_epi64(fours[2 * i], fours[2 * i + 1]);
+    eights[2 * i] = _mm256_castsi256_ps(_mm256_unpacklo_epi64(fours[2 * i], fours[2 * i + 1]));
+    eights[2 * i + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi64(fours[2 * i], fours[2 * i + 1]));
   }
+}
+
+// Transposing before widening moves half the bytes.
+template <class Row, class Visit>
+PLAIT_INLINE void for_each_transposed_half(const Row& row, const Visit& visit) {
+  Vec eights[8];
+  transpose_halves(row, eights);
   PLAIT_UNROLL
   for (int j = 0; j < 16; ++j) {
-    visit(j, _mm256_cvtph_ps(j < 8 ? _mm256_castsi256_si128(eights[j % 8])
-                                   : _mm256_extracti128_si256(eights[j % 8], 1)));
+    const __m256i two = _mm256_castps_si256(eights[j % 8]);
+    visit(j,
+          _mm256_cvtph_ps(j < 8 ? _mm256_castsi256_si128(two) : _mm256_extracti128_si256(two, 1)));
   }
 }
 
@@ -214,6 +221,8 @@ PLAIT_INLINE void store_even_odd(core::BFloat16* to, Pair pair) {
 using Bytes = uint8_t __attribute__((vector_size(32)));
 
 PLAIT_INLINE __m256i bits_in(auto vector) { return reinterpret_cast<__m256i>(vector); }
+
+PLAIT_INLINE bool is_any(auto comparison) { return _mm256_movemask_epi8(bits_in(comparison)) != 0; }
 
 PLAIT_INLINE Bytes look_up(Bytes table, Bytes indices) {
   return reinterpret_cast<Bytes>(_mm256_shuffle_epi8(bits_in(table), bits_in(indices)));

@@ -1,4 +1,4 @@
-// Decodes 8-bit and 4-bit floats to bf16, which holds them all exactly.
+// Decodes 8-bit and 4-bit floats to bf16 or fp16, which hold them all exactly.
 //
 // A word of n codes becomes n / 2 words of two bf16, the j-th of which has code j in its low half
 // and code j + n / 2 in its high one. That is the order in which shifts reach them.
@@ -102,6 +102,31 @@ PLAIT_INLINE Pair decode_and_zip_e4m3(Bytes codes) {
 PLAIT_INLINE Decoded<2> decode_e4m3(Vec words) {
   const Pair pairs = decode_and_zip_e4m3(unzip_words(words));
   return {pairs.low, pairs.high};
+}
+
+// These two write the j-th code of each 16 bits to `to[j]`, as fp16.
+PLAIT_INLINE void decode_e2m1_to_halves(Vec codes, Halves* to) {
+  constexpr Bytes kHigh = table_of_16([](int code) {
+    const int magnitude = code & 7;
+    return (code & 8) << 4 | (magnitude < 2 ? magnitude * 0x38 : 0x38 + 2 * magnitude);
+  });
+  const auto bytes = std::bit_cast<Bytes>(codes);
+  const auto even = std::bit_cast<Halves>(look_up(kHigh, bytes & 15));
+  const auto odd = std::bit_cast<Halves>(look_up(kHigh, high_nibbles(bytes)));
+  to[0] = even << 8;
+  to[1] = odd << 8;
+  to[2] = even & 0xff00;
+  to[3] = odd & 0xff00;
+}
+
+// An e4m3 in an fp16's place is smaller by this factor, even if subnormal. Its NaN is a number.
+inline constexpr float kE4m3Shrinkage = 256;
+
+PLAIT_INLINE void decode_e4m3_to_halves(Vec codes, Halves* to) {
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
+  const auto pairs = std::bit_cast<Halves>(codes);
+  to[0] = std::bit_cast<Halves>(std::bit_cast<Shorts>(pairs << 8) >> 1) & 0xbf80;
+  to[1] = std::bit_cast<Halves>(std::bit_cast<Shorts>(pairs) >> 1) & 0xbf80;
 }
 
 // Byte `index` of each word, as a power of two. 0 is subnormal, and 255 is NaN.

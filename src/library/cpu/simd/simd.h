@@ -21,7 +21,8 @@
 //   PLAIT_HAS_EVEN_ODD        load_even_odd and store_even_odd, which hold a run of bf16 as its
 //                             even and its odd elements, and so need no shuffles
 //   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed, in place of interleave
-//   PLAIT_HAS_HALF_TRANSPOSE  for_each_transposed_half, where that beats widening first
+//   PLAIT_HAS_HALF_TRANSPOSE  transpose_halves, and for_each_transposed_half, which widens them,
+//                             where that beats widening first. With them comes is_any(comparison)
 //   PLAIT_HAS_MASKS           load_bytes and store_bytes, which touch a vector's first bytes, in
 //                             elements of 2 or 4. A count may lie beyond either end of the vector
 //   PLAIT_HAS_HALF_TABLES     look_up of 16-bit values, by an index's low five bits

@@ -21,6 +21,43 @@ inline void store_results(const LinearJob& job, int64_t row, int64_t column, Pai
   });
 }
 
+// The slices of one vector of columns, to which the runs' sums are added in order.
+template <class F, int kHeight>
+class SliceSums {
+ public:
+  static constexpr int64_t kWindowRuns = 64;  // whose scales are read at once
+
+  PLAIT_INLINE SliceSums(const LinearJob& job, int64_t column) : job_(job), column_(column) {
+    PLAIT_UNROLL  // `= {}` becomes a string instruction, which is slow to start
+        for (int k = 0; k < kSlices * kHeight; ++k) slices_[k / kHeight][k % kHeight] = Vec{};
+  }
+
+  PLAIT_INLINE Range read_window(int64_t first_run) {
+    const Range window = core::up_to(first_run, kWindowRuns, job_.runs);
+    if constexpr (F::kIsQuantised) {
+      read_scales(job_.weight, column_, window, scales_, 1);
+      std::fill_n(scales_ + length(window), F::kStripRuns, Vec{});
+    }
+    return window;
+  }
+
+  PLAIT_INLINE void add(int64_t run, int row, Vec sum) {
+    Vec& total = slices_[job_.slice_of_run[run]][row];
+    total = F::kIsQuantised ? fma(sum, scales_[run & (kWindowRuns - 1)], total) : sum + total;
+  }
+
+  [[nodiscard]] PLAIT_INLINE Vec total(int row) const {
+    return ((slices_[0][row] + slices_[1][row]) + (slices_[2][row] + slices_[3][row])) +
+           ((slices_[4][row] + slices_[5][row]) + (slices_[6][row] + slices_[7][row]));
+  }
+
+ private:
+  const LinearJob& job_;
+  int64_t column_;
+  Vec slices_[kSlices][kHeight];
+  Vec scales_[F::kIsQuantised ? kWindowRuns + kSpareScales : 1];
+};
+
 template <class F, int kHeight>
 class Gemv {
  public:
@@ -38,29 +75,21 @@ class Gemv {
   }
 
  private:
-  static constexpr int64_t kWindowRuns = 64;  // whose scales are read at once
   // Runs whose steps take turns, as each step waits for the one before it.
   static constexpr int kInterleaved = core::min(F::kStripRuns, kLanes == 16 && kHeight == 1 ? 4
                                                                : kHeight < 3                ? 2
                                                                                             : 1);
-  using SliceSums = Vec[kSlices][kHeight];
+  using Slices = SliceSums<F, kHeight>;
 
   // One vector of columns.
   [[gnu::noinline]] void multiply(int64_t column, int64_t end, Vec (&totals)[kHeight]) {
     const StripReader<F> reader(job_.weight, column);
     WeightPrefetcher next(job_.weight, core::up_to(column + kLanes, kLanes, end), {0, job_.runs},
                           F::kRunBytes);
-    SliceSums slices;  // `= {}` becomes a string instruction, which is slow to start
-    PLAIT_UNROLL
-    for (int k = 0; k < kSlices * kHeight; ++k) slices[k / kHeight][k % kHeight] = Vec{};
+    Slices slices(job_, column);
     SmallestMagnitude smallest = smallest_;
-    Vec scales[F::kIsQuantised ? kWindowRuns + kSpareScales : 1];
-    for (int64_t first = 0; first < job_.runs; first += kWindowRuns) {
-      const Range window = core::up_to(first, kWindowRuns, job_.runs);
-      if constexpr (F::kIsQuantised) {
-        read_scales(job_.weight, column, window, scales, 1);
-        std::fill_n(scales + length(window), F::kStripRuns, Vec{});
-      }
+    for (int64_t first = 0; first < job_.runs; first += Slices::kWindowRuns) {
+      const Range window = slices.read_window(first);
       for (int64_t run = first; run < window.end; run += F::kStripRuns) {
         Vec words[StripReader<F>::kWords];
         reader.read(run, words);
@@ -68,18 +97,15 @@ class Gemv {
         for (const Vec word : words) {
           if constexpr (F::kMayBeTiny) smallest.see(word);
         }
-        add_strip(words, run, scales + (F::kIsQuantised ? run - first : 0), slices, next);
+        add_strip(words, run, slices, next);
       }
     }
     smallest_ = smallest;
-    for (int r = 0; r < kHeight; ++r) {
-      totals[r] = ((slices[0][r] + slices[1][r]) + (slices[2][r] + slices[3][r])) +
-                  ((slices[4][r] + slices[5][r]) + (slices[6][r] + slices[7][r]));
-    }
+    for (int r = 0; r < kHeight; ++r) totals[r] = slices.total(r);
   }
 
-  PLAIT_INLINE void add_strip(const Vec* words, int64_t first_run, const Vec* scales,
-                              SliceSums& slices, WeightPrefetcher& next) const {
+  PLAIT_INLINE void add_strip(const Vec* words, int64_t first_run, Slices& slices,
+                              WeightPrefetcher& next) const {
     constexpr int kFetches = kLanes * F::kStripBytes / 256;
     const float* const x = job_.packed + first_run * kHeight * F::kRunWords;
     Vec sums[F::kStripRuns][kHeight] = {};
@@ -107,12 +133,8 @@ class Gemv {
     }
     PLAIT_UNROLL
     for (int run = 0; run < F::kStripRuns; ++run) {
-      Vec* const totals = slices[job_.slice_of_run[first_run + run]];
       PLAIT_UNROLL
-      for (int r = 0; r < kHeight; ++r) {
-        totals[r] =
-            F::kIsQuantised ? fma(sums[run][r], scales[run], totals[r]) : sums[run][r] + totals[r];
-      }
+      for (int r = 0; r < kHeight; ++r) slices.add(first_run + run, r, sums[run][r]);
     }
   }
 

@@ -7,6 +7,11 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
+struct Strip {
+  const uint8_t* data;
+  int64_t row_bytes, run_bytes;
+};
+
 template <class F>
 class StripReader {
  public:
@@ -20,27 +25,28 @@ class StripReader {
         whole_runs_(rows_ == kLanes ? weight.depth / kRun : 0) {}
 
   // The strip from `run` on. Beyond K it is zero.
-  PLAIT_INLINE void read(int64_t run, Vec (&words)[kWords]) const {
-    const uint8_t* from = first_ + run * weight_.run_bytes;
-    int64_t row_bytes = weight_.row_bytes;
-    int64_t run_bytes = weight_.run_bytes;
+  [[nodiscard]] PLAIT_INLINE Strip locate(int64_t run) const {
     if (run + F::kStripRuns > whole_runs_) [[unlikely]] {
       pad(run);
-      from = padded_[0];
-      row_bytes = F::kStripBytes;
-      run_bytes = F::kRunBytes;
+      return {padded_[0], F::kStripBytes, F::kRunBytes};
     }
+    return {first_ + run * weight_.run_bytes, weight_.row_bytes, weight_.run_bytes};
+  }
+
+  PLAIT_INLINE void read(int64_t run, Vec (&words)[kWords]) const {
+    const Strip strip = locate(run);
     PLAIT_UNROLL
     for (int first = 0; first < kWords; first += kTransposedWords) {
-      const uint8_t* const piece = F::kIsQuantised ? from + 4 * first
-                                                   : from + first / F::kStoredRunWords * run_bytes +
-                                                         first % F::kStoredRunWords * 4;
+      const uint8_t* const piece = F::kIsQuantised
+                                       ? strip.data + 4 * first
+                                       : strip.data + first / F::kStoredRunWords * strip.run_bytes +
+                                             first % F::kStoredRunWords * 4;
       const uint8_t* quarters[kLanes / 4];  // few enough pointers to stay in registers
       PLAIT_UNROLL
-      for (int k = 0; k < kLanes / 4; ++k) advance(quarters[k] = piece, 4 * k * row_bytes);
-      for_each_transposed([&](int i)
-                              PLAIT_INLINE_LAMBDA { return quarters[i / 4] + i % 4 * row_bytes; },
-                          [&](int j, Vec word) PLAIT_INLINE_LAMBDA { words[first + j] = word; });
+      for (int k = 0; k < kLanes / 4; ++k) advance(quarters[k] = piece, 4 * k * strip.row_bytes);
+      for_each_transposed(
+          [&](int i) PLAIT_INLINE_LAMBDA { return quarters[i / 4] + i % 4 * strip.row_bytes; },
+          [&](int j, Vec word) PLAIT_INLINE_LAMBDA { words[first + j] = word; });
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/linear/gemm.h"
+#include "cpu/kernels/linear/half_gemv.h"
 
 namespace plait::cpu::PLAIT_ISA {
 
@@ -46,9 +47,23 @@ bool pack_activations(const std::byte* const* rows, plait_dtype dtype, int64_t h
   return smallest.is_at_least(kLeastActivationExponent);
 }
 
+template <class F, int kHeight>
+bool multiply_few(const LinearJob& job, Range columns, float* /*workspace*/) {
+  return Gemv<F, kHeight>(job).run(columns);
+}
+
+#ifdef PLAIT_HAS_HALF_TRANSPOSE
+// One row of MXFP4 gains nothing by it.
+template <class F, int kHeight>
+  requires(F::kFormat == WeightFormat::kFp8 || (F::kIsQuantised && kHeight > 1))
+bool multiply_few(const LinearJob& job, Range columns, float* workspace) {
+  return HalfGemv<F, kHeight>(job).run(columns) || Gemm<F>(job, kHeight, workspace).run(columns);
+}
+#endif
+
 template <class F, int kHeight = kMostGemvRows>
 bool multiply_stored(const LinearJob& job, int64_t rows, Range columns, float* workspace) {
-  if (rows == kHeight) return Gemv<F, kHeight>(job).run(columns);
+  if (rows == kHeight) return multiply_few<F, kHeight>(job, columns, workspace);
   if constexpr (kHeight > 1) {
     return multiply_stored<F, kHeight - 1>(job, rows, columns, workspace);
   } else {
