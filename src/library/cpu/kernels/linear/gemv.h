@@ -6,8 +6,6 @@
 
 namespace plait::cpu::PLAIT_ISA {
 
-inline constexpr int kMostGemvRows = 4;
-
 // Adds the bias, rounds and stores a pair of vectors of one row. Adding +0 first turns a sum of -0
 // into +0, so that its sign does not depend on how many zeros padded K.
 inline void store_results(const LinearJob& job, int64_t row, int64_t column, Pair totals) {

@@ -61,15 +61,15 @@ class HalfGemv {
                           {0, job_.runs}, F::kRunBytes);
     Slices low(job_, column);
     Slices high(job_, second);
-    Bytes largest = {};
     for (int64_t first = 0; first < job_.runs; first += Slices::kWindowRuns) {
       const Range window = low.read_window(first);
       high.read_window(first);
       for (int64_t run = first; run < window.end; run += F::kStripRuns) {
         Halves panels[2 * kPanelVectors];
 #pragma GCC unroll 1
-        for (int k = 0; k < 2; ++k)
-          decode(readers[k].locate(run), panels + k * kPanelVectors, largest, next);
+        for (int k = 0; k < 2; ++k) {
+          if (!decode(readers[k].locate(run), panels + k * kPanelVectors, next)) return false;
+        }
         const auto* values = reinterpret_cast<const core::Half*>(panels);
         advance(values, 0);  // or the compiler would take them out of registers, by shuffles
 #pragma GCC unroll 1
@@ -79,11 +79,12 @@ class HalfGemv {
       }
     }
     for (int r = 0; r < kHeight; ++r) store_results(job_, r, column, {low.total(r), high.total(r)});
-    return !is_any(largest == 0xff);
+    return true;
   }
 
-  // `largest` becomes 0xff at an FP8 NaN, which the decoder takes for a number.
-  PLAIT_INLINE static void decode(Strip strip, Halves* to, Bytes& largest, WeightPrefetcher& next) {
+  // Returns false at an FP8 NaN, which the decoder takes for a number.
+  PLAIT_INLINE static bool decode(Strip strip, Halves* to, WeightPrefetcher& next) {
+    Bytes largest = {};
     PLAIT_UNROLL
     for (size_t first = 0; first < F::kStripBytes; first += sizeof(Vec)) {
       next.fetch<4>();
@@ -105,6 +106,7 @@ class HalfGemv {
         to += kCodes;
       }
     }
+    return !is_any(largest == 0xff);
   }
 
   PLAIT_INLINE void add_runs(const core::Half* panels, int64_t first_run, Slices& low,

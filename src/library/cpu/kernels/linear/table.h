@@ -47,6 +47,10 @@ bool pack_activations(const std::byte* const* rows, plait_dtype dtype, int64_t h
   return smallest.is_at_least(kLeastActivationExponent);
 }
 
+// On AVX2 the GEMM's panels cost as much as eight rows. Up to ten do better in two passes without.
+inline constexpr int kMostGemvRows = kLanes == 8 ? kLinearTileRows : 4;
+inline constexpr int kMostRowsInTwoPasses = kLanes == 8 ? 10 : 0;
+
 template <class F, int kHeight>
 bool multiply_few(const LinearJob& job, Range columns, float* /*workspace*/) {
   return Gemv<F, kHeight>(job).run(columns);
@@ -62,13 +66,29 @@ bool multiply_few(const LinearJob& job, Range columns, float* workspace) {
 #endif
 
 template <class F, int kHeight = kMostGemvRows>
-bool multiply_stored(const LinearJob& job, int64_t rows, Range columns, float* workspace) {
-  if (rows == kHeight) return multiply_few<F, kHeight>(job, columns, workspace);
+bool multiply_tile(const LinearJob& job, int64_t rows, Range columns, float* workspace) {
   if constexpr (kHeight > 1) {
-    return multiply_stored<F, kHeight - 1>(job, rows, columns, workspace);
-  } else {
-    return Gemm<F>(job, rows, workspace).run(columns);
+    if (rows < kHeight) return multiply_tile<F, kHeight - 1>(job, rows, columns, workspace);
   }
+  return multiply_few<F, kHeight>(job, columns, workspace);
+}
+
+template <class F>
+bool multiply_stored(const LinearJob& job, int64_t rows, Range columns, float* workspace) {
+  if (rows <= kMostGemvRows) return multiply_tile<F>(job, rows, columns, workspace);
+  if (rows > kMostRowsInTwoPasses) return Gemm<F>(job, rows, workspace).run(columns);
+  LinearJob second = job;
+  second.packed += kLinearTileRows * padded_runs(job.weight.depth) * F::kRunWords;
+  second.out += kLinearTileRows;
+  // The second pass finds each block in cache.
+  for (int64_t first = columns.begin; first < columns.end; first += kLinearBlockColumns) {
+    const Range block = core::up_to(first, kLinearBlockColumns, columns.end);
+    if (!multiply_tile<F>(job, kLinearTileRows, block, workspace) ||
+        !multiply_tile<F>(second, rows - kLinearTileRows, block, workspace)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 // Here the lanes run along K, and each vector of words gives its codes in the decoders' order.
