@@ -115,6 +115,14 @@ def test_its_patched_models(release, family):
     assert_close(logits, pt.unpatch(model)(token_ids()).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "folder", sorted(RELEASES.glob("*/with_streams")), ids=lambda folder: folder.parent.name
+)
+def test_its_model_with_streams(folder):
+    ids, logits = torch.load(folder.with_suffix(".pt"))
+    assert_close(pt.from_pretrained(folder)(ids).logits, logits, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("package", ["plait", "plait.torch"])
 def test_functions_that_the_first_release_pickled(package):
     for module, name in [("mhc", "mhc_pre"), ("matmul", "matmul"), ("collectives", "all_gather")]:

@@ -71,6 +71,17 @@ def write_patched_models():
     torch.save(parts, FOLDER / "patched.pt")
 
 
+def write_model_with_streams():
+    from models import tiny_llama, token_ids
+
+    model = pt.add_streams(tiny_llama("Llama", hidden_size=16, intermediate_size=8), streams=3)
+    for name, parameter in model.named_parameters():
+        if "_connection" in name:
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    model.save_pretrained(FOLDER / "with_streams")
+    torch.save((token_ids(), model(token_ids()).logits), FOLDER / "with_streams.pt")
+
+
 if __name__ == "__main__":
     header = Path("include", "plait", "plait.h")
     (FOLDER / header).parent.mkdir(parents=True, exist_ok=True)
@@ -81,3 +92,4 @@ if __name__ == "__main__":
         write_connection()
         write_parallel_layers()
         write_patched_models()
+        write_model_with_streams()
