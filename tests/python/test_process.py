@@ -167,13 +167,13 @@ def test_growth_can_be_seen():
 def test_scratch_memory_does_not_grow_with_the_tokens(step):
     source = f"""
         import numpy as np, plait
+        fn = np.ones((8, 4096), "f4")  # one for both calls: its alignment decides on a copy
         def call(tokens):
             x = np.broadcast_to(np.ones((4, 1024 * {step}), "f4")[:, ::{step}], (tokens, 4, 1024))
             if {step} == 2:  # every token its own, so that each must be staged
                 memory = np.ones(8192 + tokens, "f4")
                 x = np.lib.stride_tricks.as_strided(memory, x.shape, (4, 8192, 8))
-            plait.mhc_weights(x, np.ones((8, 4096), "f4"), np.ones(2, "f4"), np.ones(8, "f4"),
-                              variant="hy4")
+            plait.mhc_weights(x, fn, np.ones(2, "f4"), np.ones(8, "f4"), variant="hy4")
     """
     results_and_slack_kib = 50000 * 36 // 1024 + 1024  # 128 bytes of scratch a token would show
     assert growth_in_kib(source, PLAIT_NUM_THREADS="2") < results_and_slack_kib
