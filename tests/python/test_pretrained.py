@@ -16,6 +16,8 @@ from plait.cli.bench import checkpoint
 from quantised import make_weight
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits, run_python
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 TINY_V4 = {
     "vocab_size": 96,
@@ -92,6 +94,20 @@ def test_tune_takes_its_shapes_from_a_model(published, tmp_path, monkeypatch):
         assert plait.tuning_info().uses >= {len(report["results"])}
     """)
     assert "mhc_post_pre" in plait(f"{command} --op static_pre", status=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("norms_promote", [False, True])
+def test_a_narrow_model_stays_narrow(published, dtype, norms_promote, monkeypatch):
+    """In transformers 5.17, DeepSeek-V4 has Llama's norm, whose result has its weight's type."""
+    if norms_promote:
+        monkeypatch.setattr(DeepseekV4RMSNorm, "forward", LlamaRMSNorm.forward)
+    model, seen = pt.from_pretrained(published, dtype=dtype), set()
+    for name, module in model.named_modules():
+        if name.endswith(("q_a_proj", "q_b_proj", "o_b_proj", "shared_experts", "lm_head")):
+            module.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+    model(torch.randint(3, 96, (1, 140)))
+    assert seen == {dtype}
 
 
 def test_a_quantised_model_has_the_same_bits_in_decoding(published):

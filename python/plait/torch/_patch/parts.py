@@ -55,6 +55,9 @@ class Norm(Part):
     def forward(self, hidden_states: Tensor) -> Tensor:
         return _normalise(self, hidden_states)
 
+    def plait_follows_weight_dtype(self) -> bool:
+        return self._plait_is_checked() and not self._plait_keeps_dtype
+
     def _plait_compare(self) -> None:
         self._plait_has_weight = isinstance(getattr(self, "weight", None), Tensor)
         weight = probes.normal(probes.WIDTH, seed=5) if self._plait_has_weight else None

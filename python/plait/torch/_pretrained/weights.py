@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -137,7 +137,10 @@ def _scales(
     )
 
 
-def _dtype_of(model: Any, name: str, blank: Tensor) -> torch.dtype:
+def _dtype_of(model: Any, name: str, module: nn.Module, blank: Tensor) -> torch.dtype:
+    # With an fp32 weight, such a norm would turn all that follows it to fp32.
+    if isinstance(module, parts.Norm) and module.plait_follows_weight_dtype():
+        return cast(torch.dtype, model.config.dtype)
     kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     if blank.dtype == torch.float16:
         kept += getattr(model, "_keep_in_fp32_modules", None) or ()
@@ -170,7 +173,7 @@ def load(model: Any, stored: dict[str, Stored], cuts: dict[str, Cut]) -> None:
         shape, expected, dtype = (
             _shape_of(name, sources),
             tuple(blank.shape),
-            _dtype_of(model, name, blank),
+            _dtype_of(model, name, module, blank),
         )
         is_quantised = blank.is_floating_point() and first.dtype.itemsize == 1
         if is_quantised:
