@@ -14,7 +14,6 @@ up, and no bit.
 
 from __future__ import annotations
 
-import sys
 from typing import Any, TypeVar
 
 from plait._arguments import function_of, layout_of, real_number, slices_of, split_of, whole_number
@@ -63,10 +62,6 @@ __all__ = [
     "static_res",
     "stream_norm",
 ]
-
-# Pickles of 0.1.0 name these modules.
-for _former in ("_mhc", "_matmul", "_collectives"):
-    sys.modules[f"{__package__}.{_former}"] = sys.modules[__name__]
 
 Array = TypeVar("Array")
 

@@ -7,7 +7,8 @@ import plait.torch as pt
 import pytest
 import torch
 import triton.language as tl
-from plait.torch import _routes, ascend
+from plait.torch import ascend
+from plait.torch._operators import routes
 from plait.torch.ascend import _cases, _launchers
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -49,14 +50,14 @@ def test_the_blocks_change_no_bit(blocks):
 
 def test_a_device_takes_them_only_while_enabled_and_without_gradients(monkeypatch):
     """The CPU stands in for the NPU."""
-    monkeypatch.setattr(_routes, "needs_plain", lambda *_: True)
+    monkeypatch.setattr(routes, "needs_plain", lambda *_: True)
     x, h, out = torch.randn(8, 5), torch.randn(4, 4), torch.empty(8, 5)
-    with pt.count_routes() as routes:
+    with pt.count_routes() as counts:
         expected = pt.static_res(x, h)
         ascend.enable(blocks=3)
-        monkeypatch.setitem(_routes.DEVICE_KERNELS, "cpu", _routes.DEVICE_KERNELS["npu"])
+        monkeypatch.setitem(routes.DEVICE_KERNELS, "cpu", routes.DEVICE_KERNELS["npu"])
         ascend.disable()
-        assert "npu" not in _routes.DEVICE_KERNELS
+        assert "npu" not in routes.DEVICE_KERNELS
         torch.testing.assert_close(pt.static_res(x, h, out=out), expected)
         assert (
             pt.mhc_weights(x.view(2, 4, 5), torch.randn(8, 20), h[0, :2], x[:, 0], variant="hy4")[2]
@@ -66,7 +67,7 @@ def test_a_device_takes_them_only_while_enabled_and_without_gradients(monkeypatc
         pt.matmul(x, torch.randn(2, 5, 3))
         with pytest.raises(ValueError, match="multiple of h's 4 streams"):
             pt.static_res(x[:7], h.detach())
-    assert routes == {
+    assert counts == {
         ("static_res", "plain"): 2,
         ("static_res", "kernel"): 1,
         ("mhc_weights", "kernel"): 1,

@@ -3,7 +3,7 @@
 import plait.torch as pt
 import torch
 from plait.torch import _plain as plain
-from plait.torch import _plain_layers
+from plait.torch._operators import plain_layers
 from support import as_variant, make_inputs, make_params
 
 CUSTOM = pt.Variant(iterations=2, eps=1e-2, rms_eps=0.5, post_gain=0.7, post_eps=0.1)
@@ -72,7 +72,7 @@ def cases(lead, n, dim, dtype, variant, other_dtype=torch.float32):
         "static_res": (pt.static_res, plain.static_res, (stacked.contiguous(), h)),
         "rms_norm": (pt.rms_norm, plain.rms_norm, (x, weight)),
         "matmul": (pt.matmul, plain.matmul, (x, params[0][:, :dim].T.to(dtype), params[2].float())),
-        "linear": (pt.linear, _plain_layers.linear, (x, params[0][:, :dim], params[2])),
+        "linear": (pt.linear, plain_layers.linear, (x, params[0][:, :dim], params[2])),
     }
 
 

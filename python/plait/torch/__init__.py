@@ -7,16 +7,27 @@ Where there is no kernel, they run their plain PyTorch definitions.
 from plait._group import Group, Plan
 from plait._prepared import Prepared
 from plait._variant import Variant
-from plait.torch import _backend, _cores, _gradients, _operators, ascend  # noqa: F401
-from plait.torch._add_streams import add_streams
-from plait.torch._modules import HyperConnection, Streams, collapse_streams, expand_streams
+from plait.torch import (
+    _operators,
+    ascend,  # noqa: F401
+)
+from plait.torch._distributed import backend as _backend  # noqa: F401
+from plait.torch._distributed import cores as _cores  # noqa: F401
+from plait.torch._distributed.parallel import ColumnParallelLinear, RowParallelLinear
+from plait.torch._models.add_streams import add_streams
+from plait.torch._models.hyper_connection import (
+    HyperConnection,
+    Streams,
+    collapse_streams,
+    expand_streams,
+)
+from plait.torch._models.patch import patch, unpatch
+from plait.torch._models.patch.whole import left_to_torch
+from plait.torch._models.pretrained import from_pretrained
 from plait.torch._operators import *  # noqa: F403
-from plait.torch._parallel import ColumnParallelLinear, RowParallelLinear
-from plait.torch._patch import patch, unpatch
-from plait.torch._patch.whole import left_to_torch
-from plait.torch._prepare import prepare
-from plait.torch._pretrained import from_pretrained
-from plait.torch._routes import count_routes
+from plait.torch._operators import gradients as _gradients  # noqa: F401
+from plait.torch._operators.prepare import prepare
+from plait.torch._operators.routes import count_routes
 
 __all__ = [
     "ColumnParallelLinear",

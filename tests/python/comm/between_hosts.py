@@ -5,7 +5,7 @@ import itertools
 import plait.torch as pt
 import pytest
 import torch
-from plait.torch._between_hosts import KERNELS
+from plait.torch._operators.between_hosts import KERNELS
 
 torch.distributed.init_process_group("gloo")
 group = pt.Group.from_torch(timeout=120)

@@ -118,9 +118,10 @@ def test_a_hosts_ranks_divide_its_cores():
 
 def test_torchruns_default_of_one_thread_is_not_the_users_choice(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import plait.torch, torch, types\n"
+        "import torch, types\n"
+        "from plait.torch._distributed.cores import _follow\n"
         "for cores in (5, 3, 4):\n"
-        "    plait.torch._cores._follow(types.SimpleNamespace(host_ranks=2, cores=cores))\n"
+        "    _follow(types.SimpleNamespace(host_ranks=2, cores=cores))\n"
         "print(f'threads {torch.get_num_threads()}')"
     )
     assert "threads 3" in torchrun(2, tmp_path / "job.py")

@@ -58,7 +58,7 @@ class Harness:
             self.torch.set_num_threads(plait.get_num_threads())
             self.torch_version = str(self.torch.__version__)
             self.plait = importlib.import_module("plait.torch")
-            frontend = importlib.import_module("plait.torch._library").FRONTEND
+            frontend = importlib.import_module("plait.torch._operators.library").FRONTEND
         self._frontend = frontend
         self.limits, self._limits_time = self.measure_limits(), time.monotonic()
 

@@ -35,7 +35,7 @@ def _weights(harness: Harness) -> dict[str, tuple[Any, Any]]:
 
 def _cold(codes: Any, scales: Any) -> Callable[[], tuple[Any, Any]]:
     """Gives the next copy, in memory like that of `from_pretrained`."""
-    empty = importlib.import_module("plait.torch._library").empty_weight
+    empty = importlib.import_module("plait.torch._operators.library").empty_weight
     copies = [
         [
             each if each is None else empty(each.shape, each.dtype).copy_(each)

@@ -84,7 +84,7 @@ class Problem:
 def compiled_peer(harness: Harness) -> Callable[..., Any]:
     """Compiled afresh for one shape, which is when torch.compile is at its best."""
     harness.torch.compiler.reset()
-    peer = importlib.import_module("plait.torch._plain").mhc_post_pre
+    peer = importlib.import_module("plait.torch._operators.plain").mhc_post_pre
     compiled: Callable[..., Any] = harness.torch.compile(peer, dynamic=False, fullgraph=True)
     return compiled
 

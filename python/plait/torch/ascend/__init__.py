@@ -7,7 +7,7 @@ import importlib.util
 from typing import Any
 
 from plait._arguments import whole_number
-from plait.torch import _routes
+from plait.torch._operators import routes
 from plait.torch.ascend import _cases
 
 __all__ = ["check", "disable", "enable"]
@@ -28,12 +28,12 @@ def enable(blocks: int = 48) -> None:
     Args:
         blocks: The most that a kernel is launched with. A 910B2 has 48 vector cores.
     """
-    _routes.DEVICE_KERNELS["npu"] = _launchers(blocks)
+    routes.DEVICE_KERNELS["npu"] = _launchers(blocks)
 
 
 def disable() -> None:
     """Goes back to the plain definitions."""
-    _routes.DEVICE_KERNELS.pop("npu", None)
+    routes.DEVICE_KERNELS.pop("npu", None)
 
 
 def check() -> list[tuple[str, str, float]]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from plait._variant import Variant, fields_of
-from plait.torch import _plain
-from plait.torch._library import as_tuple
-from plait.torch._routes import DTYPES
+from plait.torch._operators import plain
+from plait.torch._operators.library import as_tuple
+from plait.torch._operators.routes import DTYPES
 
 # B, S, D and N: rows of one value, ragged ones, and more streams than a tile has.
 _STATIC = [
@@ -106,7 +106,7 @@ def check(launchers: Any, device: str) -> list[tuple[str, str, float]]:
             wide = [each.double() if isinstance(each, Tensor) else each for each in arguments]
             pairs = zip(
                 run_case(launchers, name, arguments, device),
-                as_tuple(getattr(_plain, name)(*wide)),
+                as_tuple(getattr(plain, name)(*wide)),
                 strict=True,
             )
             error = max(_error(got, expected) for got, expected in pairs if expected is not None)

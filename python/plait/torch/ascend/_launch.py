@@ -11,7 +11,7 @@ from torch import Tensor
 
 from plait._prepared import unpack
 from plait._variant import Fields, variant_of
-from plait.torch._routes import DTYPES
+from plait.torch._operators.routes import DTYPES
 from plait.torch.ascend import _kernels
 
 # The values in a vector kernel's tile. A 910B2 has 192 KiB for them, their temporaries, and a

@@ -1,0 +1,1 @@
+"""Whole models: mHC for any model, and patching and loading those of transformers."""

@@ -1,0 +1,113 @@
+"""Joins an operator's schema to its plain definition, which also gives its results' shapes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _core
+from plait._prepared import is_in_panels, unpack
+from plait._schema import Schema
+from plait._variant import variant_of
+from plait.torch import _private
+from plait.torch._operators import plain, plain_collectives, plain_layers
+from plait.torch._operators.library import Results, as_tuple
+from plait.torch._operators.routes import ALL_DTYPES, DTYPES
+
+_SHAPES = _core.ShapeFrontend()
+
+
+def require_out(operator: str, out: Tensor, result: Any) -> Any:
+    if out.shape != result.shape:
+        raise ValueError(
+            f"{operator}: out has shape {list(out.shape)}; expected {list(result.shape)}"
+        )
+    if out.dtype != result.dtype:
+        raise TypeError(f"{operator}: out has dtype {out.dtype}; expected {result.dtype}")
+    return result
+
+
+class Definition:
+    """Its methods take the schema's arguments."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        is_local, name = "group" not in schema.names, schema.name.lstrip("_")
+        local = plain if hasattr(plain, name) else plain_layers
+        self._function = getattr(local if is_local else plain_collectives, name)
+        self._panels = "weight" if name.startswith("linear") else "b"  # which may be in panels
+        # A collective's own checks would count as a call on its group.
+        self._checks = None
+        if is_local or self._panels in schema.names:
+            product = "matmul" if self._panels == "b" else "linear"
+            self._checks = schema.bind(_SHAPES, name=None if is_local else product)
+
+    def run(self, arguments: Sequence[Any]) -> Results:
+        named = {
+            name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value
+            for name, value in zip(self._schema.names, arguments, strict=True)
+            if name not in ("plan", "slices", "split_k")
+        }
+        device = arguments[0].device.type
+        is_cast = _private.autocast_dtype(device) is not None
+        with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
+            return as_tuple(self._function(**named))
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        """By the library's own checks, for which float64 passes as float32."""
+        described, is_known = list(arguments), True
+        for index, (name, value) in enumerate(zip(self._schema.names, arguments, strict=True)):
+            if not isinstance(value, Tensor):
+                continue
+            dtype = torch.float32 if value.dtype == torch.float64 else value.dtype
+            if dtype not in ALL_DTYPES:
+                raise TypeError(f"{name} has dtype {dtype}; expected one of {DTYPES[1:]}")
+            shape = [_private.example_of(size) for size in value.shape]
+            is_known = is_known and None not in shape
+            if is_known and name == self._panels and is_in_panels(shape):
+                shape = [shape[1], shape[0] * shape[2]]  # type: ignore[operator]
+            described[index] = ALL_DTYPES.index(dtype), shape
+        if self._checks is not None and is_known:
+            self._checks(*described)
+
+    def on_meta(self, arguments: Sequence[Any]) -> list[Any]:
+        return [
+            torch.empty(value.shape, dtype=value.dtype, device="meta")
+            if isinstance(value, Tensor)
+            else value
+            for value in arguments
+        ]
+
+    def describe(self, *arguments: Any) -> Results:
+        """Empty results, as the kernel would make them."""
+        like = arguments[0]
+        # A collective that is refused while traced would not be counted, so its kernel refuses it.
+        if like.is_meta or "plan" not in self._schema.names:
+            self.check(arguments)
+        elif "b" in self._schema.names:
+            b = like.new_empty((*like.shape[-1:], *unpack(arguments[1]).shape[-1:]))
+            arguments = (like, b, None, *arguments[3:])
+        elif "weight" in self._schema.names:
+            weight = like.new_empty((*unpack(arguments[1]).shape[:1], *like.shape[-1:]))
+            arguments = (like, weight, None, None, *arguments[4:])
+        results = tuple(
+            None if result is None else like.new_empty(result.shape, dtype=result.dtype)
+            for result in self.run(self.on_meta(arguments))
+        )
+        if not self._schema.saves:
+            return results
+        x, fn = (arguments[self._schema.names.index(name)] for name in ("x", "fn"))
+        if fn is None:
+            return *results, None
+        return *results, x.new_empty((*x.shape[:-2], fn.shape[0] + 1), dtype=torch.float32)
+
+
+_CONVERSIONS: dict[str, Any] = {
+    "variant": variant_of,
+    "b": unpack,
+    "out_dtype": lambda code: DTYPES[code],
+}

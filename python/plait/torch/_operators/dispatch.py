@@ -1,0 +1,212 @@
+"""One operator in all its forms, and for each call the quickest route that is right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
+
+from plait import _core
+from plait._schema import Parameter, Schema
+from plait.torch import _private
+from plait.torch._operators import routes
+from plait.torch._operators.autograd import Backward, ByDefinition, Gradient
+from plait.torch._operators.between_hosts import routed
+from plait.torch._operators.definition import Definition, require_out
+from plait.torch._operators.library import (
+    FRONTEND,
+    LIBRARY,
+    Results,
+    as_tuple,
+    counting,
+    or_none,
+    register,
+)
+
+
+def _refuse(out: Tensor, group: int, message: str, is_of_type: bool) -> Results:
+    """Raises when the graph runs. A call refused while it is traced would not be counted."""
+    _core.skip_call(group)
+    raise (TypeError if is_of_type else ValueError)(message)
+
+
+_TAKES = Schema("_refuse(Tensor out, int group, str message, bool is_of_type) -> none").parameters
+_REFUSE = _private.in_order(LIBRARY, register("_refuse", _TAKES, 0, _refuse, lambda *_: ()))
+
+
+class Operator:
+    """`torch.ops.plait.<name>`, its backward if that is a kernel, and `<name>_out` for `out=`.
+
+    Args:
+        schema: As `Schema` reads it.
+        on_cuda: Whether the CUDA back end has it.
+        kernel: What runs it, if that is not the C function of its name.
+    """
+
+    def __init__(
+        self, schema: str, *, on_cuda: bool = True, kernel: Callable[..., Any] | None = None
+    ) -> None:
+        self._schema = parsed = Schema(schema)
+        name, parameters = parsed.name, parsed.parameters
+        self._takes_out = parsed.takes_out
+        self._on_cuda = on_cuda and routes.HAS_CUDA
+        self._definition = Definition(parsed)
+        self._is_collective = "plan" in parsed.names
+        self.kernel = self.native = kernel or parsed.bind(FRONTEND)
+        if self._is_collective and self._on_cuda:
+            self.kernel = routed(parsed, self.kernel)
+
+        saving = parsed.bind(FRONTEND, saving=True) if parsed.saves else self.kernel
+        describe = self._definition.describe
+        self._op = register(name, parameters, len(parsed.results), counting(name, saving), describe)
+        self._call = _private.in_order(LIBRARY, self._op) if self._is_collective else self._op
+        if f"{name}_backward" in _core.OPERANDS:
+            self.differentiate_by(Backward(parsed, self._definition))
+        elif not self._is_collective and "b" not in parsed.names:  # `_gradients` has the others
+            self.differentiate_by(ByDefinition(self._definition))
+        if self._takes_out:
+            # torch cannot order an operator that writes to an argument, so it sees two steps.
+            self._out_op = register(
+                f"{name}_out",
+                [*parameters, Parameter("Tensor(a!)", "out")],
+                len(parsed.returned) - 1,
+                self._run_and_copy if self._is_collective else counting(name, self.kernel),
+                None if self._is_collective else self._describe_with_out,
+            )
+            if self._call is not self._op:
+                self._out_op = torch.compiler.disable(self._out_op)
+
+    def differentiate_by(self, formula: Gradient) -> None:
+        def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            if self._is_collective:
+                _private.forbid_recomputing(self._op)
+            formula.keep(ctx, inputs, output)
+
+        torch.library.register_autograd(self._op, formula.run, setup_context=keep, lib=LIBRARY)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Takes the schema's arguments, and last `out` if it has one."""
+        out = arguments[-1] if self._takes_out else None
+        # Going round the dispatcher matters for one token.
+        if (
+            is_dynamo_compiling()
+            or _private.is_observed()
+            or routes.COUNTERS
+            or not FRONTEND.are_ordinary(arguments, torch.is_grad_enabled(), self._on_cuda)
+        ):
+            results = self._dispatch(arguments[: len(self._schema.parameters)], out)
+            return results if len(results) > 1 else results[0]
+        results = self.kernel(*arguments)
+        if out is not None:
+            _private.increment_versions((out,))
+        return results
+
+    def _dispatch(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
+        schema = self._schema
+        tensors = self._check(arguments, out)
+        if any(type(each).__name__ == "DTensor" for each in tensors):
+            return self._run_on_shards(arguments, out)
+        main = arguments[schema.names.index("x") if "x" in schema.names else 0]
+        if routes.needs_plain(main, tensors, self._on_cuda):
+            return self._run_plain(self._for_out(arguments, out), out)
+        if out is None:
+            results = as_tuple(self._call(*arguments))
+        elif not is_dynamo_compiling() and out.is_neg():
+            first, *rest = self._dispatch(arguments, out.resolve_neg())
+            return out.copy_(first), *rest  # type: ignore[arg-type]
+        else:
+            others = self._out_op(*arguments, out)
+            results = (out,) if others is None else (out, *as_tuple(others))
+            if not torch.compiler.is_compiling():
+                increment_version(out)
+        return tuple(
+            or_none(results[index]) if schema.may_be_none[index] else results[index]
+            for index in range(len(schema.returned))
+        )
+
+    def _run_on_shards(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
+        from plait.torch._operators import dtensor  # which takes a second to import
+
+        name = self._schema.name
+        if "group" in self._schema.names:
+            raise TypeError(f"{name} takes each rank's own tensors; pass a DTensor's to_local()")
+        if not any(type(each).__name__ == "DTensor" for each in arguments):
+            raise TypeError(f"{name}: out is a DTensor, but no other argument is")
+        arguments = self._for_out(arguments, out)
+        if not is_dynamo_compiling():
+            self._definition.check(arguments)
+        first, *rest = dtensor.run(self, self._schema, arguments)
+        return first if out is None else out.copy_(require_out(name, out, first)), *rest
+
+    def _run_plain(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
+        name, definition, results = self._schema.name, self._definition, None
+        if not is_dynamo_compiling():
+            definition.check(arguments)
+            results = routes.run_on_device(name, arguments)
+            routes.count(name, "plain" if results is None else "kernel")
+        elif not self._is_collective:  # dynamo cannot call the extension, but an operator can
+            self._op(*self._definition.on_meta(arguments))
+        if out is not None and self._is_collective:  # before the other ranks take part
+            require_out(name, out, definition.run(definition.on_meta(arguments))[0])
+        first, *rest = definition.run(arguments) if results is None else as_tuple(results)
+        return first if out is None else out.copy_(require_out(name, out, first)), *rest
+
+    def _for_out(self, arguments: Sequence[Any], out: Tensor | None) -> list[Any]:
+        """A product's type is out's, unless it is given."""
+        is_fp32 = out is not None and out.dtype == torch.float32
+        code = int(is_fp32)
+        if "scales" in self._schema.names and out is not None and out.dtype in routes.DTYPES:
+            code = routes.DTYPES.index(out.dtype)
+        return [
+            (value or code) if name == "out_dtype" else value
+            for name, value in zip(self._schema.names, arguments, strict=True)
+        ]
+
+    def _describe_with_out(self, *arguments: Any) -> Results:
+        *inputs, out = arguments
+        results = self._definition.describe(*self._for_out(inputs, out))
+        require_out(self._schema.name, out, results[0])
+        return results[: len(self._schema.returned)]
+
+    def _run_and_copy(self, *arguments: Any) -> Results:
+        *inputs, out = arguments
+        inputs = self._for_out(inputs, out)
+        empty = self._definition.describe(*inputs)
+        try:
+            require_out(self._schema.name, out, empty[0])
+        except (TypeError, ValueError) as error:
+            if out.is_meta:
+                raise
+            group = inputs[self._schema.names.index("group")]
+            _REFUSE(out, group, str(error), isinstance(error, TypeError))
+            return empty
+        first, *rest = as_tuple(self._op(*inputs))
+        return out.copy_(first), *rest
+
+    def _check(self, arguments: Sequence[Any], out: Tensor | None) -> list[Tensor]:
+        """Raises for what torch would report obscurely, or let through. Returns the tensors."""
+        operator, tensors = self._schema.name, []
+        for (kind, name), value in zip(
+            (*self._schema.parameters, ("Tensor?", "out")), (*arguments, out), strict=True
+        ):
+            if not kind.startswith("Tensor") or (value is None and kind == "Tensor?"):
+                continue
+            if not isinstance(value, Tensor):
+                what = "None" if value is None else f"of type {type(value).__name__}"
+                raise TypeError(f"{operator}: {name} is {what}; expected a torch.Tensor")
+            tensors.append(value)
+            if value.device != tensors[0].device:
+                raise ValueError(
+                    f"{operator}: {name} is on device {value.device}, "
+                    f"but {self._schema.names[0]} is on {tensors[0].device}"
+                )
+            if out is not None and value.requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"{operator}: out= cannot be used while gradients are being recorded, "
+                    f"and {name} requires one"
+                )
+        return tensors

@@ -1,0 +1,223 @@
+"""The gradients of the products and the collectives, which are products and collectives too.
+
+An all-reduce's result is one value that every rank holds, and so is its gradient: each rank
+computes the same loss from it, which counts once. A gather's result feeds different work on each
+rank, so its gradients add up. Every rank gets the whole gradient of a fused reduction's bias.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._group import AUTOMATIC_PLAN
+from plait._prepared import is_in_panels, unpack
+from plait.torch import _operators
+from plait.torch._operators import matmul, plain_collectives
+from plait.torch._operators.dispatch import Operator
+from plait.torch._operators.library import Results, or_none
+
+ops: Any = _operators
+
+
+class Factors:
+    """What a product's backward pass has: `a` if b wants a gradient, and `b` if a does.
+
+    An fp32 result's gradient is not rounded before it is multiplied: in fp16 it could overflow.
+    """
+
+    @staticmethod
+    def keep(ctx: Any, inputs: Sequence[Any]) -> None:
+        a, b, bias = inputs[:3]
+        ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
+        ctx.a_shape, ctx.b_shape, ctx.dtype = a.shape, b.shape, a.dtype
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+
+    def __init__(self, ctx: Any) -> None:
+        self.a, b = ctx.saved_tensors
+        self.b = None if b is None else unpack(b)
+        self.a_shape, self.dtype, self.bias_dtype = ctx.a_shape, ctx.dtype, ctx.bias_dtype
+        self.b_shape = ctx.b_shape
+
+    def grad_a(self, gradient: Tensor) -> Tensor | None:
+        if self.b is None:
+            return None
+        return matmul(gradient, self.b.T.to(gradient.dtype)).to(self.dtype)
+
+    def grad_b(self, a: Tensor | None, gradient: Tensor) -> Tensor | None:
+        if a is None:
+            return None
+        return matmul(_rows(a).T.to(gradient.dtype), _rows(gradient)).to(self.dtype)
+
+    def grad_bias(self, gradient: Tensor) -> Tensor | None:
+        if self.bias_dtype is None:
+            return None
+        rows = _rows(gradient)
+        total = matmul(rows.new_ones(rows.shape[0]), rows, out_dtype=torch.float32)
+        return total.to(self.bias_dtype)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _own(shared: Any, group: int) -> Any:
+    """Where a gradient is itself differentiated, a shared value's uses on all ranks must add up."""
+    is_recorded = torch.is_grad_enabled() and shared is not None and shared.requires_grad
+    return plain_collectives.shared(shared, group) if is_recorded else shared
+
+
+class _OfCollective:
+    """`back` takes the result's gradient, the group, and the rows of x."""
+
+    def __init__(self, back: Callable[[Tensor, int, int], Tensor]) -> None:
+        self._back = back
+
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.group, ctx.others = inputs[1], len(inputs) - 1
+        ctx.rows = inputs[0].shape[0] if inputs[0].dim() else 0
+
+    def run(self, ctx: Any, *gradients: Tensor) -> Results:
+        return self._back(gradients[0], ctx.group, ctx.rows), *[None] * ctx.others
+
+
+class _OfProduct:
+    """`back` takes the factors, any group and the results' gradients, and returns the inputs'."""
+
+    def __init__(self, back: Callable[..., Results]) -> None:
+        self._back = back
+
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        Factors.keep(ctx, inputs)
+        ctx.group, ctx.others = inputs[3], len(inputs) - 3
+
+    def run(self, ctx: Any, *gradients: Tensor) -> Results:
+        return *self._back(Factors(ctx), ctx.group, *gradients), *[None] * ctx.others
+
+
+def _gather(x: Tensor, group: int, rows: int) -> Any:
+    return ops.ALL_GATHER(x, group, AUTOMATIC_PLAN, rows, None)
+
+
+def _scatter(x: Tensor, group: int, *_: int) -> Any:
+    return ops.REDUCE_SCATTER(x, group, AUTOMATIC_PLAN, None)
+
+
+def _matmul_back(factors: Factors, _: int, gradient: Tensor) -> Results:
+    if len(factors.b_shape) > 2 and not is_in_panels(factors.b_shape):
+        return *_batch_back(factors, gradient), factors.grad_bias(gradient)
+    grad_b = factors.grad_b(factors.a, gradient)
+    return factors.grad_a(gradient), grad_b, factors.grad_bias(gradient)
+
+
+def _batch_back(factors: Factors, gradient: Tensor) -> Results:
+    """A factor that items share gets the sum of their gradients."""
+    is_vector = len(factors.a_shape) == 1
+    rows = gradient.unsqueeze(-2) if is_vector else gradient
+
+    def total(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
+        items = matmul(left.to(rows.dtype), right.to(rows.dtype), out_dtype=torch.float32)
+        return items.sum_to_size(shape).to(factors.dtype)
+
+    a, b = factors.a, factors.b
+    return (
+        None if b is None else total(rows, b.mT, factors.a_shape),
+        None if a is None else total(torch.atleast_2d(a).mT, rows, factors.b_shape),
+    )
+
+
+def _all_reduce_back(factors: Factors, group: int, gradient: Tensor) -> Results:
+    own = _own(gradient, group)
+    return factors.grad_a(own), factors.grad_b(factors.a, own), factors.grad_bias(gradient)
+
+
+def _reduce_scatter_back(factors: Factors, group: int, gradient: Tensor) -> Results:
+    rows, grad_a = factors.a_shape[0], None
+    if factors.b is None:
+        whole = _gather(gradient, group, rows)
+    else:
+        weights = factors.b.T.to(gradient.dtype)
+        grad_a, whole = ops.ALL_GATHER_MATMUL(
+            gradient, weights, None, group, AUTOMATIC_PLAN, 0, rows, True, None
+        )
+        grad_a = grad_a.to(factors.dtype)
+    if factors.bias_dtype is not None and whole.requires_grad:  # once, and not on each rank
+        grad_bias = ops.ALL_REDUCE(factors.grad_bias(gradient), group, AUTOMATIC_PLAN, None)
+    else:
+        grad_bias = factors.grad_bias(whole)
+    return grad_a, factors.grad_b(factors.a, whole), grad_bias
+
+
+def _all_gather_back(
+    factors: Factors, group: int, gradient: Tensor, grad_gathered: Tensor
+) -> Results:
+    grad_a = None
+    if factors.b is not None:
+        weights = factors.b.T.to(gradient.dtype)
+        if or_none(grad_gathered) is None:
+            grad_a = ops.MATMUL_REDUCE_SCATTER(
+                gradient, weights, None, group, AUTOMATIC_PLAN, 0, 0, None
+            )
+        else:
+            whole = matmul(gradient, weights, out_dtype=torch.float32) + grad_gathered
+            grad_a = _scatter(whole, group)
+        grad_a = grad_a.to(factors.dtype)
+    # Gathered again, as keeping it would undo the saving of sharing it out.
+    gathered = None if factors.a is None else _gather(factors.a, group, gradient.shape[0])
+    return grad_a, factors.grad_b(gathered, gradient), factors.grad_bias(gradient)
+
+
+def _shared_back(factors: Factors, group: int, gradient: Tensor) -> Results:
+    grad_a = None
+    if factors.b is not None:
+        grad_a = ops.MATMUL_ALL_REDUCE(
+            gradient, factors.b.T, None, group, AUTOMATIC_PLAN, 0, 0, None
+        )
+    return grad_a, factors.grad_b(_own(factors.a, group), gradient), factors.grad_bias(gradient)
+
+
+class _OfLinear:
+    """A fused reduction on `linear`, whose result is whole or else scattered."""
+
+    def __init__(self, is_scattered: bool) -> None:
+        self._is_scattered = is_scattered
+
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.layout, ctx.group = inputs[4], inputs[6]
+
+    def run(self, ctx: Any, *gradients: Tensor) -> Results:
+        x, weight, bias, scales = ctx.saved_tensors
+        gradient, wanted = gradients[0], [*ctx.needs_input_grad[:3], False]
+        if torch.is_grad_enabled():
+            raise RuntimeError("a fused reduction on linear has no second derivative")
+        if self._is_scattered:
+            gradient = _gather(gradient, ctx.group, x.shape[0])
+        found = torch.ops.plait.linear_backward(
+            gradient, x, weight, bias, scales, ctx.layout, 0, wanted
+        )
+        return *(each if want else None for each, want in zip(found, wanted, strict=True)), *[
+            None
+        ] * 4
+
+
+# A product of an `a` that every rank holds, whose gradient is therefore the sum of theirs.
+MATMUL_OF_SHARED = Operator(
+    "_matmul_of_shared(Tensor a, Tensor b, Tensor? bias, int group) -> product",
+    kernel=lambda a, b, bias, group: ops.MATMUL.kernel(a, b, bias),
+)
+
+MATMUL_OF_SHARED.differentiate_by(_OfProduct(_shared_back))
+ops.MATMUL.differentiate_by(_OfProduct(_matmul_back))
+ops.ALL_REDUCE.differentiate_by(_OfCollective(lambda gradient, group, _: _own(gradient, group)))
+ops.REDUCE_SCATTER.differentiate_by(_OfCollective(_gather))
+ops.ALL_GATHER.differentiate_by(_OfCollective(_scatter))
+ops.MATMUL_ALL_REDUCE.differentiate_by(_OfProduct(_all_reduce_back))
+ops.MATMUL_REDUCE_SCATTER.differentiate_by(_OfProduct(_reduce_scatter_back))
+ops.ALL_GATHER_MATMUL.differentiate_by(_OfProduct(_all_gather_back))
+ops.LINEAR_ALL_REDUCE.differentiate_by(_OfLinear(False))
+ops.LINEAR_REDUCE_SCATTER.differentiate_by(_OfLinear(True))

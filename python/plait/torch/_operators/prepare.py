@@ -1,0 +1,39 @@
+"""Prepared weights, as torch sees them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from plait._prepared import Prepared
+from plait.torch._operators.library import FRONTEND
+from plait.torch._operators.routes import DTYPES, has_kernels
+
+
+def prepare(w: Tensor) -> Prepared:
+    """Copies the matrix `w` into the kernels' own layout, to be passed in its place."""
+    is_matrix = isinstance(w, Tensor) and w.dim() == 2 and w.dtype in (*DTYPES, torch.float64)
+    if is_matrix and not has_kernels(w):
+        prepared = Prepared(None)
+        with torch.inference_mode(False):
+            prepared._tensor = w.detach().clone()
+        return prepared
+    prepared = Prepared(FRONTEND.prepare(w.resolve_neg() if isinstance(w, Tensor) else w))
+    unwrap(prepared)  # now, as torch.compile could not trace it later
+    return prepared
+
+
+# So that pickles name the public path.
+prepare.__module__ = "plait.torch"
+
+
+def unwrap(weights: Any) -> Any:
+    if not isinstance(weights, Prepared):
+        return weights
+    if weights._tensor is None and weights._snapshot is not None:
+        with torch.inference_mode(False):
+            weights._tensor = from_dlpack(weights._snapshot.to_dlpack())
+    return weights._tensor
