@@ -2,8 +2,7 @@
 
 import plait.torch as pt
 import torch
-from plait.torch import _plain as plain
-from plait.torch._operators import plain_layers
+from plait.torch._operators import plain, plain_layers
 from support import as_variant, make_inputs, make_params
 
 CUSTOM = pt.Variant(iterations=2, eps=1e-2, rms_eps=0.5, post_gain=0.7, post_eps=0.1)

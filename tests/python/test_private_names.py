@@ -98,7 +98,7 @@ def test_a_patched_model_steps_aside_if_it_cannot_see_hooks(monkeypatch):
 
 def test_a_shard_is_a_tensor_without_the_switch_for_subclasses(monkeypatch):
     monkeypatch.setattr(_private, "_C", Without(torch._C, "DisableTorchFunctionSubclass"))
-    shard = torch.ones(2).as_subclass(pt._shard.Shard)
+    shard = torch.ones(2).as_subclass(pt._distributed.shard.Shard)
     assert (type(shard.plain()), (shard + 1).tolist()) == (torch.Tensor, [2, 2])
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plait.torch import _plain as plain
+from plait.torch._operators import plain
 from support import (
     DTYPES,
     VARIANTS,
