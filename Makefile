@@ -7,9 +7,8 @@ BIN := $(ENV)/bin
 export PATH := $(BIN):$(PATH)
 
 BUILD := build/python
-SOURCES := $(shell find include src python tests examples -path 'tests/releases/[0-9]*' -prune -o \
-                        \( -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp' \
-                           -o -name '*.cu' \) -print)
+SOURCES := $(shell find include src python tests examples -name '*.h' -o -name '*.hpp' \
+                        -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(BIN)/python -m pip install --quiet
 # Ninja would try to join this make's job server, and print an error.

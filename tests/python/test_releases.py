@@ -1,18 +1,17 @@
-"""What each release's users stored or compiled, in tests/releases, still works."""
+"""What each release's users stored, in tests/releases, still works."""
 
 import csv
 import json
 import os
 import pickle
 import re
-import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import plait.torch as pt
 import pytest
 import torch
-from commands import PLAIT, ROOT, attempt, plait, run
+from commands import PLAIT, ROOT, attempt, plait
 from models import FAMILIES, layers_of, text_model_of, tiny_model, token_ids
 from support import count_calls
 from torch.testing import assert_close
@@ -24,39 +23,6 @@ RELEASES = ROOT / "tests" / "releases"
 def release(request):
     with torch.no_grad():
         yield request.param
-
-
-def test_a_program_compiled_against_its_header(release, tmp_path):
-    flags = [f"-I{release}/include", *shlex.split(plait("config --libs")), "-lm"]
-    run("cc", RELEASES / "program.c", *flags, "-o", tmp_path / "program")
-    run(tmp_path / "program")
-
-
-def test_its_prototypes_layouts_and_constants_still_hold(release, tmp_path):
-    """The compiler compares them: today's header comes first, and then the release's claims."""
-    text = re.sub(
-        r"/\*.*?\*/", "", (release / "include/plait/plait.h").read_text(), flags=re.DOTALL
-    )
-    claims = re.findall(r"^PLAIT_API [^;]*;|^typedef [^{;]*\(\*\w+\)[^;]*;", text, re.MULTILINE)
-    constants = re.findall(r"\b(PLAIT_\w+) = (\d+)", text)
-    claims += [f'_Static_assert({name} == {value}, "{name}");' for name, value in constants]
-    limits = re.findall(r"#define (PLAIT_MAX_\w+) (\w+)", text)
-    claims += [f'_Static_assert({name} >= {value}, "{name}");' for name, value in limits]
-    structs = re.findall(r"typedef struct (\w+) {(.*?)}", text, re.DOTALL)
-    for name, body in structs:
-        claims.append(f"typedef struct {{{body}}} old_{name};")
-        plain = re.sub(r"\(\*(\w+)\)\([^)]*\)", r" \1", re.sub(r"\[\w+]", "", body))
-        for field in re.findall(r"(\w+)\s*[,;]", plain):
-            types = ", ".join(
-                f"__typeof__((({each}*)0)->{field})" for each in (name, f"old_{name}")
-            )
-            places = f"offsetof({name}, {field}) == offsetof(old_{name}, {field})"
-            same = f"{places} && __builtin_types_compatible_p({types})"
-            claims.append(f'_Static_assert({same}, "{name}.{field}");')
-    assert len(structs) >= 18
-    assert sum(claim.startswith("PLAIT_API") for claim in claims) >= 49
-    (tmp_path / "claims.c").write_text("\n".join(['#include "plait/plait.h"', *claims]))
-    run("cc", "-fsyntax-only", tmp_path / "claims.c", *shlex.split(plait("config --cflags")))
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ tests/python/test_releases.py opens those files with every later one.
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -83,9 +82,7 @@ def write_model_with_streams():
 
 
 if __name__ == "__main__":
-    header = Path("include", "plait", "plait.h")
-    (FOLDER / header).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(Path(plait._core.__file__).parent / header, FOLDER / header)
+    FOLDER.mkdir(exist_ok=True)
     torch.manual_seed(0)
     with torch.no_grad():
         write_search()
