@@ -422,6 +422,9 @@ PLAIT_API plait_status plait_group_get_info(const plait_group* group, plait_grou
 /* This rank's share of the cores that it may use. Making a group lowers the pool to that many
  * threads, unless their number has been set. */
 PLAIT_API plait_status plait_group_get_cores(const plait_group* group, int32_t* cores);
+/* Changes the seconds that any one wait may take. Any thread may call it, and a wait that is under
+ * way follows it. Waits on a GPU keep the timeout that the group had at its first call there. */
+PLAIT_API plait_status plait_group_set_timeout(plait_group* group, double seconds);
 /* Fails if the group is broken, or if a rank of this host has died or failed. */
 PLAIT_API plait_status plait_group_check(plait_group* group);
 /* Takes the place of a call that this rank cannot make, as when it has no memory for the result.
@@ -603,6 +606,7 @@ typedef PLAIT_ENUM(plait_search){
     PLAIT_SEARCH_QUICK = 0,      /* stops timing the losers early */
     PLAIT_SEARCH_EXHAUSTIVE = 1, /* times every candidate as often as the winner */
     PLAIT_SEARCH_LIST = 2,       /* runs nothing, but fails where the others would at once */
+    PLAIT_SEARCH_SAVED = 3,      /* reports the tuning file's plan for these very sizes, if any */
 } plait_search;
 
 /* Its pointers are valid during the call that reports it. */

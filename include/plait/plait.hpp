@@ -174,6 +174,9 @@ class Group {
     throw_on_error(plait_group_get_cores(get(), &count));
     return count;
   }
+  void set_timeout(double seconds) const {
+    throw_on_error(plait_group_set_timeout(get(), seconds));
+  }
   void check() const { throw_on_error(plait_group_check(get())); }
   void skip_call() const { plait_group_skip_call(get()); }
 

@@ -134,6 +134,8 @@ void bind_groups(nb::module_& module) {
     });
   });
   module.def("check_group", [](int64_t number) { group_of(number)->check(); });
+  module.def("set_group_timeout",
+             [](int64_t number, double seconds) { group_of(number)->set_timeout(seconds); });
   module.def("close_group", [](int64_t number) { groups.extract(number); });
   module.def("calls_counted", [] { return calls_counted; });
   module.def("skip_call", skip_group_call);

@@ -15,7 +15,7 @@ from plait._types import TYPES
 
 _CODES = {name: each.code for each in TYPES.values() for name in (each.name, each.full_name)}
 # In the order of plait_search.
-_SEARCHES = ("quick", "exhaustive", "list")
+_SEARCHES = ("quick", "exhaustive", "list", "saved")
 
 PRODUCT_AXES = ("M", "K", "N")
 STATIC_AXES = ("B", "S", "D", "N")
@@ -107,7 +107,7 @@ def tune(
     transpose_b: bool = True,
     group: Group | None = None,
     device: str = "cpu",
-    search: Literal["quick", "exhaustive", "list"] = "quick",
+    search: Literal["quick", "exhaustive", "list", "saved"] = "quick",
     candidates: Iterable[Mapping[str, int]] | None = None,
     save: bool = True,
     progress: Callable[[float], object] | None = None,
@@ -123,7 +123,8 @@ def tune(
         shape: (M, K, N) of a product, (B, S, D, N) of static mHC, or (tokens, streams, D).
         transpose_a: Whether a matmul's a is stored as [K, M].
         transpose_b: Whether its b is stored as [N, K], as a linear layer's weight is.
-        search: "quick" stops timing the losers early, and "list" runs nothing.
+        search: "quick" stops timing the losers early, and "list" runs nothing. "saved" returns
+            only the plan that the tuning file has for this very shape, or an empty list.
         candidates: To try in place of the search's own. The untuned plan always takes part.
         progress: Called now and then with the share that is done.
     """

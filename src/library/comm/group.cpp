@@ -75,7 +75,7 @@ void Group::require_reach(core::Device device) const {
 
 cuda::Peers& Group::peers(int device) {
   if (!peers_) {
-    peers_ = cuda::make_peers(device, links_.timeout.seconds);
+    peers_ = cuda::make_peers(device, links_.timeout.limit());
     peers_->connect(rank_, exchange(peers_->ipc_handle()));
     exchange(0);  // nobody queues a wait for a rank that could not connect
   }

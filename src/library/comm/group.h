@@ -34,6 +34,7 @@ class Group {
   [[nodiscard]] bool is_first_of_host() const { return links_.host->ranks()[0] == rank_; }
   [[nodiscard]] const Links& links() const { return links_; }
   [[nodiscard]] bool is_broken() const { return !failure_.empty(); }
+  void set_timeout(double seconds) { links_.timeout.limit() = seconds; }
 
   // Partial sums go one way, and finished values the other, each with a ring of its own.
   Channel& scatter() { return channels_[0]; }

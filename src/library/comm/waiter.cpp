@@ -56,8 +56,9 @@ void Waiter::check(const std::vector<int>& missing) const {
   if (timeout_.is_interrupted()) {
     core::fail(PLAIT_RUNTIME_ERROR, "interrupted while waiting for ", name_ranks(missing));
   }
-  if (std::chrono::duration<double>(Clock::now() - start_).count() > timeout_.seconds) {
-    core::fail(PLAIT_RUNTIME_ERROR, "timed out after ", timeout_.seconds, " s of waiting for ",
+  const double limit = timeout_.limit();
+  if (std::chrono::duration<double>(Clock::now() - start_).count() > limit) {
+    core::fail(PLAIT_RUNTIME_ERROR, "timed out after ", limit, " s of waiting for ",
                name_ranks(missing));
   }
 }

@@ -2,6 +2,7 @@
 // timeout.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <string>
@@ -14,8 +15,10 @@ struct Timeout {
   [[nodiscard]] bool is_interrupted() const {
     return interrupted != nullptr && interrupted(state) != 0;
   }
+  // Another thread may change the limit during a wait.
+  [[nodiscard]] std::atomic_ref<double> limit() const { return std::atomic_ref(seconds); }
 
-  double seconds;
+  mutable double seconds;
   int32_t (*interrupted)(void* state);  // or null
   void* state;
 };

@@ -77,6 +77,14 @@ plait_status plait_group_get_cores(const plait_group* group, int32_t* cores) {
   });
 }
 
+plait_status plait_group_set_timeout(plait_group* group, double seconds) {
+  return guard("group_set_timeout", [&] {
+    require(group != nullptr, "group is missing");
+    require(seconds > 0, "seconds is ", seconds, "; expected more than 0");
+    group->set_timeout(seconds);
+  });
+}
+
 plait_status plait_group_check(plait_group* group) {
   return guard("group_check", [&] {
     require(group != nullptr, "group is missing");

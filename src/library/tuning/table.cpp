@@ -175,6 +175,12 @@ const Entry* nearest(const Entries& entries, const Key& key) {
   return best;
 }
 
+std::optional<core::Plan> saved_plan(Device device, const Key& key) {
+  const Entries* const entries = holding().section(device).entries;
+  if (entries == nullptr || !entries->contains(key)) return std::nullopt;
+  return entries->at(key).plan;
+}
+
 void save(Device device, const Key& key, const core::Plan& plan, double seconds) {
   update_file(tuning_path(), [&](Contents& contents) {
     contents.machines[stamp_of(device)][key] = {plan, PLAIT_VERSION, seconds * 1e6};

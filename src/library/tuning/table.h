@@ -1,6 +1,7 @@
 // The tuning file as live calls see it: read once, and only ever looked up.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/executor.h"
@@ -37,6 +38,9 @@ void consult(core::Context& context, core::Device device, const MakeKey& make_ke
 // The entry of the same kind whose sizes' ratios to the key's have the least product, if that is
 // under two. Otherwise null.
 const Entry* nearest(const Entries& entries, const Key& key);
+
+// The plan of the entry for exactly this key, if the file has one.
+std::optional<core::Plan> saved_plan(core::Device device, const Key& key);
 
 // Into the file. This process's later calls see it too.
 void save(core::Device device, const Key& key, const core::Plan& plan, double seconds);

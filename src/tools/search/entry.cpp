@@ -68,7 +68,7 @@ plait_status plait_tune(const plait_problem* given, const plait_tune_options* gi
     if (given_options != nullptr) require_struct("options", given_options);
     const plait_tune_options options =
         given_options != nullptr ? *given_options : plait_tune_options{};
-    require(options.search >= PLAIT_SEARCH_QUICK && options.search <= PLAIT_SEARCH_LIST,
+    require(options.search >= PLAIT_SEARCH_QUICK && options.search <= PLAIT_SEARCH_SAVED,
             "options.search is ", options.search, "; expected a plait_search");
     const std::vector<tuning::Knob> knobs = knobs_of(problem.op, problem.device.kind);
     const Operands checked(context);

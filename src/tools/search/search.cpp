@@ -89,11 +89,18 @@ Findings search(const Problem& problem, const std::optional<std::vector<Plan>>& 
   Findings findings = {{{}}, {}};
   std::vector<Candidate>& candidates = findings.candidates;
   Workload workload(problem, group, executor);
-  const bool saves = options.dry_run == 0 && ranks.is_first_of_host();
+  const bool only_asks = options.search == PLAIT_SEARCH_SAVED;
+  const bool saves = options.dry_run == 0 && !only_asks && ranks.is_first_of_host();
   ranks.on_all_ranks([&] {
     workload.require_room(ranks.host_ranks());
     if (saves) require_writable(tuning_path());
   });
+  if (only_asks) {
+    // Only a real call can tell its key, so the stopwatch makes one.
+    const Stopwatch stopwatch(problem, workload, ranks);
+    const auto plan = ranks.from_first_rank(saved_plan(problem.device, stopwatch.key()));
+    return {plan ? std::vector<Candidate>{{*plan}} : std::vector<Candidate>{}, stopwatch.untuned()};
+  }
   // Ranks may differ in their threads and their CPUs, so all take the first one's candidates.
   std::vector<Candidate> own = plans ? std::vector<Candidate>() : candidates_for(problem, threads);
   for (const Plan& plan : plans.value_or(std::vector<Plan>())) own.push_back({plan});
