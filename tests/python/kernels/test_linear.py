@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plait.torch import _plain_layers as plain
+from plait.torch._operators import plain_layers as plain
 from quantised import E8M0, FORMATS, Weight, make_weight
 from support import DTYPES, assert_one_rounding, assert_same_bits, scattered
 
