@@ -151,7 +151,7 @@ def test_transformers_and_other_formats_refuse_the_folder(tmp_path):
     with pytest.raises(ValueError, match="plait_streams"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["plait_streams"]["format"] = 2
+    config["plait_streams"]["format"] = 3
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="reads format 1"):
         pt.from_pretrained(tmp_path)

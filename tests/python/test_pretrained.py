@@ -281,12 +281,12 @@ def stored_as(name, convert):
             "wq_a.weight is stored as F8_E5M2",
         ),
         (
-            stored_as(f"{LINEAR}.weight", lambda each: each[:32].clone()),
-            r"stored with shape \[32, 128\]; the config expects \[64, 128\]",
+            stored_as(f"{LINEAR}.weight", lambda each: each[:40].clone()),
+            r"stored with shape \[40, 128\]; the config expects \[64, 128\]",
         ),
         (
             stored_as(f"{LINEAR}.scale", lambda each: each[:, :3].contiguous()),
-            r"wq_a.scale: linear: scales has shape \[2, 3\]",
+            r"wq_a.scale is F8_E8M0 \[2, 3\], which does not cut",
         ),
         (
             stored_as(f"{LINEAR}.scale", lambda each: each[:1].clone()),
@@ -298,7 +298,7 @@ def stored_as(name, convert):
         ),
         (
             stored_as("embed.weight", lambda each: each.to(torch.float8_e4m3fn)),
-            "cannot read in model.embed_tokens",
+            "embed.weight is stored as F8_E4M3, but it has no scales",
         ),
     ],
 )
@@ -317,7 +317,7 @@ def test_other_formats_and_options_are_refused_by_name(folder):
     for path in (None, "", folder / "none", folder / "model.safetensors", folder.parent):
         with pytest.raises(ValueError, match="path is "):
             pt.from_pretrained(path)
-    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
+    with pytest.raises(TypeError, match="dtype is int8"):
         pt.from_pretrained(folder, dtype="int8")
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])

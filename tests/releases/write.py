@@ -70,15 +70,16 @@ def write_patched_models():
     torch.save(parts, FOLDER / "patched.pt")
 
 
-def write_model_with_streams():
+def write_model_with_streams(folder, family, **settings):
     from models import tiny_llama, token_ids
 
-    model = pt.add_streams(tiny_llama("Llama", hidden_size=16, intermediate_size=8), streams=3)
+    model = tiny_llama(family, hidden_size=16, intermediate_size=8, **settings)
+    pt.add_streams(model, streams=3)
     for name, parameter in model.named_parameters():
         if "_connection" in name:
             parameter.add_(0.3 * torch.randn_like(parameter))
-    model.save_pretrained(FOLDER / "with_streams")
-    torch.save((token_ids(), model(token_ids()).logits), FOLDER / "with_streams.pt")
+    model.save_pretrained(FOLDER / folder)
+    torch.save((token_ids(), model(token_ids()).logits), FOLDER / f"{folder}.pt")
 
 
 if __name__ == "__main__":
@@ -89,4 +90,5 @@ if __name__ == "__main__":
         write_connection()
         write_parallel_layers()
         write_patched_models()
-        write_model_with_streams()
+        write_model_with_streams("with_streams", "Llama")
+        write_model_with_streams("with_streams_mixtral", "Mixtral", num_local_experts=3)

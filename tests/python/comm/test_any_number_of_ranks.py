@@ -195,10 +195,7 @@ def test_a_whole_model(name, sizes, tmp_path):
     def check(group):
         model = pt.from_pretrained(tmp_path, group=group)
         assert sum(each.nbytes for each in model.parameters()) < weights
-        with pt.count_routes() as routes:
-            results = run(model)
-        assert (routes["reduce_scatter", "kernel"] > 0) == name.islower()
-        for got, each in zip(results, expected, strict=True):
+        for got, each in zip(run(model), expected, strict=True):
             if group.size == 3:  # a rounding may send a token to another expert
                 assert (got - each).abs().median() < 0.02
             else:

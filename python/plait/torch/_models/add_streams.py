@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from plait._checkpoint.streams import FORMAT, KEY, as_saved
 from plait._variant import Variant
 from plait.torch._models.hyper_connection import HyperConnection, collapse_streams
 from plait.torch._models.patch import classes
@@ -19,17 +20,13 @@ from plait.torch._models.patch.streamed_layer import Fp32Connection, StreamedLay
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# A saved config has this as its model_type, which transformers does not know, and as the key of
-# its settings.
-KEY = "plait_streams"
-FORMAT = 1
 _CONNECTIONS = ("attn_connection", "mlp_connection")
 
 
 @functools.cache
 def _config_class(original: Any) -> Any:
     def to_json_file(self: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
-        saved = json.loads(self.to_json_string(*args, **kwargs)) | {"model_type": KEY}
+        saved = as_saved(json.loads(self.to_json_string(*args, **kwargs)))
         Path(json_file_path).write_text(json.dumps(saved, indent=2) + "\n", "utf-8")
 
     def reduce(self: Any, _protocol: int) -> Any:
@@ -42,17 +39,6 @@ def _config_class(original: Any) -> Any:
 def blank_config(original: Any) -> Any:
     """Pickles name this function."""
     return object.__new__(_config_class(original))
-
-
-def as_original_config(saved: dict[str, Any]) -> dict[str, Any]:
-    """What a config.json holds, with the model_type that transformers knows."""
-    if saved.get("model_type") != KEY:
-        return saved
-    settings = saved.get(KEY)
-    found = settings.get("format") if isinstance(settings, dict) else None
-    if found != FORMAT or not {"model_type", "streams", "variant"} <= set(saved[KEY]):
-        raise ValueError(f"config.json has {KEY} {settings!r}; this Plait reads format {FORMAT}")
-    return saved | {"model_type": saved[KEY]["model_type"]}
 
 
 def collapse_input(_norm: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -149,7 +135,10 @@ def add_streams(model: Model, streams: int = 4, *, variant: str | Variant = "dee
     config = given.config
     settings = {"format": FORMAT, "model_type": config.model_type, "streams": checked.streams}
     setattr(config, KEY, settings | {"variant": dataclasses.asdict(checked.variant)})
-    config.__class__ = _config_class(config.__class__)
+    if type(config).__module__ != __name__:  # it may be the config of another model with streams
+        config.__class__ = _config_class(config.__class__)
+    # It is saved under its own names, as transformers' way back to older ones can hit ours too.
+    given._weight_conversions = []
     return model
 
 

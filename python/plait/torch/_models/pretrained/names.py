@@ -2,108 +2,137 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
-from plait.torch._models.patch.parts import SCALES
-from plait.torch._models.pretrained.files import Stored
-
-# Activations are not quantised, and rotary tables are worked out.
-_UNUSED = (r"activation_scale$", r"input_scale$", r"rotary_emb\.inv_freq$")
+from plait._checkpoint import Joined, Tensor
+from plait._checkpoint.joined import in_order
+from plait._checkpoint.safetensors import numpy_type
 
 
-@dataclass
-class Sources:
-    """The pieces of one tensor: `parts[p][e]` is part p, such as the gate, of expert e."""
+class Converted(NamedTuple):
+    """A weight that is made by more than joining rows, and so from its pieces' values."""
 
-    parts: list[list[Stored]] = field(default_factory=list)
-    is_stacked: bool = False  # else each part has one piece, and there is no axis of experts
-    axis: int = 0  # of a piece, along which the parts follow each other
-
-
-def scales_of(weight: Stored, stored: dict[str, Stored]) -> Stored | None:
-    """By transformers' name for them, or by DeepSeek's."""
-    keys = (weight.key + SCALES, re.sub(r"\.weight$", ".scale", weight.key))
-    return next((stored[key] for key in keys if key != weight.key and key in stored), None)
+    shape: tuple[int, ...]
+    pieces: list[Tensor]
+    make: Callable[[], torch.Tensor]
 
 
-def _sources_of(name: str, converter: Any, pieces: dict[str, list[Stored]]) -> Sources:
-    steps = {type(step).__name__: getattr(step, "dim", None) for step in converter.operations}
-    is_stacked = steps.get("MergeModulelist") == 0
-    if len(steps) != is_stacked + ("Concatenate" in steps) or len(converter.target_patterns) > 1:
-        raise ValueError(
-            f"{name} is made from its stored form by {', '.join(steps)}, which Plait cannot do"
-        )
-    parts = [
-        sorted(pieces[pattern], key=lambda piece: loading.dot_natural_key(piece.key))
-        for pattern in converter.source_patterns
+Source = Joined | Converted
+
+
+def as_numpy(tensor: torch.Tensor) -> Any:
+    """A flat view, even of the types that torch will not hand to NumPy."""
+    dtype = numpy_type(str(tensor.dtype).removeprefix("torch."))
+    return tensor.view(-1).view(torch.uint8).numpy().view(dtype)
+
+
+def _values(piece: Tensor, device: str) -> torch.Tensor:
+    dtype = torch.float32 if piece.scales else getattr(torch, piece.format)
+    values = torch.empty(piece.shape, dtype=dtype, device=device)
+    if device != "meta":
+        Joined.of([[piece]]).read_values(as_numpy(values))
+    return values.mT if piece.is_transposed else values
+
+
+def _sources(model: Any, name: str, converter: Any, found: dict[Any, list[Tensor]]) -> Any:
+    """What a converter of transformers', or None, makes from the pieces of each of its patterns."""
+    patterns = converter.source_patterns if converter else [None]
+    parts = in_order(name, [found[pattern] for pattern in patterns])
+    pieces = [piece for part in parts for piece in part]
+    steps = [
+        (type(op).__name__, vars(op).get("dim")) for op in getattr(converter, "operations", ())
     ]
-    if len({len(part) for part in parts}) > 1:
-        counts = ", ".join(
-            f"{len(part)} of {pattern}"
-            for part, pattern in zip(parts, converter.source_patterns, strict=True)
-        )
-        raise ValueError(f"the checkpoint lacks some of {name}: it has {counts}")
-    return Sources(parts, is_stacked, (steps.get("Concatenate") or is_stacked) - is_stacked)
+    if not any(piece.is_transposed or (steps and len(piece.shape) != 2) for piece in pieces):
+        if steps in ([], [("Concatenate", 0)]):
+            return {name: Joined.of([pieces])}
+        if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+            return {name: Joined.of([list(each) for each in zip(*parts, strict=True)], True)}
+
+    def convert(device: str) -> Any:
+        if converter is None:
+            return {name: _values(pieces[0], device)}
+        own = copy.deepcopy(converter)
+        for pattern, part in zip(patterns, parts, strict=True):
+            for piece in part:
+                own.add_tensor(name, piece.name, pattern, _values(piece, device))
+        made = own.convert(name, model=model, config=model.config)
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+    return {
+        key: Converted(tuple(blank.shape), pieces, lambda key=key: convert("cpu")[key])  # type: ignore[misc]
+        for key, blank in convert("meta").items()
+    }
 
 
-def match(model: Any, stored: dict[str, Stored]) -> dict[str, Sources]:
-    """By the names in the model's state dict. Scales go with their weights, and are left out."""
-    state = model.state_dict()
+def _refuse_strays(model: Any, strays: dict[str, str]) -> None:
+    """Another head, beside the model, changes nothing. Anything inside the model would."""
+    modules = {name for name, _ in model.named_modules() if name}
+    body = {model.base_model_prefix, *dict(model.base_model.named_children())}
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)pooler\."]
+    keys = [
+        key for key in strays if not re.search("|".join(ignored), f"{key}\n{strays[key]}", re.M)
+    ]
+    for key in keys:
+        if strays[key].split(".")[0] in body or strays[key].rpartition(".")[0] in modules:
+            raise ValueError(
+                f"the files hold {key}, but the config makes a {type(model).__name__} that has no "
+                "place for it"
+            )
+    if keys:
+        warnings.warn(f"{type(model).__name__} leaves out the stored {keys[0]}", stacklevel=1)
+
+
+def match(
+    model: Any, tensors: dict[str, Tensor], spare: set[str], has_own_names: bool
+) -> dict[str, Source]:
+    """By the names in the model's state dict. It raises unless the files and the model fit."""
+    state, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    scales = {found.key for each in stored.values() if (found := scales_of(each, stored))}
-    unused = [*_UNUSED, *(model._keys_to_ignore_on_load_unexpected or ())]
+    found: dict[str, dict[Any, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    strays = {}
+    for key in sorted(tensors, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if key in state and (has_own_names or name not in state):
+            name, pattern = key, None
+        if name in state:
+            found[name][pattern].append(tensors[key])
+        elif key not in spare:
+            strays[key] = name
+    sources: dict[str, Source] = {}
+    for name, pieces in found.items():
+        keys = [piece.name for part in pieces.values() for piece in part]
+        if None in pieces and len(keys) > 1:
+            raise ValueError(f"{name} is stored twice, as {pieces[None][0].name} and in {keys}")
+        converter = next((each for each in converters if {*pieces} & {*each.source_patterns}), None)
+        sources |= _sources(model, name, converter, pieces)
 
-    matched: dict[str, Sources] = {}
-    merged: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
-    unexpected = []
-    for key, piece in stored.items():
-        name, pattern = key, None
-        if key in scales and key not in state:
-            continue
-        if key not in state:
-            name, pattern = loading.rename_source_key(
-                key, renamings, converters, model.base_model_prefix, state
+    filled = {id(state[name]) for name in sources}  # a tied weight has two names
+    optional = "|".join(model._keys_to_ignore_on_load_missing or ["^$"])
+    if missing := [n for n in state if id(state[n]) not in filled and not re.search(optional, n)]:
+        raise ValueError(
+            f"the checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}"
+        )
+    _refuse_strays(model, strays)
+    for name, source in sources.items():
+        stored, blank = source.pieces[0].stored, state[name]
+        if source.shape != blank.shape:
+            raise ValueError(
+                f"{name} is stored with shape {list(source.shape)}; the config expects "
+                f"{list(blank.shape)} ({stored.key} is {stored})"
             )
-        if name not in state:
-            unexpected += [key] * (not any(re.search(each, key) for each in unused))
-        elif pattern is None:
-            matched[name] = Sources([[piece]])
-        else:
-            merged[name][pattern].append(piece)
-    for name, pieces in merged.items():
-        converter = next(each for each in converters if next(iter(pieces)) in each.source_patterns)
-        matched[name] = _sources_of(name, converter, pieces)
-    if unexpected:
-        warnings.warn(
-            f"the model has no place for {len(unexpected)} stored tensors, such as {unexpected[0]}",
-            stacklevel=3,
-        )
-    return matched
-
-
-def split_scales_when_saved(model: Any) -> None:
-    """`save_pretrained` splits stacked experts again. This has it do the same to their scales."""
-    names = [name for name in model.state_dict() if name.endswith(SCALES)]
-    transforms = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
-    of_scales = [
-        loading.WeightConverter(
-            [pattern + SCALES for pattern in each._original_source_patterns],
-            each._original_target_patterns[0] + SCALES,
-            each.operations,
-        )
-        for each in transforms
-        if isinstance(each, loading.WeightConverter)
-        and any(name.endswith(each.target_patterns[0] + SCALES) for name in names)
-    ]
-    if of_scales:
-        kept = [each for each in transforms if not isinstance(each, loading.PrefixChange)]
-        model._weight_conversions = kept + of_scales
+        if any(piece.is_floating != blank.is_floating_point() for piece in source.pieces):
+            raise ValueError(f"{stored.key} is stored as {stored.type}; expected {blank.dtype}")
+    if model.__dict__.get("_weight_conversions") is None:  # how save_pretrained names them again
+        model._weight_conversions = [each for each in transforms if each.was_used()]
+    return sources

@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import copy
 import functools
-import hashlib
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from plait._group import RUN, Group, agree
-from plait.torch._distributed.shard import Shard
+from plait._group import RUN, Group
 from plait.torch._models.patch import attention, parts
 from plait.torch._models.patch.families import origin_of
 from plait.torch._models.patch.ranks import Ranks, Split
+from plait.torch._operators import all_gather
 
 # A smaller product takes less time than gathering its result does, on one host and on several.
 _LEAST_GATHERED_WEIGHTS = (1 << 20, 1 << 24)
@@ -38,6 +36,13 @@ def _weights_besides(module: nn.Module, *children: str) -> dict[str, Tensor]:
     return {
         name: each for name, each in module.named_parameters() if name.split(".")[0] not in children
     }
+
+
+def _gather_heads(group: Group, _attention: nn.Module, _args: Any, result: Any) -> Any:
+    """A hook on attention, whose second result is None or maps [batch, heads, queries, keys]."""
+    if result[1] is None:
+        return None
+    return result[0], all_gather(result[1].transpose(0, 1), group).transpose(0, 1), *result[2:]
 
 
 class _Planner:
@@ -137,6 +142,7 @@ class _Planner:
             self._cut_outputs(projection, slice(first * width, (first + count) * width))
         self._cut_inputs(module.o_proj, module.o_proj.weight)
         module.num_key_value_groups = features // (size * width * count)
+        module.register_forward_hook(functools.partial(_gather_heads, self._group), prepend=True)
 
     def _cut_grouped_attention(self, module: Any) -> None:
         """DeepSeek-V4's, whose one KV head every rank holds."""
@@ -155,6 +161,7 @@ class _Planner:
         module.config = copy.copy(module.config)
         module.config.o_groups = module.o_a_proj.n_groups = groups // group.size
         module.num_heads = module.num_key_value_groups = module.num_heads // group.size
+        module.register_forward_hook(functools.partial(_gather_heads, group), prepend=True)
 
 
 def plan(model: Any, group: Group) -> dict[str, Cut]:
@@ -167,28 +174,3 @@ def plan(model: Any, group: Group) -> dict[str, Cut]:
     return {
         name: planner.cuts[id(each)] for name, each in state.items() if id(each) in planner.cuts
     }
-
-
-def _mark_shares(names: list[str], model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for key in (prefix + name + suffix for name in names for suffix in ("", parts.SCALES)):
-        if type(state.get(key)) is Tensor:
-            state[key] = Shard.of(state[key], None)
-
-
-def _require_same_tokens(group: Group, embedding: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """Ranks that were given different tokens would add up sums that do not belong together."""
-    if torch.compiler.is_compiling() or not inputs:
-        return
-    digest = hashlib.sha256(inputs[0].long().numpy().tobytes()).hexdigest()[:8]
-    try:
-        agree(group, "the model", f"input_ids {list(inputs[0].shape)} with digest {digest}")
-    except ValueError as error:
-        raise ValueError(f"{error}. To sample, give every rank the same seed") from None
-
-
-def guard(model: Any, group: Group, cuts: dict[str, Cut]) -> None:
-    """For a model that has been loaded. It refuses what would give wrong numbers."""
-    model.requires_grad_(False)
-    model.register_state_dict_post_hook(functools.partial(_mark_shares, list(cuts)))
-    hook = functools.partial(_require_same_tokens, group)
-    model.get_input_embeddings().register_forward_pre_hook(hook)
