@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+from collections.abc import Callable
 
 from plait import _core
 from plait._engines import TorchEngine
 from plait._group import OPEN_GROUPS
+
+# Each finishes the calls that a program has started and not waited for, as other ranks need them.
+BEFORE_CLOSING: list[Callable[[], None]] = []
 
 
 class _Ending:
@@ -20,6 +25,9 @@ class _Ending:
     def __del__(self) -> None:
         if not self.has_begun:
             return
+        with contextlib.suppress(KeyboardInterrupt):
+            for finish in list(BEFORE_CLOSING):
+                finish()
         _core.stop_other_threads()
         for group in list(OPEN_GROUPS.values()):
             group.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
@@ -182,7 +183,10 @@ def place_of(group: Group, plan: Plan | None) -> tuple[int, tuple[int, ...]]:
 def agree(group: Group, name: str, *facts: object) -> None:
     """A call on the group, which raises on every rank unless all pass the same."""
     text = f"{name} on {', '.join(map(str, facts))}" if facts else name
-    header = text.encode()[:_HEADER_BYTES].ljust(_HEADER_BYTES)
+    header = text.encode()
+    if len(header) > _HEADER_BYTES:  # a checksum stands for what does not fit
+        header = header[: _HEADER_BYTES - 20] + b"... (%08x)" % zlib.crc32(header)
+    header = header.ljust(_HEADER_BYTES)
     own = np.frombuffer(header, np.float32)[None]
     headers = _gather_bytes()(own, group._number, AUTOMATIC_PLAN, -1)
     if headers.tobytes() == header * group.size:

@@ -1,5 +1,6 @@
 """Each rank, under torchrun: what NCCL is asked to do between hosts, with Gloo in its place."""
 
+import copy
 import itertools
 
 import plait.torch as pt
@@ -14,7 +15,7 @@ torch.manual_seed(group.rank)
 
 def compare(name, *arguments):
     results = [
-        kernel(*arguments)
+        copy.deepcopy(kernel(*arguments))  # both may write to one `out`
         for kernel in (KERNELS[name], getattr(pt._operators, name.upper()).kernel)
     ]
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -25,6 +26,9 @@ for rows, tile_rows, dtype in itertools.product([0, 2, 11], [0, 5], [torch.float
     a, b, bias = torch.randn(rows, 2, 40).to(dtype), torch.randn(40, 9).to(dtype), torch.arange(9.0)
     own = a[group.share(rows)]
     compare("all_reduce", a, *place, None)
+    compare("all_reduce", a.mT[:, ::3], *place, torch.empty_like(a).mT[:, ::3])
+    compare("reduce_scatter", a[..., 0], *place, None)
+    compare("all_gather", a[:1, 0].expand(3, 40) if rows else a.mT, *place, -1, None)
     compare("reduce_scatter", a, *place, None)
     compare("all_gather", a, *place, -1, None)
     compare("all_gather", own, *place, rows, None)

@@ -204,7 +204,7 @@ def test_ranks_that_disagree_can_go_on():
             lambda: dist.reduce_scatter_tensor(torch.ones(1), x),
         ]
         for call in calls:
-            with pytest.raises(ValueError, match=r"the ranks disagree|input has 3 values"):
+            with pytest.raises(ValueError, match=r"the ranks disagree|input has shape \[3]"):
                 call()
         with pytest.raises(RuntimeError, match="the ranks disagree"):
             dist.all_reduce(x, async_op=True).get_future().wait()

@@ -1,79 +1,52 @@
-"""The process group behind `init_process_group("plait")`.
-
-Sums, gathers and scatters of fp32, fp16 and bf16 run on Plait. Other collectives run on Gloo, once
-the ranks have compared them on Plait, so they too find a rank that is dead or disagrees.
-"""
+"""The process group behind `init_process_group("plait")`."""
 
 # mypy: disable-error-code="override"
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup, ProcessGroupGloo, ReduceOp, Work
+from torch.distributed import ProcessGroup, ProcessGroupGloo, Work
 
+from plait import _core
 from plait._engines import TorchEngine
-from plait._group import Group, _seconds, agree, counted
+from plait._group import Group, _seconds
 from plait.torch import _private
-from plait.torch._distributed.backend import collectives
-from plait.torch._distributed.backend.collectives import can_take
+from plait.torch._distributed.backend import buffers, collectives
 from plait.torch._distributed.backend.queue import CallQueue
-
-_SUMS = (ReduceOp.SUM, ReduceOp.AVG)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors_in(each)]
-    return [value] if isinstance(value, Tensor) else []
+from plait.torch._distributed.backend.request import KIND_OF_METHOD, Request
 
 
-def _is_average(options: Any) -> bool | None:
-    """None unless it is a sum or an average."""
-    operation = getattr(options, "reduceOp", options)
-    if operation is None or operation == _SUMS[0]:
-        return False
-    return True if operation == _SUMS[1] else None
+class _Receipt(Work):
+    """A receive into a buffer, which is copied to the caller's tensor when it is waited for."""
 
+    def __init__(self, start: Callable[[list[Tensor]], Work], tensor: Tensor) -> None:
+        super().__init__()
+        buffers.require_writable("recv", tensor)
+        self._waiting, self._buffer = [tensor], buffers.buffer_for([tensor], tensor)
+        self._work = start([self._buffer])
+        for name in ("is_completed", "is_success", "exception", "source_rank", "_source_rank"):
+            setattr(self, name, getattr(self._work, name))
 
-def _is_like(many: Any, one: Tensor) -> bool:
-    """Whether it is a tensor, or a list of some that each have the other's type and size."""
-    return isinstance(many, Tensor) or all(
-        can_take(each) and (each.dtype, each.numel()) == (one.dtype, one.numel()) for each in many
-    )
-
-
-def _on_gloo(name: str, compared: int | None) -> Callable[..., Work]:
-    """The sizes of argument number `compared` must be the same on every rank."""
-
-    def method(self: PlaitProcessGroup, *arguments: Any, **named: Any) -> Work:
-        options = named.get("opts", arguments[-1])
-        tensors = _tensors_in(arguments[compared or 0])
-        facts = [(each.dtype, *[each.numel()] * (compared is not None)) for each in tensors]
-        settings = [getattr(options, "rootRank", None), getattr(options, "reduceOp", None)]
-        settings[1] = settings[1] and settings[1].op.name
-
-        def job(group: Group) -> None:
-            agree(group, name, *facts, *(each for each in settings if each is not None))
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        if self._waiting:
+            self._work.wait(timeout)
             with torch.inference_mode():
-                getattr(self.gloo, name)(*arguments, **named).wait()
-
-        return self._run(job, _tensors_in(arguments[0]), options)
-
-    return method
+                buffers.write_back(self._buffer, [self._waiting.pop()])
+        return True
 
 
-@counted
-def _run_counted(job: Callable[[Group], None], group: Group) -> None:
-    job(group)
+def _receive(start: Callable[[list[Tensor]], Work], tensors: list[Tensor]) -> Work:
+    return start(tensors) if all(map(buffers.is_dense, tensors)) else _Receipt(start, *tensors)
 
 
 class PlaitProcessGroup(ProcessGroup):
-    """Sends and receives need nothing of ours, and go straight to Gloo."""
+    """Collectives take turns in one queue. Sends and receives go straight to Gloo."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # older torches cannot give a subclass a store
@@ -81,8 +54,8 @@ class PlaitProcessGroup(ProcessGroup):
         backend = ProcessGroupGloo(store, rank, size, timeout)
         for group in (self, self.gloo):
             _private.put_on_gloo(group, backend)
-        seconds = _seconds(timeout.total_seconds())
-        self._group = Group._over(TorchEngine(self.gloo), seconds, is_forced=False)
+        self._seconds = _seconds(timeout.total_seconds())
+        self._group = Group._over(TorchEngine(self.gloo), self._seconds, is_forced=False)
         self._calls = CallQueue()
 
     def getBackendName(self) -> str:
@@ -94,11 +67,17 @@ class PlaitProcessGroup(ProcessGroup):
     def merge_remote_group(self, *arguments: Any, **named: Any) -> NoReturn:
         raise NotImplementedError("a group of the plait back end cannot be merged; use new_group")
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._seconds = _seconds(timeout.total_seconds())
+        self.gloo.set_timeout(timeout)
+
     def shutdown(self) -> None:
         self._calls.close()
         self._group.close()
 
     def abort(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the group may be closed already
+            _core.set_group_timeout(self._group._number, 1e-9)  # ends a wait that is under way
         self._group.close()
         self.gloo.abort()
 
@@ -112,87 +91,35 @@ class PlaitProcessGroup(ProcessGroup):
         _private.name_group(group, group_name, group_desc or "")
         return group
 
-    def _run(self, job: Callable[[Group], None], results: Any, options: Any) -> Work:
-        is_async = getattr(options, "asyncOp", True)
-        return self._calls.run(lambda: _run_counted(job, self._group), results, is_async)
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
+        return self.gloo.send([buffers.read([each], each) for each in tensors], dstRank, tag)
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        opts = op if opts is None else opts
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        if len(tensors) == 1 and can_take(tensors[0]) and (mean := _is_average(opts)) is not None:
-            return self._run(
-                lambda group: collectives.all_reduce(tensors[0], group, mean), tensors, opts
-            )
-        return self._by_gloo("allreduce", 0, [tensors], opts)
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
+        return _receive(lambda into: self.gloo.recv(into, srcRank, tag), tensors)
 
-    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Work:
-        if not all(map(can_take, tensors)) or (mean := _is_average(opts)) is None:
-            return self._by_gloo("allreduce_coalesced", 0, [tensors], opts)
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return _receive(lambda into: self.gloo.recv_anysource(into, tag), tensors)
 
-        def job(group: Group) -> None:
-            for tensor in tensors:
-                collectives.all_reduce(tensor, group, mean)
+    def _start(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Work:
+        try:
+            request = Request(method, arguments, named)
+        except Exception:  # it still takes its turn, or the next call would pair with the others'
+            self._calls.run(lambda: _core.skip_call(self._group._number), [], is_async=False)
+            raise
+        seconds = request.timeout.total_seconds() if request.timeout else self._seconds
 
-        return self._run(job, tensors, opts)
+        def job() -> None:
+            _core.set_group_timeout(self._group._number, seconds)
+            with torch.inference_mode():  # in which any tensor may be written
+                collectives.run(request, self._group, self.gloo)
 
-    def _by_gloo(self, name: str, compared: int, arguments: Any, opts: Any) -> Work:
-        return _on_gloo(name, compared)(self, *arguments, *[opts] * (opts is not None))
-
-    def _gather(self, name: str, outs: Any, ins: Any, opts: Any) -> Work:
-        pairs = [(outs, ins)] if isinstance(ins, Tensor) else list(zip(outs, ins, strict=True))
-        if not all(can_take(x) and _is_like(out, x) for out, x in pairs):
-            return self._by_gloo(name, 1, (outs, ins), opts)
-
-        def job(group: Group) -> None:
-            for out, x in pairs:
-                collectives.all_gather(out, x, group)
-
-        return self._run(job, _tensors_in(outs), opts)
-
-    def _scatter(self, name: str, outs: Any, ins: Any, opts: Any) -> Work:
-        pairs = [(outs, ins)] if isinstance(outs, Tensor) else list(zip(outs, ins, strict=True))
-        mean = _is_average(opts)
-        if mean is None or not all(can_take(out) and _is_like(x, out) for out, x in pairs):
-            return self._by_gloo(name, 1, (outs, ins), opts)
-
-        def job(group: Group) -> None:
-            for out, x in pairs:
-                collectives.reduce_scatter(out, x, group, mean)
-
-        return self._run(job, _tensors_in(outs), opts)
-
-    def barrier(self, opts: Any = None) -> Work:
-        return self._run(lambda group: agree(group, "barrier"), [], opts)
+        return self._calls.run(job, request.results, request.is_async)
 
 
-def _on_plait(method: Any, name: str) -> Callable[..., Work]:
-    return lambda self, outs, ins, opts=None: method(self, name, outs, ins, opts)
+def _collective(method: str) -> Callable[..., Work]:
+    return lambda self, *arguments, **named: self._start(method, arguments, named)
 
 
-# torch has renamed several, and calls whichever it knows.
-_GATHERS = (
-    "allgather",
-    "_allgather_base",
-    "allgather_into_tensor_coalesced",
-    "all_gather_single",
-    "all_gather_single_coalesced",
-)
-_SCATTERS = (
-    "reduce_scatter",
-    "_reduce_scatter_base",
-    "reduce_scatter_tensor_coalesced",
-    "reduce_scatter_single",
-    "reduce_scatter_single_coalesced",
-)
-_OTHERS = {
-    **dict.fromkeys(("broadcast", "reduce", "scatter"), 0),
-    **dict.fromkeys(("allgather_coalesced", "gather", "gather_into_tensor", "gather_single"), 1),
-    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single")),
-}
-for _name, _method in (
-    *((name, _on_plait(PlaitProcessGroup._gather, name)) for name in _GATHERS),
-    *((name, _on_plait(PlaitProcessGroup._scatter, name)) for name in _SCATTERS),
-    *((name, _on_gloo(name, compared)) for name, compared in _OTHERS.items()),
-):
-    if hasattr(ProcessGroup, _name):
-        setattr(PlaitProcessGroup, _name, _method)
+for _method in KIND_OF_METHOD:
+    if hasattr(ProcessGroup, _method):
+        setattr(PlaitProcessGroup, _method, _collective(_method))
