@@ -2,8 +2,8 @@
 
 The riskiest steps come first, each has a time limit, and the report is written as they run. So a
 run that is cut short has lost nothing. It needs no network, and installs nothing. It needs nvcc,
-CMake, Ninja, and a Python with torch, NumPy, ml_dtypes, rich, matplotlib, charset-normalizer,
-nanobind, pytest, pytest-xdist and hypothesis.
+CMake, Ninja, and a Python with torch, NumPy, ml_dtypes, psutil, rich, matplotlib,
+charset-normalizer, nanobind, pytest, pytest-xdist and hypothesis.
 """
 
 import argparse

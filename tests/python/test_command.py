@@ -75,6 +75,24 @@ def test_bench_refuses_what_cannot_fit():
     assert "0 is not above 0" in plait("bench mhc --tokens 0", status=2)
 
 
+def test_only_a_plot_needs_matplotlib(tmp_path):
+    # Python takes None for a module that is not installed. The commands' ranks read this file too.
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['matplotlib'] = None\n")
+    (tmp_path / "s.csv").write_text("M,K,N\n8,8,8\n")
+    settings = {"cwd": tmp_path, "PYTHONPATH": tmp_path, "PLAIT_TUNING": tmp_path / "tuning.txt"}
+    for command in (
+        "tune s.csv",
+        "sweep 1 2 8 2 fp32",
+        "link --no-torch --maxbytes 16 --count 1",
+        "bench comm --no-torch --op all_reduce --maxbytes 8K --seconds 0.001",
+    ):
+        before = set(tmp_path.iterdir()) | {tmp_path / "__pycache__"}
+        message = plait(f"{command} --plot new/a.png", status=2, **settings)
+        assert "--plot: drawing needs matplotlib: pip install 'plait[plot]'" in message
+        assert set(tmp_path.iterdir()) <= before
+        plait(command, **settings)
+
+
 def test_config_builds_a_c_program(tmp_path):
     flags = shlex.split(plait("config --cflags --libs"))
     run("cc", ROOT / "examples" / "sublayer.c", *flags, "-o", tmp_path / "program")

@@ -27,6 +27,8 @@ FORMS = {
     "short names": CLEAN.replace("Transpose ", "T"),
     "remarks in the header": CLEAN.replace("A,", "A (0/1),").replace("M,", "M [rows],"),
     "a row commented out, and totals": CLEAN + "#8,8,8\n// 9,9,9\nTotal:,2848,5440\n",
+    "a semicolon in a name": CLEAN.replace("B\n", "B,Notes; other\n"),
+    "a comma in a name": CLEAN.replace(",", ";").replace("B\n", "B;Notes, other\n"),
     "repeats": CLEAN + CLEAN + "# the end\n",
     "other columns, in another order": (
         'Layer,transB,"N",K,M,TransposeA,\n"up, ""wide""\nx",FALSE,"4,096",2048.0,4 084,false,a\n'

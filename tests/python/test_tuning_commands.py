@@ -10,6 +10,7 @@ import subprocess
 import pytest
 from commands import PLAIT, attempt, plait
 from matplotlib.image import imread
+from support import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +97,18 @@ def test_a_shape_is_done_only_while_the_tuning_file_has_it(
     tune(second)
     assert "already done" not in tune(first)
     assert re.search(r"(\d) of \1 are already done", tune(first))
+
+
+def test_the_library_says_which_plan_is_saved_for_exactly_a_shape():
+    run_python("""
+        import plait
+        def saved(rows, **options):
+            return plait.tune("matmul", (rows, 8, 8), search="saved", **options)
+        assert saved(16) == []
+        plait.tune("matmul", (16, 8, 8), candidates=[])
+        assert [each.is_untuned for each in saved(16)] == [True]
+        assert saved(17) == saved(16, transpose_b=False) == saved(16, dtype="fp32") == []
+    """)
 
 
 @pytest.mark.parametrize(

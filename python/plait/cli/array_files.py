@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -32,11 +33,12 @@ def has_npy_name(path: Path) -> bool:
 
 
 def is_npy(path: Path) -> bool:
-    """By its name, or else by its first bytes."""
+    """By what NumPy makes of its start, or else by its name."""
     if not path.is_file():
         raise ValueError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-    with path.open("rb") as file:
-        return has_npy_name(path) or file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
+    with path.open("rb") as file, suppress(ValueError):
+        return bool(npy.read_magic(file))
+    return has_npy_name(path)
 
 
 def read_raw(path: Path, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -1,8 +1,9 @@
-"""What the commands' `--plot` pictures share. matplotlib is slow to load, so only they load it."""
+"""What the commands' `--plot` pictures share. matplotlib is optional, so only they load it."""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ MAIN, ACCENT, FAINT = "tab:blue", "tab:orange", "0.55"
 
 
 def _picture(text: str) -> Path:
+    if not importlib.util.find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("drawing needs matplotlib: pip install 'plait[plot]'")
     if Path(text).suffix.lower() not in _SUFFIXES:
         raise argparse.ArgumentTypeError(f"{text} does not end in one of {', '.join(_SUFFIXES)}")
     try:

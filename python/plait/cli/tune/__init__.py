@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from plait.cli.options import add_threads_flag, positive
 from plait.cli.output import add_json_flag, print_json, progress_bar
 from plait.cli.plots import add_plot_flag
 from plait.cli.tune import report, shapes
-from plait.cli.tune.results import FILES, JOURNAL, Results, Task, in_tuning_file, title_of
+from plait.cli.tune.results import FILES, JOURNAL, Results, Task, title_of
 
 _FUSED = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
 
@@ -162,17 +163,18 @@ def _search(group: Group, options: argparse.Namespace, task: Task, **more: Any) 
         raise ValueError(f"{options.tasks[task]}: {str(error).removeprefix('tune: ')}") from None
 
 
-def _open_results(
-    settings: dict[str, Any], lists: report.Found, options: argparse.Namespace
-) -> Results:
-    knobs = dict.fromkeys(name for candidates in lists.values() for name in candidates[0].knobs)
-    results = Results(
-        options.out, settings, shapes.columns_of(axes_of(next(iter(lists)).op)), list(knobs)
-    )
+def _finished(group: Group, options: argparse.Namespace, results: Results | None) -> list[Task]:
+    """The tasks that need no search. Only the first rank has results, and it tells the others."""
+    if results is not None and not options.restart:
+        results.read_journal()
+    marks = [[results is not None and task in results.found for task in options.tasks]]
+    first_ranks = plait.all_gather(np.array(marks, np.float32), group)[0]
     # A shape whose entry has gone from the tuning file is not done, whatever the journal says.
-    kept = lists if options.no_save else in_tuning_file(lists, settings)
-    results.start([] if options.restart else kept)
-    return results
+    return [
+        task
+        for task in itertools.compress(options.tasks, first_ranks)
+        if options.no_save or _search(group, options, task, search="saved")
+    ]
 
 
 def _search_all(group: Group, options: argparse.Namespace) -> None:
@@ -201,22 +203,19 @@ def _search_all(group: Group, options: argparse.Namespace) -> None:
             _print_json(settings, lists) if options.json else report.show_lists(lists)
         return
 
-    results = _open_results(settings, lists, options) if group.rank == 0 else None
-    own_view = np.array(
-        [[results is not None and task in results.found for task in tasks]], np.float32
-    )
-    waiting = [
-        task
-        for task, is_done in zip(tasks, plait.all_gather(own_view, group)[0], strict=True)
-        if not is_done
-    ]
+    knobs = list(dict.fromkeys(name for each in lists.values() for name in each[0].knobs))
+    columns = shapes.columns_of(axes_of(tasks[0].op))
+    results = Results(options.out, settings, columns, knobs) if group.rank == 0 else None
+    finished = dict.fromkeys(_finished(group, options, results))
+    waiting = [task for task in tasks if task not in finished]
     if results is None:
         for task in waiting:
             search(task, search=options.search)
         return
-    if results.found:
+    results.start(finished)
+    if finished:
         print(
-            f"{len(results.found)} of {len(tasks)} are already done; --restart times them again",
+            f"{len(finished)} of {len(tasks)} are already done; --restart times them again",
             file=sys.stderr,
         )
     _search_with_progress(waiting, search, results, options)

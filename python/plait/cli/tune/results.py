@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait import Candidate
-from plait._tune import sizes_of
 from plait.cli.files import append_csv, make_room, write_csv
 from plait.cli.tune.shapes import Shape
 
@@ -29,41 +28,6 @@ class Task(NamedTuple):
 
 def title_of(op: str) -> str:
     return op.title().replace("_", "")
-
-
-def in_tuning_file(tasks: Iterable[Task], settings: Mapping[str, Any]) -> list[Task]:
-    """Those that the tuning file has an entry for, under this machine's name."""
-    path, entries, is_ours = Path(settings["tuning_file"]), set(), False
-    machine = " ".join(settings["machine"].lower().split()) + ","
-    for line in path.read_text(errors="replace").lower().splitlines() if path.is_file() else []:
-        op, *words = line.split() or [""]
-        fields = dict(word.split("=", 1) for word in words if "=" in word)
-        if op in ("cpu", "gpu"):
-            is_ours = machine.startswith(" ".join(words) + ",")
-        elif is_ours and (
-            fields.get("threads") == "0" or machine.endswith(f" {fields.get('threads')},")
-        ):
-            entries.add((op, *map(fields.get, ("dtype", "ranks", "hosts", "sizes", "layout"))))
-
-    def has_entry(task: Task) -> bool:
-        sizes = sizes_of(task.op, task.shape.sizes)
-        # Only a collective's entry names the ranks, and a single row or column has one layout.
-        is_collective = "matmul" in task.op and task.op != "matmul"
-        place = [str(settings[name] if is_collective else 1) for name in ("ranks", "hosts")]
-        layout = "".join(
-            "nt"[flag and 1 not in sizes[axis : axis + 2]]
-            for axis, flag in enumerate(task.shape.transposes)
-            if "matmul" in task.op
-        )
-        return (
-            task.op,
-            settings["dtype"],
-            *place,
-            "x".join(map(str, sizes)),
-            layout or "dense",
-        ) in entries
-
-    return [task for task in tasks if has_entry(task)]
 
 
 class Results:
@@ -88,22 +52,20 @@ class Results:
         self._knobs = knobs
         self._header = ["Op", *columns, *knobs]
 
-    def start(self, tasks: Iterable[Task]) -> None:
-        """Takes up whichever of `tasks` an earlier run has finished, under any version of Plait."""
-        earlier = {}
-        with self._journal.open("a+b") as file:
-            file.seek(0)
-            for line in file:
-                with suppress(ValueError, KeyError, TypeError):  # cut short by a kill
-                    record = json.loads(line)
-                    if {**record["settings"], "version": None} == {
-                        **self._settings,
-                        "version": None,
-                    }:
-                        shape = Shape(*map(tuple, record["shape"]))
-                        candidates = [Candidate(*fields) for fields in record["candidates"]]
-                        earlier[Task(record["op"], shape)] = candidates
-        self.found = {task: earlier[task] for task in tasks if task in earlier}
+    def read_journal(self) -> None:
+        """Takes up what earlier runs with these settings have finished, under any Plait."""
+        ours = {**self._settings, "version": None}
+        for line in self._journal.read_bytes().splitlines() if self._journal.exists() else []:
+            with suppress(ValueError, KeyError, TypeError):  # cut short by a kill
+                record = json.loads(line)
+                if {**record["settings"], "version": None} == ours:
+                    task = Task(record["op"], Shape(*map(tuple, record["shape"])))
+                    self.found[task] = [Candidate(*fields) for fields in record["candidates"]]
+
+    def start(self, finished: Collection[Task]) -> None:
+        """Writes the CSV files afresh, with the journal's results for those tasks alone."""
+        self.found = {task: self.found[task] for task in finished}
+        self._journal.touch()
         for index, last in enumerate(("Time(us)", "Time(us)", "Reason")):
             rows = [row for task in self.found for row in self._rows(task)[index]]
             write_csv(self._paths[index], [[*self._header, last], *rows])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import csv
+import io
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,26 +63,15 @@ def _positions(name: str, cells: Sequence[str]) -> list[int]:
     return find(r"[\W_]") or find(r"\([^()]*\)|\[[^][]*]|[\W_]")
 
 
-def _rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    first = 0
-    try:
-        for cells in reader:
-            yield first, [cell.strip() for cell in cells]
-            first = reader.line_num
-    except csv.Error as error:
-        raise csv.Error(str(error), first) from None
-
-
 def _find_header(
     lines: Sequence[str], choices: Sequence[tuple[str, ...]]
 ) -> tuple[int, str, tuple[str, ...]]:
     """Its index, its separator, and the axes that it names."""
-    for index, line in enumerate(lines[:_HEADER_LINES]):
-        for delimiter in ",;\t|":
-            for axes in choices:
-                if all(_positions(name, line.split(delimiter)) for name in axes):
-                    return index, delimiter, axes
+    # csv.Sniffer fails on titles and short rows, and on a column whose name has a comma in it.
+    first_lines = enumerate(lines[:_HEADER_LINES])
+    for (index, line), delimiter, axes in product(first_lines, ",;\t|", choices):
+        if all(_positions(name, line.split(delimiter)) for name in axes):
+            return index, delimiter, axes
     expected = " or ".join(",".join(axes) for axes in choices)
     raise ValueError(f"has no header line that names the columns {expected}")
 
@@ -110,7 +101,7 @@ def _flag(cell: str, default: int) -> int:
     return int(word in _TRUE) if word else default
 
 
-def _shape(cells: Sequence[str], places: dict[str, int | None], delimiter: str) -> Shape:
+def _shape(line: int, cells: Sequence[str], places: dict[str, int | None], delimiter: str) -> Shape:
     sizes, transposes = [], []
     for name, place in places.items():
         cell = cells[place] if place is not None and place < len(cells) else ""
@@ -121,7 +112,8 @@ def _shape(cells: Sequence[str], places: dict[str, int | None], delimiter: str) 
                 sizes.append(_size(cell, delimiter))
         except ValueError as error:
             shown = f"{cell[:40]!r}" if cell else "an empty cell"
-            raise ValueError(f"column {(place or 0) + 1} ({name}): {shown} {error}") from None
+            where = f"line {line}, column {(place or 0) + 1} ({name})"
+            raise ValueError(f"{where}: {shown} {error}") from None
     return Shape(tuple(sizes), tuple(transposes))
 
 
@@ -138,40 +130,38 @@ def _listed(items: Collection[object]) -> str:
 
 def _parse(lines: Sequence[str], choices: Sequence[tuple[str, ...]]) -> Shapes:
     start, delimiter, axes = _find_header(lines, choices)
-    rows = _rows(lines[start:], delimiter)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, line = [], start + 1  # a quoted cell may span lines, so each row notes its first
+    try:
+        for cells in reader:
+            rows.append((line, [cell.strip() for cell in cells]))
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line} is not valid CSV: {error}") from None
+    header = rows[0][1]
+    places: dict[str, int | None] = {}
+    for name in columns_of(axes):
+        if len(found := _positions(name, header)) > 1:
+            raise ValueError(f"line {start + 1}: two columns are called {name}")
+        places[name] = next(iter(found), None)
+    used = {place for place in places.values() if place is not None}
     shapes: dict[Shape, int] = {}
     skipped, filled = [], set()
-    try:
-        _, header = next(rows)
-        places: dict[str, int | None] = {}
-        for name in columns_of(axes):
-            if len(found := _positions(name, header)) > 1:
-                raise ValueError(f"line {start + 1}: two columns are called {name}")
-            places[name] = next(iter(found), None)
-        used = {place for place in places.values() if place is not None}
-        for index, cells in rows:
-            line = start + index + 1
-            own = {place for place, cell in enumerate(cells) if cell}
-            if not own & used or cells == header:
-                continue
-            if _is_remark(cells, used):
-                skipped.append(line)
-                continue
-            if max(own) >= len(header):
-                raise ValueError(
-                    f"line {line} has {len(cells)} cells, but the header has {len(header)}"
-                )
-            try:
-                shapes.setdefault(_shape(cells, places, delimiter), line)
-            except ValueError as error:
-                raise ValueError(f"line {line}, {error}") from None
-            filled |= own
-            if len(shapes) > MOST_SHAPES:
-                raise ValueError(f"has more than the limit of {MOST_SHAPES} shapes")
-    except csv.Error as error:
-        raise ValueError(
-            f"line {start + error.args[1] + 1} is not valid CSV: {error.args[0]}"
-        ) from None
+    for line, cells in rows:
+        own = {place for place, cell in enumerate(cells) if cell}
+        if not own & used or cells == header:
+            continue
+        if _is_remark(cells, used):
+            skipped.append(line)
+            continue
+        if max(own) >= len(header):
+            raise ValueError(
+                f"line {line} has {len(cells)} cells, but the header has {len(header)}"
+            )
+        shapes.setdefault(_shape(line, cells, places, delimiter), line)
+        filled |= own
+        if len(shapes) > MOST_SHAPES:
+            raise ValueError(f"has more than the limit of {MOST_SHAPES} shapes")
     warnings = []
     if unused := [f"{place + 1} ({header[place][:40]!r})" for place in sorted(filled - used)]:
         warnings.append(
@@ -195,7 +185,7 @@ def read(path: Path, axes: tuple[str, ...] | None = None) -> Shapes:
         text = charset_normalizer.from_bytes(data).best()
         if text is None:
             raise ValueError("is not text; save a spreadsheet as CSV")
-        lines = re.split(r"(?<=\n)|(?<=\r)(?!\n)", unicodedata.normalize("NFKC", str(text)))
+        lines = io.StringIO(unicodedata.normalize("NFKC", str(text)), newline="").readlines()
         return _parse(lines, [axes] if axes else [PRODUCT_AXES, STATIC_AXES, DYNAMIC_AXES])
     except ValueError as error:
         raise ValueError(f"{path} {error}") from None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from pathlib import Path
 
+import psutil  # type: ignore[import-untyped]
 import torch
 
 from plait._group import OPEN_GROUPS, WHEN_JOINED, Group
@@ -16,12 +16,12 @@ _has_resized = False  # from then on it only shrinks, as a subgroup's ranks stil
 
 def _is_set_by_user() -> bool:
     """torchrun sets OMP_NUM_THREADS to 1 unless it was started with that variable."""
-    if "OMP_NUM_THREADS" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
-        with contextlib.suppress(OSError):
-            launchers = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
-            if os.environ["OMP_NUM_THREADS"] == "1" and "MKL_NUM_THREADS" not in os.environ:
-                return any(each.startswith(b"OMP_NUM_THREADS=") for each in launchers)
-    return "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ
+    if "MKL_NUM_THREADS" in os.environ:
+        return True
+    if os.environ.get("OMP_NUM_THREADS") == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        with contextlib.suppress(psutil.Error):
+            return "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()
+    return "OMP_NUM_THREADS" in os.environ
 
 
 def _follow(group: Group) -> None:

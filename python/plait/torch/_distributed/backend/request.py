@@ -57,7 +57,7 @@ class Request:
         self.results = tensors_in(outs)
         if method == "allgather_coalesced":  # which has a list of outputs for each rank
             outs = zip(*outs, strict=True)
-        pairs = zip(outs, ins, strict=True) if method.endswith("coalesced") else [(outs, ins)]
+        pairs: Any = zip(outs, ins, strict=True) if method.endswith("coalesced") else [(outs, ins)]
         self.steps = [(tensors_in(out), tensors_in(x)) for out, x in pairs if operands]
         self.op_name: str = getattr(self.op, "op", self.op).name
 
