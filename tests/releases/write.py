@@ -54,6 +54,26 @@ def write_parallel_layers():
     torch.save({"states": states, "x": x, "y": down(up(x))}, FOLDER / "parallel.pt")
 
 
+def write_distributed_checkpoint():
+    """Two ranks save after one step. What the next step gives is stored beside the checkpoint.
+
+    Run this under the oldest torch that we support, which cannot read a newer torch's checkpoint.
+    """
+    from comm.launching import torch_ranks
+    from comm.stored_checkpoint import build, state_of, train_one_step
+    from torch.distributed import checkpoint
+
+    @torch.enable_grad()
+    def job(rank):
+        os.chdir(FOLDER)  # the checkpoint records the path that it is given
+        model, optimiser = build(seed=1)
+        train_one_step(model, optimiser)
+        checkpoint.save(state_of(model, optimiser), checkpoint_id="distributed")
+        return train_one_step(model, optimiser)
+
+    torch.save(torch_ranks(2, job, "plait")[0][0], FOLDER / "distributed.pt")
+
+
 def write_patched_models():
     """Only the parts that `patch` changes, as the rest is for transformers to keep loading."""
     from models import FAMILIES, layers_of, text_model_of, tiny_model
@@ -89,6 +109,7 @@ if __name__ == "__main__":
         write_search()
         write_connection()
         write_parallel_layers()
+        write_distributed_checkpoint()
         write_patched_models()
         write_model_with_streams("with_streams", "Llama")
         write_model_with_streams("with_streams_mixtral", "Mixtral", num_local_experts=3)
