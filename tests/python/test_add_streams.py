@@ -145,6 +145,24 @@ def test_a_saved_model_loads_exactly_in_a_new_process(name, dtype, tmp_path):
     """)
 
 
+@pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe", "GPT2"])
+def test_a_saved_model_loads_for_plait_and_for_no_class_of_transformers(name, tmp_path):
+    tiny(name).save_pretrained(tmp_path / "base")
+    model = pt.add_streams(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        model.save_pretrained(folder)
+        loaded = pt.from_pretrained(folder)
+        assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+        model = loaded
+        for model_class in (type(model), transformers.MistralForCausalLM):
+            with pytest.raises(ValueError, match=r"load it with plait\.torch\.from_pretrained"):
+                model_class.from_pretrained(folder, dtype=torch.float32)
+    # Tokenizers read a folder's config in this way.
+    assert (
+        transformers.PreTrainedConfig.from_pretrained(folder).vocab_size == model.config.vocab_size
+    )
+
+
 def test_transformers_and_other_formats_refuse_the_folder(tmp_path):
     trained().save_pretrained(tmp_path / "first")
     pt.from_pretrained(tmp_path / "first").save_pretrained(tmp_path)

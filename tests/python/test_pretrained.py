@@ -11,10 +11,11 @@ import pytest
 import torch
 import transformers
 from commands import ROOT, plait, run
+from folders import configure, edit
 from models import decode, smollm2, tiny_llama, tiny_model, token_ids
 from plait.cli.bench import checkpoint
 from quantised import make_weight
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support import assert_same_bits, run_python
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -53,17 +54,6 @@ def folder(published, tmp_path):
 def logits_of(model):
     with torch.no_grad():
         return model(token_ids()).logits
-
-
-def edit(folder, change):
-    stored = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    change(stored)
-    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def configure(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def widened(folder):

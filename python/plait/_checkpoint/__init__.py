@@ -8,9 +8,20 @@
 No file stays open or mapped, so only the arrays that a caller keeps take memory.
 """
 
-from plait._checkpoint.checkpoint import Checkpoint
-from plait._checkpoint.folder import Folder, read_json
+from plait._checkpoint.adapters import find_adapter
+from plait._checkpoint.checkpoint import Checkpoint, dtype_named, read_config, stored_dtype
+from plait._checkpoint.folder import HUB_OPTIONS, Folder
 from plait._checkpoint.joined import Joined
 from plait._checkpoint.tensor import Tensor
 
-__all__ = ["Checkpoint", "Folder", "Joined", "Tensor", "read_json"]
+__all__ = [
+    "HUB_OPTIONS",
+    "Checkpoint",
+    "Folder",
+    "Joined",
+    "Tensor",
+    "dtype_named",
+    "find_adapter",
+    "read_config",
+    "stored_dtype",
+]

@@ -15,12 +15,11 @@ class Adapter(NamedTuple):
     folder: Folder
     base: Folder
 
-    def fetch(self) -> Folder:
+    def list_names(self) -> list[str]:
         """Downloads the adapter's weights, and checks their file."""
         if not (found := self.folder.fetch(_WEIGHTS)):
             raise self.folder.lacks(f"no {_WEIGHTS}; Plait reads only safetensors")
-        list_arrays(found[_WEIGHTS])
-        return self.folder
+        return list(list_arrays(found[_WEIGHTS]))
 
 
 def find_adapter(folder: Folder, hub: dict[str, Any]) -> Adapter | None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import os
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from plait._checkpoint import formats, scales, shards, streams
-from plait._checkpoint.folder import Folder
+from plait._checkpoint.folder import Folder, read_json
 from plait._checkpoint.tensor import Tensor
 
 _CONFIG, _GENERATION, _MODELOPT = "config.json", "generation_config.json", "hf_quant_config.json"
@@ -46,6 +49,12 @@ def dtype_named(given: Any) -> str | None:
     return _DTYPES[name]
 
 
+def stored_dtype(tensors: dict[str, Tensor]) -> str:
+    """That of the first unquantised weight, which transformers takes where the config has none."""
+    dtypes = (each.format for each in tensors.values() if "float" in each.format)
+    return str(dtype_named(next(dtypes, "bfloat16")))
+
+
 def _quantisation_in(config: dict[str, Any]) -> Any:
     """A model of text and images may keep it with its text model's settings."""
     text = config.get("text_config")
@@ -75,6 +84,8 @@ class Checkpoint:
         config: What config.json holds. A model with streams has its original model_type here, and
             the settings of its streams under "plait_streams".
         generation: What generation_config.json holds, or None if there is no such file.
+        has_own_names: Whether the tensors are known to have the names of transformers' state dict,
+            and not a family's older ones. Those of a model with streams do, from format 2 on.
         quantisation: The method, and the blocks that the settings name.
     """
 
@@ -87,12 +98,14 @@ class Checkpoint:
         if own is None and config is None:
             adapter = ", but an adapter" if folder.fetch(ADAPTER) else ""
             raise folder.lacks(f"no {_CONFIG}{adapter}")
-        self.config = streams.as_original(config or own or {})
+        own = streams.as_original(own or {})
+        self.config = own if config is None else streams.as_original(config)
         require_limits(self.config)
         self.generation = folder.read_json(_GENERATION)
         # How the weights are stored is a fact about the files, which another config cannot change.
-        stated = self.config | (own or {})
-        self._stated_layers = _layers_in(own or {})
+        stated = self.config | own
+        self.has_own_names = own.get(streams.KEY, {}).get("format", 1) > 1
+        self._stated_layers = _layers_in(own)
         self._weights_file = stated.get("transformers_weights")
         in_config = formats.quantisation_of(
             f"{folder}: quantization_config", _quantisation_in(stated)
@@ -122,20 +135,19 @@ class Checkpoint:
             if number >= layers and (number in spare or number < self._stated_layers)
         }
 
-    def dtype(self, tensors: dict[str, Tensor]) -> str:
-        """The config's, or else that of the first unquantised weight, as in transformers."""
+    def stated_dtype(self) -> str | None:
+        """Of the unquantised weights, if the config gives one. Some give that of their codes."""
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
-        stored = (each.format for each in tensors.values() if "float" in each.format)
-        is_of_codes = "float8" in str(stated)
-        return dtype_named(None if is_of_codes else stated) or str(
-            dtype_named(next(stored, "bfloat16"))
-        )
+        return None if "float8" in str(stated) else dtype_named(stated)
 
     def fp8_settings(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         """The quantization_config for these weights, once they are stored as transformers' FP8."""
         method, named, settings = self.quantisation
         blocks = {each.block for each in tensors.values() if each.format == "fp8"}
-        is_shared = len(named) == 1 and blocks <= set(named)
+        # `Joined` gives finer scales for other blocks, which a reader can infer from their shapes.
+        is_shared = (
+            len(named) == 1 and blocks <= set(named) and math.prod(named[0]).bit_count() == 1
+        )
         return ((settings or {}) if method == "fp8" else {}) | {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",  # as the activations' scales are not kept
@@ -146,3 +158,10 @@ class Checkpoint:
 def fetch_settings(folder: Folder) -> set[str]:
     """Downloads all the small files at once, and returns the names of those that there are."""
     return set(folder.fetch(_CONFIG, _GENERATION, _MODELOPT, ADAPTER))
+
+
+def read_config(path: Any, hub: dict[str, Any]) -> dict[str, Any]:
+    """From a JSON file, or from the config.json of a folder or of a name on the hub."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"config is {path!r:.200}; expected a config, or a path to one")
+    return read_json(Path(path)) if os.path.isfile(path) else Checkpoint(Folder(path, **hub)).config

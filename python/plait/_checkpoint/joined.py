@@ -91,6 +91,19 @@ class Joined:
         """Whether all its pieces are quantised alike, so that one product can read them."""
         return {piece.format for piece in self.pieces} in ({"fp8"}, {"fp4"})
 
+    @property
+    def codes_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.shape[-1] // self.matrices[0][0].values_per_element)
+
+    @property
+    def single_scale(self) -> float | None:
+        """The scale, if its pieces are FP8 and all share one that is stored once."""
+        first, *others = self.pieces
+        is_single = first.format == "fp8" and first.scales and first.scales.shape == (1, 1)
+        if is_single and all(piece.scales == first.scales for piece in others):
+            return float(first.read_scales()[0, 0])
+        return None
+
     def share(self, axis: int, kept: Sequence[slice]) -> Joined:
         """Some runs of rows, if `axis` is -2, or one run of columns, if it is -1."""
         runs = tuple(range(self.shape[axis])[each] for each in kept)
@@ -101,16 +114,16 @@ class Joined:
         return replace(self, shape=tuple(shape), rows=runs)
 
     def read_values(self, out: NDArray[Any]) -> None:
-        """`out` is contiguous, has this shape, and may have any type. Codes are widened."""
+        """`out` is contiguous, has this many elements, of any type. Codes are widened."""
         columns = slice(self.columns.start, self.columns.stop)
         for piece, rows, target in self._chunks(out):
             target[...] = piece.read_values(rows)[:, columns]
 
-    def read_codes(self, out: NDArray[np.uint8]) -> None:
-        """`out` is contiguous and has this shape, but for FP4 half the columns."""
+    def read_codes(self, out: NDArray[Any]) -> None:
+        """`out` is contiguous, and has `codes_shape`."""
         unit = self.matrices[0][0].values_per_element
         columns = slice(self.columns.start // unit, self.columns.stop // unit)
-        for piece, rows, target in self._chunks(out):
+        for piece, rows, target in self._chunks(out.view(np.uint8)):
             target[...] = piece.stored[rows].read().view(np.uint8)[:, columns]
 
     def read_scales(self, groups: int = 1) -> tuple[NDArray[Any], Block]:

@@ -31,6 +31,7 @@ def _block_of(
 ) -> Block:
     """One of the `named` blocks, or if the settings name none, the one that the shapes imply."""
     rows, columns = matrix = weight.shape[-2:]
+    choices: tuple[Block, ...]
     if weight.format == "fp4":
         named = choices = (MX_BLOCK,)
     elif named:
@@ -54,7 +55,7 @@ def _block_of(
     )
 
 
-def _grid_of(weight: Tensor, scales: Array) -> tuple[int, ...]:
+def _grid_of(weight: Tensor, scales: Array, named: tuple[Block, ...]) -> tuple[int, ...]:
     """The shape of the scales, with two axes for each matrix."""
     stack, shape = weight.shape[:-2], scales.shape
     if math.prod(shape) == 1:
@@ -62,6 +63,9 @@ def _grid_of(weight: Tensor, scales: Array) -> tuple[int, ...]:
     own = shape[len(stack) :]
     if len(own) == 4 and own[1] == own[3] == 1:  # ModelOpt keeps the axes that it reduced over
         own = own[::2]
+    # transformers 5.17 drops the axes of length 1 when it saves each expert's scales apart.
+    grids = (tuple(map(count_blocks, weight.shape[-2:], block)) for block in named)
+    own = next((grid for grid in grids if grid in ((*own, 1), (1, *own))), own)
     is_known = len(own) == 2 or own in ((), (1,), (weight.shape[-2],))
     if shape[: len(stack)] != stack or not is_known:
         raise ValueError(
@@ -81,7 +85,7 @@ def _quantised(
     if "float" not in scales.dtype and scales.type != "U8":
         raise ValueError(f"{scales.key} is {scales}; expected a float type, or e8m0's bytes")
     weight = Tensor(name, codes, scales)
-    grid = _grid_of(weight, scales)
+    grid = _grid_of(weight, scales, named)
     block = _block_of(weight, scales, grid[-2:], named)
     return Tensor(name, codes, scales.reshape(*grid), block, form.is_transposed)
 

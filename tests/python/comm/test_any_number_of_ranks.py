@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import shutil
 import traceback
 
 import peft
@@ -9,6 +10,9 @@ import plait
 import plait.torch as pt
 import pytest
 import torch
+import transformers
+from folders import FORMATS as STORED_FORMATS
+from folders import edit, quantise
 from launching import local_ranks
 from models import decode, tiny_llama, tiny_model
 from plait.cli.bench import checkpoint
@@ -230,4 +234,68 @@ def test_a_split_model_as_people_use_it(tmp_path):
         with pytest.raises(RuntimeError, match="has no gradients"):
             model.requires_grad_()(ids)
 
+    on_ranks(2, check)
+
+
+def test_ranks_that_differ_are_refused_by_name(tmp_path):
+    tiny_llama("Llama", head_dim=32).save_pretrained(first := tmp_path / "first")
+    copied, edited = (shutil.copytree(first, tmp_path / name) for name in ("copied", "edited"))
+    edit(edited, lambda stored: stored["model.layers.1.mlp.up_proj.weight"][40, 7].add_(1))
+    ids = torch.arange(5, 13)[None]
+
+    def check(group):
+        def refused(message):
+            return pytest.raises(ValueError, match=f"the ranks disagree.*{message}")
+
+        for name, values in {
+            "rms_norm_eps": (1e-6, 1e-5),
+            "attn_implementation": ("eager", "sdpa"),
+            "generation_config": (None, transformers.GenerationConfig(eos_token_id=9)),
+        }.items():
+            with refused(name):
+                pt.from_pretrained(first, group=group, **{name: values[group.rank]})
+        with refused(r"layers\.1\.mlp\.up_proj\.weight"):
+            pt.from_pretrained([first, edited][group.rank], group=group)
+        model = pt.from_pretrained([first, copied][group.rank], group=group)
+        with refused("attention_mask"):
+            model(ids, attention_mask=(ids > 4 + group.rank).long())
+        with refused("position_ids"):
+            model(ids, position_ids=ids + group.rank)
+        with refused("inputs_embeds"):
+            model.model(inputs_embeds=torch.full((1, 3, 64), float(group.rank)))
+        caches = [model(ids[:, :length]).past_key_values for length in (3, 4)]
+        with refused("a cache of"):
+            model(ids, past_key_values=caches[group.rank])
+        torch.manual_seed(group.rank)
+        with refused("the result.*same seed"):
+            model.generate(ids.repeat(8, 1), do_sample=True, max_new_tokens=1)
+        with refused(""):
+            model.generate(ids, min_new_tokens=1 + group.rank, max_new_tokens=1 + group.rank)
+        assert model.generate(ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 10)
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize("name", ["published", "AutoFP8", "fp64 blocks of 96"])
+def test_a_split_quantised_model_gives_whole_attention_maps(name, tmp_path):
+    if name == "published":
+        checkpoint.write(tmp_path / "narrow", **V4 | {"vocab_size": 96})
+    else:
+        sizes = {"head_dim": 64, "moe_intermediate_size": 160}
+        tiny_llama("Qwen3Moe", **sizes).save_pretrained(tmp_path / "wide")
+        quantise(tmp_path / "wide", tmp_path / "narrow", STORED_FORMATS[name])
+
+    @torch.no_grad()
+    def run(group):
+        options = {"group": group, "attn_implementation": "eager", "dtype": "float32"}
+        model, ids = pt.from_pretrained(tmp_path / "narrow", **options), torch.arange(5, 25)[None]
+        return model(ids).logits, model(ids, output_attentions=True).attentions
+
+    def check(group):
+        logits, maps = run(group)
+        assert_same_bits(logits, expected[0])
+        assert len(maps) == 2
+        assert_close(maps, expected[1])
+
+    expected = run(None)
     on_ranks(2, check)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from plait._checkpoint.streams import FORMAT, KEY, as_saved
+from plait._checkpoint.streams import FORMAT, KEY, as_original, as_saved
 from plait._variant import Variant
 from plait.torch._models.hyper_connection import HyperConnection, collapse_streams
 from plait.torch._models.patch import classes
@@ -32,7 +32,13 @@ def _config_class(original: Any) -> Any:
     def reduce(self: Any, _protocol: int) -> Any:
         return blank_config, (original,), vars(self)
 
+    def get_config_dict(*args: Any, **kwargs: Any) -> Any:
+        """peft reads a model's folder again, through the class of its config."""
+        saved, unused = original.get_config_dict(*args, **kwargs)
+        return as_original(saved), unused
+
     members = {"to_json_file": to_json_file, "__reduce_ex__": reduce, "__module__": __name__}
+    members["get_config_dict"] = staticmethod(get_config_dict)
     return type(original.__name__, (original,), members)
 
 

@@ -14,9 +14,9 @@ class Fp8Table(nn.Embedding):
 
     _like: Tensor  # empty, and of the results' type
 
-    def __init__(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, codes: Tensor, scale: float, dtype: torch.dtype) -> None:
         super().__init__(len(codes), codes.shape[1], _weight=codes, _freeze=True)
-        self.weight_scale = nn.Parameter(scale.float().reshape(1), requires_grad=False)
+        self.weight_scale = nn.Parameter(torch.tensor([scale], dtype=torch.float32), False)
         self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -5,9 +5,19 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from plait._checkpoint import Folder
-from plait._checkpoint.folder import HUB_OPTIONS
+import torch
+
+from plait._checkpoint import (
+    HUB_OPTIONS,
+    Checkpoint,
+    Folder,
+    dtype_named,
+    find_adapter,
+    stored_dtype,
+)
 from plait._group import Group, counted, place_of
+from plait.torch._models.add_streams import restore_streams
+from plait.torch._models.patch import patch
 
 
 @counted
@@ -26,10 +36,48 @@ def from_pretrained(
         kwargs: As for transformers: the hub's options, `variant`, `config`, `generation_config`,
             `attn_implementation`, and changes to the config. A checkpoint's own code is never run.
     """
-    from plait.torch._models.pretrained import steps  # which imports transformers
+    # These import transformers, which the rest of plait.torch does without.
+    from plait.torch._models.pretrained import agreement, blank, names, settings, split, weights
 
+    # Whatever the options and the small files rule out is refused before any weights are fetched.
     hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
     folder = Folder(path, kwargs.pop("subfolder", None), **hub)
-    if group is not None and place_of(group, None) and group.size == 1:
-        group = None
-    return steps.load(folder, hub, group, kwargs | {"dtype": dtype})
+    if group is not None:
+        place_of(group, None)
+        group = group if group.size > 1 else None
+    former = kwargs.pop("torch_dtype", None)
+    settings.drop_harmless(kwargs)
+    if (adapter := find_adapter(folder, hub)) and group:
+        raise ValueError(f"{folder} has an adapter, which a model that is split over ranks refuses")
+    stated = settings.stated_in(kwargs.get("config"), hub)
+    checkpoint = Checkpoint(
+        adapter.base if adapter else folder, stated, kwargs.pop("variant", None)
+    )
+    dtype = dtype_named(former if dtype is None else dtype) or checkpoint.stated_dtype()
+    generation = settings.generation_of(checkpoint, kwargs.pop("generation_config", None))
+    config = settings.config_of(checkpoint, kwargs.pop("config", None), kwargs)
+    model_class = settings.class_of(config)
+
+    adapted = adapter.list_names() if adapter else None
+    tensors = checkpoint.list_tensors()
+    model_class = settings.text_class_of(config, list(tensors), adapted) or model_class
+    dtype = getattr(torch, dtype or stored_dtype(tensors))
+    model = blank.build(model_class, config, dtype, len(tensors))
+    restore_streams(model)
+    sources = names.match(model, checkpoint, tensors)
+    blank.untie_what_differs(model, sources)
+    blank.compute_the_rest(model, sources)
+    patch(model, whole=True)
+    cuts = split.plan(model, group) if group else {}
+    weights.load(model, sources, cuts)
+    weights.describe_quantisation(model, checkpoint.fp8_settings(tensors))
+    if model.can_generate():
+        model.generation_config = generation
+    if adapter:
+        report = model.load_adapter(str(folder.path))
+        if strays := sorted({*report.missing_keys, *report.unexpected_keys}):
+            raise ValueError(f"the adapter in {folder} and its base disagree on {strays[0]}")
+        patch(model, whole=True)
+    if group:
+        agreement.guard(model, group, list(cuts), tensors)
+    return model.eval()

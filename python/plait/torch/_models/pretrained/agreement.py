@@ -27,7 +27,8 @@ def _describe(value: Any) -> Any:
             f"{list(value.shape)} with checksum {zlib.crc32(data.view(torch.uint8).numpy().data)}"
         )
     if isinstance(value, Cache):  # each rank's has other heads
-        return f"a cache of {int(value.get_seq_length())} tokens"
+        layers = [each for each in getattr(value, "layers", ()) if hasattr(each, "get_seq_length")]
+        return f"a cache of {int(layers[0].get_seq_length()) if layers else 0} tokens"
     if isinstance(value, dict):
         return {name: _describe(each) for name, each in value.items()}
     if isinstance(value, list | tuple):

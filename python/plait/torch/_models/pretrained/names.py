@@ -13,7 +13,7 @@ import torch
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
-from plait._checkpoint import Joined, Tensor
+from plait._checkpoint import Checkpoint, Joined, Tensor
 from plait._checkpoint.joined import in_order
 from plait._checkpoint.safetensors import numpy_type
 
@@ -91,19 +91,18 @@ def _refuse_strays(model: Any, strays: dict[str, str]) -> None:
         warnings.warn(f"{type(model).__name__} leaves out the stored {keys[0]}", stacklevel=1)
 
 
-def match(
-    model: Any, tensors: dict[str, Tensor], spare: set[str], has_own_names: bool
-) -> dict[str, Source]:
+def match(model: Any, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> dict[str, Source]:
     """By the names in the model's state dict. It raises unless the files and the model fit."""
     state, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     found: dict[str, dict[Any, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
-    strays = {}
+    layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+    spare, strays = checkpoint.spare(tensors, layers), {}
     for key in sorted(tensors, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
-        if key in state and (has_own_names or name not in state):
+        if key in state and (checkpoint.has_own_names or name not in state):
             name, pattern = key, None
         if name in state:
             found[name][pattern].append(tensors[key])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import transformers
 from transformers import GenerationConfig, PreTrainedConfig
 
-from plait._checkpoint import Checkpoint, Folder, read_json
+from plait._checkpoint import Checkpoint, read_config
 from plait._checkpoint.checkpoint import require_limits
 
 # Model cards give these, and with these values, or None, they ask for nothing more than is done.
@@ -36,23 +35,15 @@ def drop_harmless(options: dict[str, Any]) -> None:
             raise ValueError(f"{name} is {given!r}; Plait's from_pretrained takes only {expected}")
 
 
-def given_config(given: Any, hub: dict[str, Any]) -> Any:
-    """None, a copy of the caller's config, or what the file or folder that it names holds."""
-    if given is None or isinstance(given, PreTrainedConfig):
-        return copy.deepcopy(given)
-    if not isinstance(given, str | os.PathLike):
-        raise TypeError(f"config is {given!r}; expected a config of transformers, or a path to one")
-    return (
-        read_json(Path(given)) if os.path.isfile(given) else Checkpoint(Folder(given, **hub)).config
-    )
+def stated_in(config: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
+    if isinstance(config, PreTrainedConfig):
+        return dict(config.to_dict())
+    return None if config is None else read_config(config, hub)
 
 
-def as_dict(given: Any) -> Any:
-    return given.to_dict() if isinstance(given, PreTrainedConfig) else given
-
-
-def _parse(owner: Any, name: str, settings: dict[str, Any], **options: Any) -> Any:
+def _parse(owner: Any, settings: dict[str, Any], **options: Any) -> Any:
     """Through a file, as transformers mends older configs only when it reads one."""
+    name = "generation_config.json" if owner is GenerationConfig else "config.json"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(json.dumps(settings))
         try:
@@ -61,31 +52,34 @@ def _parse(owner: Any, name: str, settings: dict[str, Any], **options: Any) -> A
             raise ValueError(f"transformers cannot read {name}: {error}") from error
 
 
-def read(checkpoint: Checkpoint, given: Any, generation: Any, changes: dict[str, Any]) -> Any:
-    """Returns the model's config, and its generation config."""
+def generation_of(checkpoint: Checkpoint, given: Any) -> Any:
+    if not isinstance(given, GenerationConfig | None):
+        raise TypeError(f"generation_config is {given!r}; expected a GenerationConfig")
+    if given is not None:
+        return copy.deepcopy(given)
+    if checkpoint.generation is None:  # older checkpoints have these settings in config.json
+        return _parse(GenerationConfig, checkpoint.config, _from_model_config=True)
+    return _parse(GenerationConfig, checkpoint.generation)
+
+
+def config_of(checkpoint: Checkpoint, given: Any, changes: dict[str, Any]) -> Any:
     require_limits(changes)
     if isinstance(given, PreTrainedConfig):
-        config, unknown = given, set()
+        config, unknown = copy.deepcopy(given), set()
         for name, value in changes.items():
             own = f"_{name}" if name.endswith("_implementation") else name
             setattr(config, own, value) if hasattr(config, own) else unknown.add(name)
     else:
         stated = checkpoint.config | {"dtype": None, "torch_dtype": None}  # the reader reads those
         options = changes | {"return_unused_kwargs": True, "trust_remote_code": False}
-        config, unknown = _parse(transformers.AutoConfig, "config.json", stated, **options)
+        config, unknown = _parse(transformers.AutoConfig, stated, **options)
     for name in set(unknown) & set(changes):
         if hasattr(GenerationConfig(), name):  # it belongs there, and transformers says just this
             model = class_of(config).__name__
             raise TypeError(f"{model}.__init__() got an unexpected keyword argument {name!r}")
         raise TypeError(f"from_pretrained has no option {name}, nor has {type(config).__name__}")
     config.name_or_path = checkpoint.folder.name
-    if isinstance(generation, GenerationConfig):
-        return config, copy.deepcopy(generation)
-    if generation is not None:
-        raise TypeError(f"generation_config is {generation!r}; expected a GenerationConfig")
-    if checkpoint.generation is None:  # older checkpoints have these settings in config.json
-        return config, GenerationConfig.from_model_config(copy.deepcopy(checkpoint.config))
-    return config, _parse(GenerationConfig, "generation_config.json", checkpoint.generation)
+    return config
 
 
 def class_of(config: Any) -> Any:
@@ -109,3 +103,11 @@ def class_of(config: Any) -> Any:
         f"{type(config).__name__}, and Plait never runs a checkpoint's own code. To choose a class "
         "yourself, pass architectures=[its name]"
     )
+
+
+def text_class_of(config: Any, stored: list[str], adapted: list[str] | None) -> Any:
+    """For a model of text and images whose files, or whose adapter, know only its text model."""
+    lacks_images = not any(re.search("vis(ual|ion)", name) for name in stored)
+    is_text = lacks_images or (adapted and not any("language_model" in name for name in adapted))
+    is_both = "vision_config" in config.sub_configs and class_of(config).can_generate()
+    return is_text and is_both and transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)

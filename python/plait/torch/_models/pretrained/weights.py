@@ -21,7 +21,8 @@ from plait.torch._models.pretrained.split import Cut
 from plait.torch._operators.library import empty_weight
 
 
-def _dtype_of(model: Any, name: str, module: nn.Module, blank: Tensor) -> torch.dtype:
+def _dtype_of(model: Any, name: str, blank: Tensor) -> torch.dtype:
+    module = model.get_submodule(name.rpartition(".")[0])
     # With an fp32 weight, such a norm would turn all that follows it to fp32.
     if isinstance(module, parts.Norm) and module.plait_follows_weight_dtype():
         return cast(torch.dtype, model.config.dtype)
@@ -44,16 +45,34 @@ def _read_values(source: Source, cut: Cut | None, dtype: torch.dtype) -> Tensor:
     return values
 
 
-def _read_codes(source: Joined, groups: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
-    first = source.pieces[0]
-    shape = (*source.shape[:-1], source.shape[-1] // first.values_per_element)
-    # transformers takes FP4 only as int8.
-    codes = empty_weight(shape, torch.float8_e4m3fn if first.format == "fp8" else torch.int8)
-    source.read_codes(codes.view(torch.uint8).numpy())
-    grid, block = source.read_scales(groups)
-    scales = empty_weight(grid.shape, getattr(torch, grid.dtype.name))
-    as_numpy(scales)[:] = grid.ravel()
-    return codes, scales, block
+def _read_codes(source: Joined) -> Tensor:
+    is_fp8 = source.pieces[0].format == "fp8"  # transformers takes FP4 only as int8
+    codes = empty_weight(source.codes_shape, torch.float8_e4m3fn if is_fp8 else torch.int8)
+    source.read_codes(as_numpy(codes))
+    return codes
+
+
+def _load_quantised(model: Any, name: str, source: Joined, dtype: torch.dtype) -> bool:
+    """Returns False if the weight's module cannot take codes."""
+    path, _, own = name.rpartition(".")
+    module: Any = model.get_submodule(path)
+    if isinstance(module, parts.Product) and own in module.plait_weights:
+        # save_pretrained cuts the scales of experts' gates and ups apart.
+        groups = 2 if own == "gate_up_proj" else getattr(module, "n_groups", 1)
+        grid, block = source.read_scales(groups)
+        scales = empty_weight(grid.shape, getattr(torch, grid.dtype.name))
+        as_numpy(scales)[:] = grid.ravel()
+        for suffix, tensor in (("", _read_codes(source)), (SCALES, scales)):
+            put(model, name + suffix, nn.Parameter(tensor, requires_grad=False))
+        if module.plait_split and module.plait_split.part and own != "gate_up_proj":
+            module.plait_split.block = block
+        return True
+    # transformers takes a model's dtype from its first weight, which is the input's table.
+    is_table = type(module) is nn.Embedding and module is not model.get_input_embeddings()
+    if is_table and (scale := source.single_scale) is not None:
+        model.set_submodule(path, Fp8Table(_read_codes(source), scale, dtype))
+        return True
+    return False
 
 
 def load(model: Any, sources: dict[str, Source], cuts: dict[str, Cut]) -> None:
@@ -64,49 +83,21 @@ def load(model: Any, sources: dict[str, Source], cuts: dict[str, Cut]) -> None:
     widened = []
     for name in {id(state[name]): name for name in sources}.values():
         source, blank, cut = sources[name], state[name], cuts.get(name)
-        names, (path, _, own) = names_of[id(blank)], name.rpartition(".")
-        module = model.get_submodule(path)
-        dtype = _dtype_of(model, name, module, blank)
-        if isinstance(source, Joined) and cut:
-            source = source.share(*cut)
-        has_codes = isinstance(source, Joined) and source.has_codes and len(names) == 1
-        if has_codes and isinstance(module, parts.Product) and own in module.plait_weights:
-            # save_pretrained cuts the scales of experts' gates and ups apart.
-            groups = 2 if own == "gate_up_proj" else getattr(module, "n_groups", 1)
-            codes, scales, block = _read_codes(cast(Joined, source), groups)
-            for suffix, tensor in (("", codes), (SCALES, scales)):
-                put(model, name + suffix, nn.Parameter(tensor, requires_grad=False))
-            if cut and cut.axis == -1:
-                cast(Any, module).plait_split.block = block
-        elif has_codes and _is_fp8_table(model, module, source):
-            codes = empty_weight(source.shape, torch.float8_e4m3fn)
-            cast(Joined, source).read_codes(codes.view(torch.uint8).numpy())
-            scale = torch.tensor(float(source.pieces[0].read_scales()[0, 0]))
-            model.set_submodule(path, Fp8Table(codes, scale, dtype))
-        else:
-            widened += [piece.name for piece in source.pieces if piece.scales]
-            tensor = _read_values(source, cut, dtype)
-            if isinstance(blank, nn.Parameter):
-                tensor = nn.Parameter(tensor, blank.requires_grad)
-            for each in names:
-                put(model, each, tensor)
+        dtype = _dtype_of(model, name, blank)
+        if isinstance(source, Joined):
+            source = source.share(*cut) if cut else source
+            is_quantised = source.has_codes and len(names_of[id(blank)]) == 1
+            if is_quantised and _load_quantised(model, name, source, dtype):
+                continue
+        widened += [piece.name for piece in source.pieces if piece.scales]
+        tensor = _read_values(source, cut, dtype)
+        if isinstance(blank, nn.Parameter):
+            tensor = nn.Parameter(tensor, blank.requires_grad)
+        for each in names_of[id(blank)]:
+            put(model, each, tensor)
     if widened:
-        warnings.warn(
-            f"{len(widened)} quantised weights, such as {widened[0]}, are widened and take more "
-            "memory than their files, as no kernel of Plait's stands for their modules",
-            stacklevel=1,
-        )
-
-
-def _is_fp8_table(model: Any, module: nn.Module, source: Source) -> bool:
-    """transformers takes a model's dtype from its first weight, so the input's table is not one."""
-    first, *others = source.pieces
-    return (
-        type(module) is nn.Embedding
-        and module is not model.get_input_embeddings()
-        and (first.format, first.scales and first.scales.shape) == ("fp8", (1, 1))
-        and all(piece.scales == first.scales for piece in others)
-    )
+        what = f"{len(widened)} quantised weights, such as {widened[0]},"
+        warnings.warn(f"{what} are widened, as their modules cannot take codes", stacklevel=1)
 
 
 def describe_quantisation(model: Any, settings: dict[str, Any]) -> None:
@@ -114,29 +105,24 @@ def describe_quantisation(model: Any, settings: dict[str, Any]) -> None:
     for config in (model.config, model.config.get_text_config()):
         for name in ("quantization_config", "compression_config"):
             vars(config).pop(name, None)
+    modules = dict(model.named_modules())
     scales = [name for name in model.state_dict() if name.endswith(SCALES)]
-    tables = [name for name, each in model.named_modules() if isinstance(each, Fp8Table)]
-    if not scales and not tables:
-        return
-    wide = [
-        name
-        for name, each in model.named_modules()
-        if isinstance(each, parts.Product) and not any(map(_has_scales, each._parameters))
-    ]
-    lists = {"modules_to_not_convert": wide, "modules_to_convert": tables or None}
-    model.config.quantization_config = lists | settings
+    tables = [name for name, each in modules.items() if isinstance(each, Fp8Table)]
+    products = {name for name, each in modules.items() if isinstance(each, parts.Product)}
+    wide = sorted(products - {name.rpartition(".")[0] for name in scales})
+    if scales or tables:
+        lists = {"modules_to_not_convert": wide, "modules_to_convert": tables or None}
+        model.config.quantization_config = lists | settings
     # Whatever gives a weight its stored name, or cuts it into experts, must do so to its scales.
     for each in list(model._weight_conversions):
         sources, (target, *_) = (
             [pattern.removesuffix("$") + SCALES for pattern in patterns]
             for patterns in (each._original_source_patterns, each._original_target_patterns)
         )
-        if any(name.endswith(each.target_patterns[0] + SCALES) for name in scales):
+        if any(f"{name}.weight".endswith(each.target_patterns[0]) for name in tables):
+            model._weight_conversions.remove(each)  # transformers 5.17 would shard the scale too
+        elif any(name.endswith(each.target_patterns[0] + SCALES) for name in scales):
             steps = [each.operations] if isinstance(each, loading.WeightConverter) else []
             twin = type(each)(sources, target, *steps)
             twin.scope_prefix, twin.base_model_prefix = each.scope_prefix, each.base_model_prefix
             model._weight_conversions.append(twin)
-
-
-def _has_scales(name: str) -> bool:
-    return name.endswith(SCALES)
