@@ -26,11 +26,27 @@ cudaMemPool_t pool_of(int device) {
   return pools[device] = pool;
 }
 
-// It follows the build and not the device: PTX for sm_80 runs on a Hopper, but without the wait.
-bool can_await_earlier_kernels(const void* kernel) {
+cudaFuncAttributes attributes_of(const void* kernel) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  return attributes.ptxVersion >= 90;
+  return attributes;
+}
+
+// It follows the build and not the device: PTX for sm_80 runs on a Hopper, but without the wait.
+bool can_await_earlier_kernels(const void* kernel) {
+  return attributes_of(kernel).ptxVersion >= 90;
+}
+
+constexpr int64_t kDefaultSharedBytes = 48 << 10;
+
+// All threads share a kernel's limit, so one that set it to its own launch's size could lower it
+// under another's launch. The driver keeps a limit for each context, so we ask it what is set.
+void allow_all_shared_memory(const void* kernel, const Gpu& gpu) {
+  const cudaFuncAttributes attributes = attributes_of(kernel);
+  const int most = static_cast<int>(gpu.shared_bytes - attributes.sharedSizeBytes);
+  if (attributes.maxDynamicSharedSizeBytes >= most) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+        "asking for shared memory");
 }
 
 }  // namespace
@@ -80,11 +96,7 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid,
                                     cudaLaunchAttribute& attribute) const {
   core::require(grid.blocks <= INT32_MAX, "the call needs ", grid.blocks,
                 " blocks of threads; the limit is ", INT32_MAX);
-  if (grid.shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)),
-          "asking for shared memory");
-  }
+  if (grid.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, gpu_);
   cudaLaunchConfig_t config{};
   config.gridDim.x = static_cast<unsigned>(grid.blocks);
   config.blockDim.x = grid.threads;

@@ -95,7 +95,8 @@ struct cudaDeviceProp {
 };
 
 struct cudaFuncAttributes {
-  int ptxVersion;
+  int ptxVersion, maxDynamicSharedSizeBytes;
+  size_t sharedSizeBytes;
 };
 
 struct cudaIpcMemHandle_t {

@@ -29,6 +29,11 @@ unsigned usable_multiprocessors() { return setting("SHIM_USABLE_SMS", kMultiproc
 
 size_t most_shared_bytes() { return (architecture() == 90 ? 227 : 99) << 10; }
 
+// The caller holds the mutex.
+size_t shared_limit_of(const void* kernel) {
+  return shared_limits.try_emplace(kernel, 48 << 10).first->second;
+}
+
 }  // namespace
 
 const char* cudaGetErrorString(cudaError_t status) {
@@ -107,13 +112,16 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
-  attributes->ptxVersion = architecture();
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
+  const std::scoped_lock lock(mutex);
+  *attributes = {architecture(), static_cast<int>(shared_limit_of(kernel)), 0};
   return cudaSuccess;
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, int /*attribute*/, int value) {
   if (static_cast<size_t>(value) > most_shared_bytes()) return cudaErrorInvalidValue;
+  if (static_cast<size_t>(value) < most_shared_bytes())
+    shim::fault("a limit below the most shared memory could refuse another thread's launch");
   const std::scoped_lock lock(mutex);
   shared_limits[kernel] = value;
   return cudaSuccess;
@@ -125,7 +133,7 @@ cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel, c
   const unsigned threads = config.blockDim.x;
   const bool together = config.numAttrs > 0 && config.attrs->id == cudaLaunchAttributeCooperative;
   if (blocks == 0 || threads == 0 || threads > 1024 || threads % 32 != 0 ||
-      config.dynamicSmemBytes > shared_limits.try_emplace(kernel, 48 << 10).first->second) {
+      config.dynamicSmemBytes > shared_limit_of(kernel)) {
     return cudaErrorInvalidValue;
   }
   if (together && blocks > usable_multiprocessors()) return cudaErrorCooperativeLaunchTooLarge;
