@@ -22,11 +22,6 @@ namespace {
 constexpr std::array<std::string_view, 6> kCaps = {"portable", "neon",        "avx2",
                                                    "avx512",   "avx512_bf16", "amx"};
 
-struct Level {
-  const char* name;
-  Kernels kernels;
-};
-
 void add_word(std::string& list, std::string_view word) {
   list.append(list.empty() ? "" : " ").append(word);
 }
@@ -63,16 +58,24 @@ bool has_tile_palette() {
   return (tiles & 0xffff) >= 64 && tiles >> 16 >= 8 && (rows & 0xffff) >= 16;
 }
 
-// Linux saves the tile registers only for a process that has asked it to.
-[[maybe_unused]] bool can_use_amx() {
+constexpr int kTileData = 18;  // the tiles' number among the states that Linux saves
+
+// Whether the CPU and Linux both have the tiles. This changes nothing in the process.
+[[maybe_unused]] bool has_amx() {
   constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
-  constexpr int kRequestPermission = 0x1023;
-  constexpr int kTileData = 18;
+  constexpr int kGetSupportedStates = 0x1021;
   unsigned features = 0;
   unsigned unused = 0;
+  uint64_t states = 0;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
   return (features & kBf16AndTiles) == kBf16AndTiles && has_tile_palette() &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+         syscall(SYS_arch_prctl, kGetSupportedStates, &states) == 0 &&
+         (states >> kTileData & 1) != 0;
+}
+
+[[maybe_unused]] bool ask_for_tiles() {
+  constexpr int kRequestPermission = 0x1023;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 // The compiler's checks also ask whether the operating system saves the wide registers.
@@ -108,8 +111,9 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
   add_bf16_level("avx512_bf16", avx512_bf16::kBFloat16Matmul, avx512_vbmi::kBFloat16Linear);
 #endif
 #ifdef PLAIT_AMX
-  if (has("amx_bf16", __builtin_cpu_supports("avx512vbmi") && can_use_amx())) {
+  if (has("amx_bf16", __builtin_cpu_supports("avx512vbmi") && has_amx())) {
     add_bf16_level("amx", amx::kBFloat16Matmul, amx::kBFloat16Linear);
+    levels.back().ask_permission = ask_for_tiles;
   }
 #endif
 }
@@ -144,26 +148,24 @@ auto read_cap() {
 }
 
 Machine inspect() {
-  Machine found;
-  found.model = model_name();
   std::vector<Level> levels = {{"portable", portable::kKernels}};
-  add_levels(levels, found.features);
+  std::string features;
+  add_levels(levels, features);
   const auto* const cap = read_cap();
+  std::string names;
+  size_t allowed = 0;
   for (const Level& level : levels) {
-    add_word(found.levels, level.name);
-    if (std::ranges::find(kCaps, level.name) <= cap) {
-      found.isa = level.name;
-      found.kernels = level.kernels;
-    }
+    add_word(names, level.name);
+    if (std::ranges::find(kCaps, level.name) <= cap) ++allowed;
   }
-  return found;
+  return {model_name(), features, names, {std::move(levels), allowed}};
 }
 
 }  // namespace
 
-const Machine& machine() {
-  static const Machine& kMachine = *new Machine(inspect());  // outlives static destructors
-  return kMachine;
+Machine& machine() {
+  static Machine& found = *new Machine(inspect());  // outlives static destructors
+  return found;
 }
 
 }  // namespace plait::cpu

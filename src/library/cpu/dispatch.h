@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "cpu/kernels.h"
+#include "cpu/level_choice.h"
 
 namespace plait::cpu {
 
@@ -11,13 +11,20 @@ struct Machine {
   std::string model;
   std::string features;
   std::string levels;
-  const char* isa = nullptr;
-  Kernels kernels{};
+  LevelChoice choice;
 };
 
-// Decided at the first call. Throws if PLAIT_ISA names no level.
-const Machine& machine();
+// Found at the first call. Throws if PLAIT_ISA names no level.
+Machine& machine();
 
-inline const Kernels& kernels() { return machine().kernels; }
+inline const char* isa() { return machine().choice.expected().name; }
+
+// For all but the products.
+inline const Kernels& kernels() { return machine().choice.expected().kernels; }
+
+// For a matmul or a linear that is about to run on activations of `dtype`.
+inline const Kernels& product_kernels(plait_dtype dtype) {
+  return dtype == PLAIT_BF16 ? machine().choice.permitted().kernels : kernels();
+}
 
 }  // namespace plait::cpu

@@ -226,7 +226,7 @@ void linear(const core::LinearCall& call, const core::Context& context) {
   const AdjacentRows out(call.out, context.executor, false);
   LinearLaunch launch(call, out.view, context);
   const auto format = static_cast<size_t>(call.weight.format);
-  const LinearKernels& on_pairs = kernels().bf16_linear[format];
+  const LinearKernels& on_pairs = product_kernels(call.x.dtype).bf16_linear[format];
   if (call.x.dtype != PLAIT_BF16 || on_pairs.multiply == nullptr || !launch.run(on_pairs)) {
     launch.run(kernels().linear[format]);
   }

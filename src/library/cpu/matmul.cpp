@@ -28,7 +28,7 @@ class Launch {
         rows_(rows),
         columns_(columns),
         executor_(context.executor),
-        kernel_(kernels().matmul[core::index_of(job.dtype)]),
+        kernel_(product_kernels(job.dtype).matmul[core::index_of(job.dtype)]),
         chunks_(core::divide_up(job.depth, kernel_.chunk)),
         plan_(plan_matmul(job, rows, columns, kernel_, context)),
         blocks_(plan_.row_blocks * plan_.column_blocks) {}
@@ -182,8 +182,8 @@ std::optional<core::MatmulCall> as_one_row(const core::MatmulCall& call) {
   if (call.b.shape[1] != 1 || rows == 1 || call.bias || call.slices > 1) return std::nullopt;
   const auto a_stride = call.a.flat_stride(0, axes);
   const auto out_stride = call.out.flat_stride(0, axes);
-  if (!a_stride || !out_stride || !kernels().matmul[core::index_of(call.a.dtype)].has_row_kernel)
-    return std::nullopt;
+  const MatmulKernels& kernel = product_kernels(call.a.dtype).matmul[core::index_of(call.a.dtype)];
+  if (!a_stride || !out_stride || !kernel.has_row_kernel) return std::nullopt;
   core::MatmulCall turned = call;
   turned.a = call.b.transposed();
   turned.b = {call.a.name,

@@ -35,7 +35,7 @@ plait_status plait_get_cpu_info(plait_cpu_info* info) {
     info->model = machine.model.c_str();
     info->features = machine.features.c_str();
     info->levels = machine.levels.c_str();
-    info->isa = machine.isa;
+    info->isa = cpu::isa();
   });
 }
 

@@ -20,7 +20,7 @@ using core::Device;
 std::string stamp_of(Device device) {
   std::string text;
   if (device.kind == PLAIT_CPU) {
-    text = "cpu " + cpu::machine().model + ", " + cpu::machine().isa;
+    text = "cpu " + cpu::machine().model + ", " + cpu::isa();
   } else {
     const cuda::Gpu& gpu = cuda::machine().gpus[device.index];
     text = "gpu " + gpu.model + ", sm_" + std::to_string(gpu.architecture);

@@ -62,7 +62,7 @@ double product_of(const Sizes& sizes) {
 }
 
 const cpu::MatmulKernels& matmul_kernels(const Problem& problem) {
-  return cpu::kernels().matmul[core::index_of(problem.dtype)];
+  return cpu::product_kernels(problem.dtype).matmul[core::index_of(problem.dtype)];
 }
 
 Values block_heights(int64_t rows) {
