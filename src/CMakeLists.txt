@@ -2,7 +2,9 @@ function(plait_shared_library target)
   add_library(${target} SHARED ${ARGN})
   plait_configure(${target})
   set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
-  set_target_properties(${target} PROPERTIES SOVERSION 0 LINK_DEPENDS ${exports})
+  # Structs may change in any release, so the loader must not give an old program a new library.
+  set(soversion ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  set_target_properties(${target} PROPERTIES SOVERSION ${soversion} LINK_DEPENDS ${exports})
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports}
                                         ${plait_package_link_options})
 endfunction()

@@ -99,7 +99,7 @@ static inline plait_status plait_group_from_mpi(MPI_Comm comm, const plait_group
   plait_mpi_state* const state = (plait_mpi_state*)malloc(sizeof(plait_mpi_state));
   if (state == NULL) return plait_set_error(PLAIT_OUT_OF_MEMORY, "group_from_mpi", "out of memory");
   const int has_timeout =
-      options != NULL && options->struct_size >= sizeof *options && options->timeout > 0;
+      options != NULL && options->struct_size == sizeof *options && options->timeout > 0;
   const char* const failure =
       plait_mpi_duplicate(comm, state, has_timeout ? options->timeout : PLAIT_DEFAULT_TIMEOUT);
   /* `state` is then kept, as MPI may still write to it. */

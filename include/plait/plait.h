@@ -1,9 +1,9 @@
 /* Plait's C interface. docs/operators.md defines what each operator computes.
  *
- * Every struct starts with its own size, so that later releases can add fields at the end: start
- * from zero (`plait_context context = {sizeof context};`) and set what you need. A call whose
- * arguments are refused leaves its outputs untouched. Every function may be called from many
- * threads at once. */
+ * Every struct starts with its own size: start from zero (`plait_context context = {sizeof
+ * context};`) and set what you need. Compile a program again for each release, as a struct of any
+ * other size is refused. A call whose arguments are refused leaves its outputs untouched. Every
+ * function may be called from many threads at once. */
 #ifndef PLAIT_PLAIT_H
 #define PLAIT_PLAIT_H
 
@@ -687,7 +687,9 @@ typedef struct plait_cpu_info {
   const char* model;
   const char* features; /* those that matter to Plait */
   const char* levels;   /* the instruction-set levels that this build can run here, best last */
-  const char* isa;      /* the level in use: the best one that PLAIT_ISA allows */
+  /* The level in use: the best one that PLAIT_ISA allows. "amx" becomes "avx512_bf16" if Linux
+   * refuses the tiles, which the first bf16 product asks for. */
+  const char* isa;
 } plait_cpu_info;
 
 PLAIT_API plait_status plait_get_cpu_info(plait_cpu_info* info);

@@ -1,6 +1,10 @@
 // Plait for C++: plait.h with references, defaults and exceptions.
 #pragma once
 
+#if __cplusplus < 202002L
+#error "plait.hpp needs C++20: add -std=c++20, or include plait/plait.h"
+#endif
+
 #include <cstdint>
 #include <initializer_list>
 #include <memory>

@@ -28,8 +28,6 @@ static plait_status pre(void) { return plait_static_pre(&x, &h, &out, NULL); }
 
 static void bad_tensors(void) {
   EXPECT(refused(plait_static_pre(NULL, &h, &out, NULL), "x is missing"));
-  x.struct_size = 8;
-  EXPECT(refused(pre(), "x.struct_size is 8"));
   x.data = NULL;
   EXPECT(refused(pre(), "x has shape [2, 4] but its data is null"));
   h.dtype = (plait_dtype)99;
@@ -76,19 +74,6 @@ static void bad_options(void) {
   EXPECT(refused(plait_set_num_threads(0), "threads is 0"));
 }
 
-/* A program that was compiled before the context had a stream or an allocator. */
-static void first_context_layout(void) {
-  plait_context context;
-  memset(&context, 0xff, sizeof context);
-  context.struct_size = offsetof(plait_context, stream);
-  context.executor = NULL;
-  context.blocks = 0;
-  EXPECT(plait_static_pre(&x, &h, &out, &context) == PLAIT_OK && out_data[0] == 51);
-  reset();
-  context.struct_size -= 8;
-  EXPECT(refused(plait_static_pre(&x, &h, &out, &context), "context.struct_size is 16"));
-}
-
 static void* make_out(void* state, const plait_tensor* request, const plait_tensor* wanted) {
   (void)request;
   *(plait_tensor*)state = *wanted;
@@ -133,18 +118,12 @@ static void panels(void) {
   EXPECT(plait_static_post(&packed, &one, &to, NULL) == PLAIT_OK &&
          copy[40 * kRows + 1] == matrix[1][40]);
   plait_prepared_free(prepared);
-
-  w.struct_size = offsetof(plait_tensor, panel_stride); /* as before there were panels */
-  EXPECT(plait_prepare(&w, &prepared, NULL) == PLAIT_OK);
-  EXPECT(plait_prepared_tensor(prepared)->panel_stride == 0);
-  plait_prepared_free(prepared);
 }
 
 int main(void) {
   reset();
   bad_tensors();
   bad_options();
-  first_context_layout();
   results_on_request();
   panels();
   EXPECT(pre() == PLAIT_OK && out_data[0] == 51 && out_data[3] == 84);

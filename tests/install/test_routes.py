@@ -11,11 +11,13 @@ import shlex
 import shutil
 import sys
 
+import plait
 import pytest
 from commands import ROOT, run
 
 BUILD = ROOT / "build" / "python"
 PROGRAM = ROOT / "examples" / "sublayer.c"
+RELEASE = plait.__version__.rpartition(".")[0]
 ANSWER = "x[0][1][0] = 3.000\n"
 # What differs between the routes is not the kernels, so most of those are left out.
 LEAN = ["-DPLAIT_CUDA=OFF", "-DPLAIT_AVX512=OFF"]
@@ -77,7 +79,15 @@ def test_a_wheel(tmp_path):
 def test_cmake_install_then_find_package_and_pkg_config(tmp_path):
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename("moved").resolve()
-    build_user(tmp_path, "find_package(plait 0.1 REQUIRED)", f"-DCMAKE_PREFIX_PATH={prefix}")
+    finding = (
+        'find_package(plait 0.1 QUIET)\nif(plait_FOUND)\nmessage(FATAL_ERROR "0.1 is too old")\n'
+        f"endif()\nfind_package(plait {RELEASE} REQUIRED)"
+    )
+    build_user(tmp_path, finding, f"-DCMAKE_PREFIX_PATH={prefix}")
+    assert f"[libplait.so.{RELEASE}]" in run("readelf", "--dynamic", "user/program")
+    assert f"[libplait_acl.so.{RELEASE}]" in run(
+        "readelf", "--dynamic", prefix / "lib" / "libplait_acl.so"
+    )
     for package in ("plait", "plait-acl"):
         flags = run(
             "pkg-config",

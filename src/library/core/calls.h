@@ -192,7 +192,7 @@ struct Backend {
   Entry<const BlendGradCall*, const PreGradCall&> pre_backward = nullptr;
   Entry<const SinkhornGradCall&> sinkhorn_backward = nullptr;
   Entry<const MatmulCall&> matmul = nullptr;
-  Prepared (*prepare)(const View& weights, bool may_use_panels, const Context& context) = nullptr;
+  Prepared (*prepare)(const View& weights, const Context& context) = nullptr;
   Entry<const NormCall&> rms_norm = nullptr;
   Entry<const NormGradCall&> rms_norm_backward = nullptr;
   Entry<const LinearCall&> linear = nullptr;

@@ -45,10 +45,10 @@ View weights_for(const View& weights, int64_t tokens, core::Workspace& workspace
 
 // The type stays, because decoding is bound by the bytes of the weights. A matrix that could be an
 // fn keeps its rows, which the projection reads. A taller one is a GEMM's b, and is packed.
-core::Prepared prepare(const View& weights, bool may_use_panels, const core::Context& context) {
+core::Prepared prepare(const View& weights, const core::Context& context) {
   constexpr int64_t kMostRowsOfFn = PLAIT_MAX_STREAMS * (PLAIT_MAX_STREAMS + 2);
   const auto [rows, columns] = std::pair(weights.shape[0], weights.shape[1]);
-  if (!may_use_panels || rows <= kMostRowsOfFn || columns == 0 || columns % kPanelUnit != 0) {
+  if (rows <= kMostRowsOfFn || columns == 0 || columns % kPanelUnit != 0) {
     core::Buffer memory = core::allocate(padded_bytes(weights, weights.dtype));
     const View copy = copy_padded(weights, weights.dtype, memory.get(), context.executor);
     return {std::move(memory), copy};

@@ -54,7 +54,6 @@ void pre_backward(const core::BlendGradCall* first, const core::PreGradCall& cal
                   const core::Context& context);
 void sinkhorn_backward(const core::SinkhornGradCall& call, const core::Context& context);
 void matmul(const core::MatmulCall& call, const core::Context& context);
-core::Prepared prepare(const core::View& weights, bool may_use_panels,
-                       const core::Context& context);
+core::Prepared prepare(const core::View& weights, const core::Context& context);
 
 }  // namespace plait::cuda

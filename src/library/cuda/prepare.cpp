@@ -4,8 +4,7 @@
 
 namespace plait::cuda {
 
-core::Prepared prepare(const core::View& weights, bool /*may_use_panels*/,
-                       const core::Context& context) {
+core::Prepared prepare(const core::View& weights, const core::Context& context) {
   const Queue queue(weights.device, context);
   const int64_t row = core::round_up(weights.shape[1], kPack);
   void* memory = nullptr;

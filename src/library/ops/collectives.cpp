@@ -34,7 +34,6 @@ Shape shape_after(const comm::Call& call, int axes, const plait_group* group) {
 
 core::Plan plan_of(const plait_plan* plan) {
   if (plan == nullptr) return {};
-  require_struct("plan", plan);
   for (const auto& [name, value] :
        {std::pair{"tile_rows", plan->tile_rows}, {"tile_columns", plan->tile_columns}}) {
     require(value >= 0 && value <= INT32_MAX, "plan.", name, " is ", value, "; expected 0 to ",

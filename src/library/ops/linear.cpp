@@ -134,7 +134,7 @@ core::LinearCall plait::ops::linear_inputs(Operands& operands, const LinearArgum
 
 View plait::ops::linear_output(Operands& operands, const View& x, const plait_tensor* out,
                                const Shape& shape) {
-  require_struct("out", out, offsetof(plait_tensor, panel_stride));
+  require_struct("out", out);
   const plait_dtype dtype = is_request(out) && out->dtype == PLAIT_NO_DTYPE ? x.dtype : out->dtype;
   require_dtype(is_request(out) ? "out_dtype" : "out", dtype);
   return operands.output("out", out, {shape, x, dtype});

@@ -87,7 +87,7 @@ core::MatmulCall matmul_inputs(Operands& operands, const plait_tensor* a, const 
 
 View matmul_output(Operands& operands, const core::MatmulCall& call, const plait_tensor* out,
                    const Shape& rows) {
-  require_struct("out", out, offsetof(plait_tensor, panel_stride));
+  require_struct("out", out);
   const bool is_open = is_request(out) && out->dtype == PLAIT_NO_DTYPE;
   const plait_dtype dtype = is_open ? call.a.dtype : out->dtype;
   require_type(is_request(out) ? "out_dtype is " : "out has dtype ", dtype, call.a, true);

@@ -1,7 +1,5 @@
 #include "ops/operands.h"
 
-#include <cstddef>
-#include <cstring>
 #include <span>
 #include <tuple>
 
@@ -38,7 +36,7 @@ void require_sound_extents(const View& view) {
 
 // A tensor whose type, device, sizes and strides are sound.
 View view_of(const char* name, const plait_tensor* tensor, Dtypes allowed = kStorageTypes) {
-  require_struct(name, tensor, offsetof(plait_tensor, panel_stride));
+  require_struct(name, tensor);
   require_dtype(name, tensor->dtype, allowed);
   require(tensor->rank >= 0 && tensor->rank <= PLAIT_MAX_RANK, name, " has ", tensor->rank,
           " dimensions; the limit is ", PLAIT_MAX_RANK);
@@ -48,7 +46,7 @@ View view_of(const char* name, const plait_tensor* tensor, Dtypes allowed = kSto
             {tensor->shape, tensor->rank},
             {tensor->strides, tensor->rank},
             device_of(name, tensor->device, tensor->device_index),
-            tensor->struct_size >= sizeof(plait_tensor) ? tensor->panel_stride : 0};
+            tensor->panel_stride};
   require_sound_extents(view);
   require(view.data != nullptr || view.count() == 0, name, " has shape ", view.shape,
           " but its data is null");
@@ -94,16 +92,16 @@ core::Executor executor_of(const plait_executor* executor) {
 }
 
 plait_context fields_of(const plait_context* given) {
-  plait_context context{};
-  if (given == nullptr) return context;
-  require_struct("context", given, offsetof(plait_context, stream));
-  std::memcpy(&context, given, std::min(given->struct_size, sizeof context));
+  if (given == nullptr) return {};
+  require_struct("context", given);
+  const plait_context& context = *given;
   require(context.blocks >= 0, "context.blocks is ", context.blocks, "; expected 0 or more");
   if (const plait_allocator* const allocator = context.allocator) {
     require_struct("allocator", allocator);
     require(allocator->allocate != nullptr, "allocator.allocate is missing");
     require(allocator->release != nullptr, "allocator.release is missing");
   }
+  if (context.plan != nullptr) require_struct("plan", context.plan);
   if (context.results != nullptr) require_struct("results", context.results);
   return context;
 }
@@ -133,7 +131,7 @@ core::Device device_of(const char* name, plait_device kind, int32_t index) {
 }
 
 bool is_request(const plait_tensor* tensor) {
-  return tensor != nullptr && tensor->struct_size >= sizeof(plait_tensor) &&
+  return tensor != nullptr && tensor->struct_size == sizeof(plait_tensor) &&
          tensor->rank == PLAIT_TO_BE_MADE;
 }
 

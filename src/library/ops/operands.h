@@ -9,6 +9,7 @@
 #include "core/executor.h"
 #include "core/memory.h"
 #include "ops/guard.h"
+#include "ops/structs.h"
 #include "tuning/key.h"
 
 namespace plait::ops {
@@ -17,14 +18,6 @@ using core::Backend;
 using core::require;
 using core::Shape;
 using core::View;
-
-// A struct that has grown names the size of its first layout.
-template <class Struct>
-void require_struct(const char* name, const Struct* value, size_t first_size = sizeof(Struct)) {
-  require(value != nullptr, name, " is missing");
-  require(value->struct_size >= first_size, name, ".struct_size is ", value->struct_size,
-          "; expected ", sizeof(Struct));
-}
 
 // The types that an operand may have.
 class Dtypes {
@@ -94,7 +87,7 @@ class Operands {
 
   [[nodiscard]] const Backend& backend() const;
 
-  const plait_context given;  // in today's layout: a field that the caller's struct lacks is zero
+  const plait_context given;  // all zeros if the caller passed none
   core::Context context;
 
  private:

@@ -19,14 +19,11 @@ plait_status plait_prepare(const plait_tensor* w, plait_prepared** prepared,
     require(weights.rank() == 2, "w has shape ", weights.shape, "; expected a matrix");
     require(prepared != nullptr, "prepared is missing");
     if (!operands.proceed()) return;
-    // A program from before there were panels would copy the tensor without its `panel_stride`.
-    const bool knows_panels = w->struct_size >= sizeof(plait_tensor);
     auto result = std::make_unique<plait_prepared>();
-    result->copy = operands.backend().prepare(weights, knows_panels, operands.context);
+    result->copy = operands.backend().prepare(weights, operands.context);
     const core::View& view = result->copy.view;
     result->tensor = plait_dense(view.data, view.dtype, view.rank(), view.shape.begin());
     std::ranges::copy(view.strides, result->tensor.strides);
-    result->tensor.struct_size = std::min(w->struct_size, sizeof(plait_tensor));
     result->tensor.panel_stride = view.panel_stride;
     result->tensor.device = weights.device.kind;
     result->tensor.device_index = weights.device.index;

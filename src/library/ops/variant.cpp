@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <string_view>
 
 #include "ops/operands.h"
@@ -17,7 +16,6 @@ struct Named {
 };
 
 constexpr size_t kSize = sizeof(plait_variant);
-constexpr size_t kFirstSize = offsetof(plait_variant, pre_omits_eps);
 
 // clang-format off
 constexpr std::array<Named, 8> kNamed = {{
@@ -41,12 +39,9 @@ float epsilon_of(const char* name, double value) {
   return static_cast<float>(value);
 }
 
-core::Variant variant_of(const plait_variant* given) {
-  if (given == nullptr) given = &kNamed.front().variant;
-  require_struct("variant", given, kFirstSize);
-  plait_variant whole{};
-  std::memcpy(&whole, given, given->struct_size >= kSize ? kSize : kFirstSize);
-  const plait_variant* const variant = &whole;
+core::Variant variant_of(const plait_variant* variant) {
+  if (variant == nullptr) variant = &kNamed.front().variant;
+  require_struct("variant", variant);
   require(variant->comb >= PLAIT_COMB_SINKHORN && variant->comb <= PLAIT_COMB_SINKHORN_BY_TARGET,
           "variant.comb is ", variant->comb, "; expected a plait_comb");
   require(variant->head == PLAIT_HEAD_GATED || variant->head == PLAIT_HEAD_MEAN, "variant.head is ",
@@ -76,16 +71,10 @@ using namespace plait::ops;
 plait_status plait_variant_named(const char* name, plait_variant* variant) {
   return guard("variant_named", [&] {
     require(name != nullptr, "name is missing");
-    require_struct("variant", variant, kFirstSize);
+    require_struct("variant", variant);
     const auto* const found = std::ranges::find(kNamed, name, &Named::name);
     require(found != kNamed.end(), "variant is '", name,
             "'; expected deepseek_v4, glm5, hy4, paper, megatron, liger, xing4 or openpangu2");
-    const size_t size = variant->struct_size >= kSize ? kSize : kFirstSize;
-    const plait_variant& named = found->variant;
-    require(size == kSize || (named.pre_omits_eps == 0 && named.rms_eps_is_outside == 0),
-            "variant.struct_size is ", variant->struct_size,
-            ", which has no room for the fields of '", name, "'");
-    std::memcpy(variant, &named, size);
-    variant->struct_size = size;
+    *variant = found->variant;
   });
 }
