@@ -7,9 +7,24 @@
 #include "variant.h"
 
 namespace plait::python {
+namespace {
+
+// Turns the array [panel, K, column], which `Snapshot.to_dlpack` made, back into its matrix.
+void join_panels(const char* name, plait_tensor& view) {
+  if (view.rank != 3 || view.shape[2] != PLAIT_PANEL_COLUMNS) {
+    refuse("{} has shape {}; expected the panels of a prepared matrix", name,
+           nb::list(to_tuple({view.shape, std::min(view.rank, PLAIT_MAX_RANK)})));
+  }
+  view.rank = 2;
+  view.panel_stride = std::exchange(view.strides[0], view.strides[1]);
+  view.strides[1] = view.strides[2];
+  view.shape[1] = std::exchange(view.shape[0], view.shape[1]) * PLAIT_PANEL_COLUMNS;
+}
+
+}  // namespace
 
 Signature::Signature(const char* operand_names, const Parameters& parameters,
-                     const std::vector<std::string>& result_names)
+                     const std::vector<std::string>& result_names, bool takes_panels)
     : results(result_names.size()) {
   const auto find = [&](const std::string& name) {
     Slot slot = {name};
@@ -25,14 +40,18 @@ Signature::Signature(const char* operand_names, const Parameters& parameters,
   };
   std::istringstream names(operand_names);
   for (std::string name; names >> name;) operands.push_back(find(name));
-  const bool is_linear = find("scales").argument >= 0;
-  for (Slot& slot : operands) slot.is_product_weights = slot.name == (is_linear ? "weight" : "b");
+  const char* const weights = find("scales").argument >= 0 ? "weight" : "b";
+  for (Slot& slot : operands) {
+    slot.may_be_prepared = slot.name == weights;
+    slot.is_in_panels = slot.may_be_prepared && takes_panels;
+  }
   for (Slot* const slot :
        {&fn, &scale, &base, &norm_weight, &norm_eps, &saved, &variant, &grad_fn, &grad_scale,
         &grad_base, &grad_norm_weight, &group, &plan, &out_dtype, &layout, &wanted}) {
     *slot = find(slot->name);
     slot->is_optional = true;  // the library knows which of them a variant needs
   }
+  fn.may_be_prepared = true;
 }
 
 // Arguments that were left off the end are None.
@@ -44,12 +63,11 @@ nb::handle Call::value_of(const Slot& slot) const {
 const plait_tensor* Call::borrow(const Slot& slot, Access access) {
   const nb::handle array = value_of(slot);
   Borrowed& borrowed = borrowed_.at(borrowed_count_++);
-  const bool may_be_prepared = slot.name == "fn" || slot.is_product_weights;
-  if (may_be_prepared && nb::isinstance<Prepared>(array)) {
+  if (slot.may_be_prepared && nb::isinstance<Prepared>(array)) {
     borrowed = {nb::cast<const Prepared&>(array).tensor(), nb::borrow(array)};
   } else {
-    borrowed = frontend_.borrow(slot.name.c_str(), array,
-                                slot.is_product_weights ? Access::kWeights : access);
+    borrowed = frontend_.borrow(slot.name.c_str(), array, access);
+    if (slot.is_in_panels) join_panels(slot.name.c_str(), borrowed.tensor);
   }
   return &borrowed.tensor;
 }
@@ -83,7 +101,7 @@ const plait_tensor* Call::output(const Slot& slot) {
 }
 
 const plait_variant* Call::take(As<const plait_variant*> /*type*/) {
-  variant_ = variant_from(fields_in(value_of(signature_.variant)));
+  variant_ = variant_from(nb::cast<VariantFields>(value_of(signature_.variant)));
   return &variant_;
 }
 

@@ -20,15 +20,17 @@ struct Slot {
   bool is_optional = false;
   int result = -1;
   int flag = -1;  // the argument `return_<name>`, which says whether that result is wanted
-  bool is_product_weights = false;  // which may be prepared, and in panels
+  bool may_be_prepared = false;
+  bool is_in_panels = false;
 };
 
 // A Python function's parameters and results, matched once to a C function's by their names.
 struct Signature {
   using Parameters = std::vector<std::pair<std::string, bool>>;  // each name, and if it may be None
 
+  // With `takes_panels`, a product's weights are always the panels of a prepared matrix.
   Signature(const char* operand_names, const Parameters& parameters,
-            const std::vector<std::string>& result_names);
+            const std::vector<std::string>& result_names, bool takes_panels);
 
   std::vector<Slot> operands;  // the C function's tensors and numbers, in its order
   Slot fn{"fn"}, scale{"scale"}, base{"base"}, variant{"variant"}, saved{"saved"};

@@ -21,7 +21,6 @@ using core::Shape;
 
 enum class Access : uint8_t {
   kRead,
-  kWeights,  // read, and perhaps in panels
   kWrite,
   kNew,  // a result of our own making
 };

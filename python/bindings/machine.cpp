@@ -92,7 +92,7 @@ void bind_machine(nb::module_& module, nb::class_<Frontend>& frontend) {
   module.def("set_result_cache_size",
              [](int64_t bytes) { ResultCache::instance().set_limit(bytes); });
   module.def("release_memory", [] {
-    ResultCache::instance().shrink_to(0);
+    ResultCache::instance().clear();
     release_memory();
   });
   module.def("simulate", &simulate);

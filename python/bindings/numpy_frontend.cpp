@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "dlpack.h"
-#include "numpy_allocator.h"
+#include "result_cache.h"
 
 namespace plait::python {
 namespace {
@@ -24,6 +24,12 @@ constexpr int kWritable = 0x400;
 
 [[noreturn]] void refuse_to_write(const char* name, const char* reason) {
   refuse("{} cannot be written: {}", name, reason);
+}
+
+// Only a torch tensor has this method, so torch is already imported.
+bool is_inference_tensor_outside_its_mode(nb::handle array) {
+  return nb::hasattr(array, "is_inference") && array.attr("is_inference")().is(Py_True) &&
+         nb::module_::import_("torch").attr("is_inference_mode_enabled")().is(Py_False);
 }
 
 class NumpyFrontend final : public Frontend {
@@ -49,10 +55,10 @@ class NumpyFrontend final : public Frontend {
 
   [[nodiscard]] nb::object empty(const Shape& shape, plait_dtype dtype,
                                  Device /*device*/) const override {
-    const auto make = [&, type = numpy_dtype(dtype)] { return empty_(to_tuple(shape), type); };
-    return ResultCache::instance().wants(shape.product() * core::size_of(dtype))
-               ? allocator_.use_for(make)
-               : make();
+    ResultCache& cache = ResultCache::instance();
+    const int64_t bytes = shape.product() * core::size_of(dtype);
+    if (cache.wants(bytes)) return ndarray_(to_tuple(shape), numpy_dtype(dtype), cache.lend(bytes));
+    return empty_(to_tuple(shape), numpy_dtype(dtype));
   }
 
  private:
@@ -115,6 +121,11 @@ class NumpyFrontend final : public Frontend {
              name);
     const Exported exported = export_array(name, array);
     if (access == Access::kWrite) {
+      if (is_inference_tensor_outside_its_mode(array)) {
+        throw std::runtime_error(
+            std::string(name) +
+            " is an inference tensor, which can be written only in inference mode");
+      }
       if (exported.unwritable != nullptr) refuse_to_write(name, exported.unwritable);
       // An exporter may hand out a copy without saying so, which would take the result away.
       if (export_array(name, array).tensor->data != exported.tensor->data)
@@ -127,7 +138,6 @@ class NumpyFrontend final : public Frontend {
 
   nb::object ndarray_;
   nb::object empty_;
-  NumpyAllocator allocator_;
   mutable std::array<nb::object, core::kAllTypes.size()> dtypes_;
 };
 

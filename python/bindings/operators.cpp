@@ -77,20 +77,21 @@ constexpr std::array kOperations = {
 
 // Returns a function that takes `parameters` by position.
 nb::object bind(const Frontend& frontend, const std::string& name,
-                const Signature::Parameters& parameters, const std::vector<std::string>& results) {
+                const Signature::Parameters& parameters, const std::vector<std::string>& results,
+                bool takes_panels) {
   const auto* const operation = std::ranges::find(kOperations, name, &Operation::name);
   if (operation == kOperations.end()) throw nb::key_error(name.c_str());
-  return nb::cpp_function(
-      [&frontend, operation, keeps_frontend = nb::find(frontend),
-       signature = Signature(operation->operands, parameters, results)](const nb::args& arguments) {
-        Call call(frontend, signature, arguments);
-        try {
-          return operation->run(call);
-        } catch (...) {
-          call.skip_if_uncounted();
-          throw;
-        }
-      });
+  return nb::cpp_function([&frontend, operation, keeps_frontend = nb::find(frontend),
+                           signature = Signature(operation->operands, parameters, results,
+                                                 takes_panels)](const nb::args& arguments) {
+    Call call(frontend, signature, arguments);
+    try {
+      return operation->run(call);
+    } catch (...) {
+      call.skip_if_uncounted();
+      throw;
+    }
+  });
 }
 
 }  // namespace

@@ -45,7 +45,11 @@ nb::tuple to_bits(const Prepared& prepared) {
 }  // namespace
 
 void bind_prepared(nb::module_& module, nb::class_<Frontend>& frontend) {
-  nb::class_<Prepared>(module, "Snapshot").def("to_dlpack", &to_dlpack).def("to_bits", &to_bits);
+  nb::class_<Prepared>(module, "Snapshot")
+      .def("to_dlpack", &to_dlpack)
+      .def("to_bits", &to_bits)
+      .def_prop_ro("is_in_panels",
+                   [](const Prepared& self) { return self.tensor().panel_stride != 0; });
   frontend.def("prepare", &prepare, nb::arg().none());
 }
 

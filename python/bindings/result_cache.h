@@ -1,12 +1,13 @@
-// Keeps the memory of large results for the next result of the same size. Fresh pages must be
-// cleared and mapped, which can take as long as the operator that fills them.
+// Keeps the memory of large results that have been freed, for the next result of the same size.
+// Fresh pages must be cleared and mapped. It keeps nothing until a user gives it a limit.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include <algorithm>
-#include <cstdint>
-#include <deque>
+#include <cstdlib>
+#include <list>
 
 #include "core/memory.h"
 
@@ -17,16 +18,6 @@ namespace nb = nanobind;
 // The GIL guards it.
 class ResultCache {
  public:
-  // Below this, malloc reuses its own pages well enough.
-  static constexpr int64_t kLeastBytes = 1 << 20;
-
-  struct Block {
-    int64_t bytes = 0;
-    core::Buffer memory;  // NumPy's, which it has freed
-    nb::object storage;   // or torch's, which a tensor may still be using
-    int64_t address = 0;  // where that storage's data was
-  };
-
   // Never destroyed, as arrays may be freed while the process ends.
   static ResultCache& instance() {
     static ResultCache& cache = *new ResultCache;
@@ -35,49 +26,47 @@ class ResultCache {
 
   [[nodiscard]] bool wants(int64_t bytes) const { return bytes >= kLeastBytes && bytes <= limit_; }
 
-  // The newest suitable block, which is the likeliest to be in cache, or else an empty one. Calling
-  // Python lets other threads in, so a block is taken out before it is judged.
-  template <class IsFree>
-  Block take(int64_t bytes, bool is_storage, const IsFree& is_free) {
-    for (auto left = std::ssize(blocks_); left > 0;
-         left = std::min(left - 1, std::ssize(blocks_))) {
-      const auto found = blocks_.begin() + left - 1;
-      if (found->bytes != bytes || found->storage.is_valid() != is_storage) continue;
-      if (is_storage && Py_REFCNT(found->storage.ptr()) > 1) continue;
-      Block block = std::move(*found);
-      blocks_.erase(found);
-      bytes_ -= bytes;
-      if (is_free(block)) return block;
-      blocks_.insert(blocks_.begin() + std::min(left - 1, std::ssize(blocks_)), std::move(block));
-      bytes_ += bytes;
+  // A NumPy array of bytes, whose memory comes back here once nothing refers to the array.
+  nb::object lend(int64_t bytes) {
+    // A list of one block, which can be moved back without allocating.
+    auto lent = std::make_unique<Blocks>();
+    if (const auto found = std::ranges::find(free_, bytes, &Block::bytes); found != free_.end()) {
+      lent->splice(lent->end(), free_, found);
+    } else {
+      void* const memory = std::aligned_alloc(kPage, (bytes / kPage + 1) * kPage);
+      if (memory == nullptr) throw std::bad_alloc();
+      lent->push_back({bytes, core::Buffer(static_cast<std::byte*>(memory))});
     }
-    return {};
-  }
-
-  void keep(Block block) {
-    bytes_ += blocks_.emplace_back(std::move(block)).bytes;
-    shrink_to(limit_);
+    void* const data = lent->front().memory.get();
+    const nb::capsule owner(lent.release(), [](void* returned) noexcept {
+      const std::unique_ptr<Blocks> block(static_cast<Blocks*>(returned));
+      ResultCache& cache = instance();
+      cache.free_.splice(cache.free_.begin(), *block);
+      cache.set_limit(cache.limit_);
+    });
+    return nb::cast(nb::ndarray<nb::numpy, uint8_t>(data, {static_cast<size_t>(bytes)}, owner));
   }
 
   void set_limit(int64_t bytes) {
     limit_ = bytes;
-    shrink_to(limit_);
+    free_.remove_if([&](const Block& block) { return (bytes -= block.bytes) < 0; });
   }
 
-  void shrink_to(int64_t bytes) {
-    while (bytes_ > bytes || blocks_.size() > kMostBlocks) {
-      const Block oldest = std::move(blocks_.front());
-      blocks_.pop_front();
-      bytes_ -= oldest.bytes;
-    }
-  }
+  void clear() { free_.clear(); }
 
  private:
-  static constexpr size_t kMostBlocks = 64;
+  // malloc reuses the pages of smaller blocks by itself.
+  static constexpr int64_t kLeastBytes = 32 << 20;
+  static constexpr int64_t kPage = 4096;
 
-  std::deque<Block> blocks_;
-  int64_t bytes_ = 0;
-  int64_t limit_ = 512 << 20;
+  struct Block {
+    int64_t bytes;
+    core::Buffer memory;
+  };
+  using Blocks = std::list<Block>;
+
+  Blocks free_;  // the newest first
+  int64_t limit_ = 0;
 };
 
 }  // namespace plait::python

@@ -71,12 +71,13 @@ struct StableApi {
 
 class TorchFrontend final : public Frontend {
  public:
-  // is_unused(storage) says whether no tensor has it. Without that, results are not cached.
-  explicit TorchFrontend(nb::object is_unused) : is_unused_(std::move(is_unused)) {
+  TorchFrontend() {
     const nb::module_ torch = nb::module_::import_("torch");
     tensor_type_ = torch.attr("Tensor");
     parameter_type_ = torch.attr("nn").attr("Parameter");
     is_neg_ = tensor_type_.attr("is_neg");
+    is_inference_ = tensor_type_.attr("is_inference");
+    is_inference_mode_ = torch.attr("is_inference_mode_enabled");
     const auto table = nb::cast<nb::capsule>(tensor_type_.attr("__dlpack_c_exchange_api__"));
     exchange_ = static_cast<const ExchangeApi*>(table.data());
     while (exchange_ != nullptr && exchange_->major != 1) exchange_ = exchange_->older;
@@ -84,6 +85,7 @@ class TorchFrontend final : public Frontend {
       throw nb::import_error("this torch does not offer version 1 of DLPack's C exchange API");
     }
     empty_ = torch.attr("empty");
+    from_buffer_ = torch.attr("frombuffer");
     for (const core::TypeInfo& type : core::kTypes)
       dtypes_.at(core::index_of(type.dtype)) = torch.attr(type.full_name);
     devices_ = {torch.attr("device")("cpu"), torch.attr("device")};
@@ -99,13 +101,6 @@ class TorchFrontend final : public Frontend {
     }
     plait_tensor view = from_dlpack(name, array, tensor);
     if (access != Access::kNew) require_storage(name, view, array, stable_.storage_of(array));
-    // torch has no word for panels, so it holds them as [panel, K, column].
-    if (access == Access::kWeights && view.rank == 3 && view.shape[2] == PLAIT_PANEL_COLUMNS) {
-      view.rank = 2;
-      view.panel_stride = std::exchange(view.strides[0], view.strides[1]);
-      view.strides[1] = view.strides[2];
-      view.shape[1] = std::exchange(view.shape[0], view.shape[1]) * PLAIT_PANEL_COLUMNS;
-    }
     return {view, nb::borrow(array)};
   }
 
@@ -113,23 +108,11 @@ class TorchFrontend final : public Frontend {
                                  Device device) const override {
     ResultCache& cache = ResultCache::instance();
     const int64_t bytes = shape.product() * core::size_of(dtype);
-    if (device.kind != PLAIT_CPU || !cache.wants(bytes) || is_unused_.is_none())
-      return fresh(shape, dtype, device);
-    ResultCache::Block block = cache.take(bytes, true, [&](const ResultCache::Block& kept) {
-      return is_unused_(kept.storage).is(Py_True);
-    });
-    nb::object result;
-    if (block.storage.is_valid() && is_as_it_was(block)) {
-      // `data` is the same tensor, but not marked as written to.
-      result =
-          fresh({0}, dtype, device).attr("set_")(block.storage, 0, to_tuple(shape)).attr("data");
-    } else {
-      result = fresh(shape, dtype, device);
-      block = {bytes, nullptr, result.attr("untyped_storage")(),
-               nb::cast<int64_t>(result.attr("data_ptr")())};
-    }
-    cache.keep(std::move(block));
-    return result;
+    if (device.kind != PLAIT_CPU || !cache.wants(bytes)) return fresh(shape, dtype, device);
+    const nb::object flat =
+        from_buffer_(cache.lend(bytes), nb::arg("dtype") = dtypes_.at(core::index_of(dtype)));
+    // `data` is the same tensor, but autograd does not take it for a view.
+    return flat.attr("view")(to_tuple(shape)).attr("data");
   }
 
   void place(Placement& placement) const override {
@@ -148,13 +131,13 @@ class TorchFrontend final : public Frontend {
   }
 
   // Whether every tensor among `arguments` is ordinary memory that needs no gradient, of a type
-  // and on a device that has a kernel.
-  [[nodiscard]] bool are_ordinary(const nb::tuple& arguments, bool recording,
+  // and on a device that has a kernel, and the same goes for `out`, which may be written now.
+  [[nodiscard]] bool are_ordinary(const nb::tuple& arguments, nb::handle out, bool recording,
                                   bool has_cuda_kernel) const {
-    nb::handle last;  // which `out` often is
+    if (is_tensor(out) && (!is_ordinary(out, recording, has_cuda_kernel) || !is_writable(out)))
+      return false;
     return std::all_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
-      return !is_tensor(value) || std::exchange(last, value).is(value) ||
-             is_ordinary(value, recording, has_cuda_kernel);
+      return !is_tensor(value) || value.is(out) || is_ordinary(value, recording, has_cuda_kernel);
     });
   }
 
@@ -182,12 +165,8 @@ class TorchFrontend final : public Frontend {
                       device.kind == PLAIT_CPU ? devices_[0] : devices_[1]("cuda", device.index));
   }
 
-  // Its last owner may have resized it, shared it with another process or lent it to NumPy.
-  static bool is_as_it_was(const ResultCache::Block& block) {
-    const nb::object& storage = block.storage;
-    return nb::cast<int64_t>(storage.attr("nbytes")()) == block.bytes &&
-           nb::cast<int64_t>(storage.attr("data_ptr")()) == block.address &&
-           storage.attr("resizable")().is(Py_True) && storage.attr("is_shared")().is(Py_False);
+  [[nodiscard]] bool is_writable(nb::handle value) const {
+    return is_inference_(value).is(Py_False) || is_inference_mode_().is(Py_True);
   }
 
   [[nodiscard]] bool is_ordinary(nb::handle value, bool recording, bool has_cuda_kernel) const {
@@ -249,8 +228,8 @@ class TorchFrontend final : public Frontend {
 
   StableApi stable_;
   const ExchangeApi* exchange_ = nullptr;
-  nb::object is_unused_;
-  nb::object tensor_type_, parameter_type_, is_neg_, empty_;
+  nb::object tensor_type_, parameter_type_, is_neg_, is_inference_, is_inference_mode_;
+  nb::object empty_, from_buffer_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   std::array<nb::object, core::kTypes.size()> dtypes_;
   std::array<nb::object, 2> devices_;  // the CPU, and the class that makes others
@@ -260,8 +239,9 @@ class TorchFrontend final : public Frontend {
 
 void bind_torch_frontend(nb::module_& module) {
   nb::class_<TorchFrontend, Frontend>(module, "TorchFrontend")
-      .def(nb::init<nb::object>(), nb::arg("is_unused").none())
-      .def("are_ordinary", &TorchFrontend::are_ordinary);
+      .def(nb::init<>())
+      .def("are_ordinary", &TorchFrontend::are_ordinary, nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg());
 }
 
 }  // namespace plait::python

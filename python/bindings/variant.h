@@ -1,8 +1,6 @@
 // A variant as Python holds it: a list of floats, which torch's schemas can carry.
 #pragma once
 
-#include <nanobind/stl/array.h>
-
 #include <algorithm>
 #include <array>
 
@@ -12,14 +10,6 @@ namespace plait::python {
 
 // In the order of plait_variant.
 using VariantFields = std::array<double, 10>;
-
-// Programs that 0.1.0 traced pass only the first seven.
-inline VariantFields fields_in(nanobind::handle list) {
-  VariantFields fields{};
-  if (nanobind::try_cast(list, fields)) return fields;
-  std::ranges::copy(nanobind::cast<std::array<double, 7>>(list), fields.begin());
-  return fields;
-}
 
 inline plait_variant variant_from(const VariantFields& fields) {
   const auto whole = [&](size_t index) {

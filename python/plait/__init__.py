@@ -4,7 +4,7 @@ These functions take NumPy arrays (bfloat16 through ml_dtypes) or any DLPack arr
 NumPy arrays. `plait.torch` has the same functions for tensors.
 """
 
-from plait import _core, _exit, _operators, _pickles
+from plait import _core, _exit, _frontend, _pickles
 from plait._arrays import get_num_threads, prepare, set_num_threads
 from plait._group import Group, Plan
 from plait._memory import release_memory, set_result_cache_size
@@ -32,4 +32,4 @@ __all__ = [
     "tune",
     "tuning_info",
 ]
-__all__ += _operators.__all__
+__all__ += _frontend.NAMES

@@ -1,31 +1,17 @@
-"""What `_operators` needs in order to run on NumPy and DLPack arrays."""
+"""The front end for NumPy and DLPack arrays."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from plait import _core
-from plait._arguments import total_of, whole_number
-from plait._group import Function, counted
+from plait._arguments import whole_number
+from plait._frontend import Call, Frontend
 from plait._prepared import Prepared
-from plait._schema import Schema
 from plait._types import TYPES
-
-__all__ = [
-    "code_of",
-    "constant",
-    "counted",
-    "define",
-    "factors",
-    "looks_packed",
-    "quick",
-    "total_of",
-    "unwrap",
-]
 
 FRONTEND = _core.NumpyFrontend()
 
@@ -33,35 +19,27 @@ _CODES = {each.full_name: each.code for each in TYPES.values()}
 _name_of = functools.lru_cache(maxsize=16)(lambda dtype: str(np.dtype(dtype)))
 
 
-def define(schema: str, *, on_cuda: bool = True) -> Callable[..., Any]:
-    return Schema(schema).bind(FRONTEND)
+class ArrayFrontend(Frontend):
+    def __reduce__(self) -> str:
+        return "ARRAYS"
+
+    def _unwrap(self, fn: Any) -> Any:
+        return (fn._snapshot or fn._tensor) if isinstance(fn, Prepared) else fn
+
+    def _choose_product(self, name: str, weights: Any) -> tuple[Call, Any]:
+        return self.calls[name], self._unwrap(weights) if isinstance(weights, Prepared) else weights
+
+    def _factors(self, a: Any, b: Any, bias: Any, out_dtype: Any, out: Any) -> tuple[Any, ...]:
+        return a, b, bias, self._code_of(out_dtype, "a's dtype or float32")
+
+    def _code_of(self, out_dtype: Any, expected: str = "float32, float16 or bfloat16") -> int:
+        try:
+            return 0 if out_dtype is None else _CODES.get(out_dtype) or _CODES[_name_of(out_dtype)]
+        except (KeyError, TypeError):
+            raise TypeError(f"out_dtype is {out_dtype!r}; expected {expected}") from None
 
 
-def quick(operator: Any, *defaults: int) -> Callable[[Function], Function]:
-    """Only tensors have enough checks in Python to need a quicker way."""
-    return counted
-
-
-def code_of(out_dtype: Any, expected: str = "float32, float16 or bfloat16") -> int:
-    try:
-        return 0 if out_dtype is None else _CODES.get(out_dtype) or _CODES[_name_of(out_dtype)]
-    except (KeyError, TypeError):
-        raise TypeError(f"out_dtype is {out_dtype!r}; expected {expected}") from None
-
-
-def factors(a: Any, b: Any, bias: Any, out_dtype: Any, out: Any) -> tuple[Any, Any, Any, int]:
-    """A product's a, b and bias, and the number of its `out_dtype`."""
-    return a, unwrap(b), bias, code_of(out_dtype, "a's dtype or float32")
-
-
-def looks_packed(b: Any) -> bool:
-    """Whether a batch of matrices could be taken for the panels of a prepared one."""
-    return False
-
-
-def constant(array: Any) -> Any:
-    """An operand that no gradient reaches."""
-    return array
+ARRAYS = ArrayFrontend(lambda schema: schema.bind(FRONTEND))
 
 
 def prepare(w: Any) -> Prepared:
@@ -71,10 +49,6 @@ def prepare(w: Any) -> Prepared:
 
 # So that pickles name the public path.
 prepare.__module__ = "plait"
-
-
-def unwrap(weights: Any) -> Any:
-    return (weights._snapshot or weights._tensor) if isinstance(weights, Prepared) else weights
 
 
 def set_num_threads(n: int) -> None:

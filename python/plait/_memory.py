@@ -5,7 +5,10 @@ from plait._arguments import whole_number
 
 
 def set_result_cache_size(nbytes: int) -> None:
-    """Bounds the memory of large CPU results that is kept for reuse. It starts as 512 MiB."""
+    """Keeps up to `nbytes` of freed CPU results of 32 MiB or more for reuse. It starts as 0.
+
+    Those results cannot be resized in place.
+    """
     _core.set_result_cache_size(whole_number("nbytes", nbytes, 2**62))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 from plait import _core
@@ -19,6 +18,7 @@ class Prepared:
     def __init__(self, snapshot: _core.Snapshot | None) -> None:
         self._snapshot = snapshot  # None for a tensor that no kernel reads
         self._tensor: Any = None  # the same memory, once plait.torch has needed it
+        self._is_in_panels = snapshot is not None and snapshot.is_in_panels
 
     def __deepcopy__(self, memo: object) -> Prepared:
         return self  # it never changes
@@ -26,21 +26,18 @@ class Prepared:
     def __reduce__(self) -> tuple[Any, ...]:
         """As the matrix, to be prepared again for whichever machine loads it."""
         if self._snapshot is None or self._tensor is not None:
-            matrix = unpack(self._tensor).contiguous()
+            matrix = self._matrix_of(self._tensor).contiguous()
             return importlib.import_module("plait.torch").prepare, (matrix,)
         bits, name = self._snapshot.to_bits()
-        matrix = unpack(bits).view(TYPES[name].numpy()).copy()
+        matrix = self._matrix_of(bits).view(TYPES[name].numpy()).copy()
         return importlib.import_module("plait").prepare, (matrix,)
 
+    def _matrix_of(self, array: Any) -> Any:
+        """`array` shares the snapshot's memory."""
+        return unpack(array) if self._is_in_panels else array
 
-def is_in_panels(shape: Sequence[Any]) -> bool:
-    """The shape [panel, K, column]."""
-    return len(shape) == 3 and bool(shape[2] == 32)
 
-
-def unpack(weights: Any) -> Any:
-    """The matrix, of an array that may hold it in panels."""
-    if not is_in_panels(weights.shape):
-        return weights
-    panels, depth, width = weights.shape
-    return weights.swapaxes(0, 1).reshape(depth, panels * width)
+def unpack(panels: Any) -> Any:
+    """The matrix [K, N] that an array of panels [N / 32, K, 32] holds."""
+    count, depth, width = panels.shape
+    return panels.swapaxes(0, 1).reshape(depth, count * width)

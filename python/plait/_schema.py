@@ -22,10 +22,16 @@ class Schema:
 
     The names are those of plait.h. A first result `out` may be passed in, after the parameters. A
     last one `saved` is made only for a backward pass.
+
+    Args:
+        on_cuda: Whether the CUDA back end has the operator.
+        takes_panels: Whether its weights are the panels of a prepared matrix.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, on_cuda: bool = True, takes_panels: bool = False) -> None:
+        self.text, self.on_cuda, self.takes_panels = text, on_cuda, takes_panels
         self.name, rest = text.split("(", 1)
+        self.torch_name = self.name + "_on_panels" * takes_panels
         takes, gives = rest.split(") -> ")
         self.parameters = [Parameter(*parameter.split()) for parameter in takes.split(", ")]
         self.names = [parameter.name for parameter in self.parameters]
@@ -42,4 +48,4 @@ class Schema:
         parameters = [(each.name, each.kind.endswith("?")) for each in self.parameters]
         parameters += [("out", True)] * self.takes_out
         results = ["out"] if name else self.results if saving else self.returned
-        return frontend.bind(name or self.name, parameters, results)
+        return frontend.bind(name or self.name, parameters, results, self.takes_panels)

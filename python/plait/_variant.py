@@ -103,7 +103,7 @@ def fields_of(variant: str | Variant) -> Fields:
 
 def variant_of(fields: Fields) -> Variant:
     comb, head, iterations, eps, rms_eps, post_gain, post_eps = fields[:7]
-    pre_omits_eps, rms_eps_is_outside, comb_limit = fields[7:] or (0, 0, 0)  # 0.1.0 had none
+    pre_omits_eps, rms_eps_is_outside, comb_limit = fields[7:]
     return Variant(
         iterations=int(iterations),
         eps=eps,

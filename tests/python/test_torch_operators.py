@@ -1,8 +1,15 @@
 """The operators as citizens of torch."""
 
+import contextlib
+import copy
+import os
+import pickle
+
+import plait
 import plait.torch as pt
 import pytest
 import torch
+from plait._frontend import SCHEMAS
 from plait._variant import fields_of
 from support import as_tuple, assert_same_bits, make_inputs, make_params
 
@@ -113,3 +120,76 @@ def test_autograd_notices_a_write_to_out():
     pt.static_res(x, torch.randn(4, 4), out=x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+
+def calls_with_out(group):
+    """Every operator that takes `out`, with arguments for a result of shape [2, 2]."""
+    m, v = torch.ones(2, 2), torch.ones(2)
+    post, params = (v, m, v, m), make_params(2, 2)
+    return {
+        "static_pre": (m, v[:1]),
+        "static_post": (m, v[:1]),
+        "static_res": (m, m),
+        "mhc_post": post,
+        "mhc_post_pre": (*post, *params),
+        "mhc_delayed_post_pre": (v, m, v, v, m, *params),
+        "stream_norm": (m, m),
+        "rms_norm": (m,),
+        "activation": (m, "exp"),
+        "matmul": (m, m),
+        "linear": (m, m),
+        "grouped_linear": (m, m[None], torch.zeros(2, dtype=torch.int64)),
+        "attention": (m[None, None],) * 3,
+        **dict.fromkeys(("all_reduce", "reduce_scatter", "all_gather"), (m, group)),
+        **dict.fromkeys(("matmul_all_reduce", "matmul_reduce_scatter"), (m, m, group)),
+        **dict.fromkeys(("linear_all_reduce", "linear_reduce_scatter"), (m, m, group)),
+        "all_gather_matmul": (m, m, group),
+    }
+
+
+@pytest.mark.parametrize("route", ["direct", "dispatcher", "plain", "numpy"])
+def test_an_inference_tensor_is_written_only_in_inference_mode(route):
+    package = plait if route == "numpy" else pt
+    dtype = torch.float64 if route == "plain" else torch.float32
+    watching = pt.count_routes() if route == "dispatcher" else contextlib.nullcontext()
+    with pt.Group.from_name(f"inference-{os.getpid()}", 0, 1) as group, watching:
+        calls = calls_with_out(group)
+        assert set(calls) == {schema.name for schema in SCHEMAS if schema.takes_out}
+        for name, given in calls.items():
+            arguments = [
+                each.to(dtype) if getattr(each, "dtype", None) == torch.float32 else each
+                for each in given
+            ]
+            with torch.inference_mode():
+                out = torch.zeros((1, 1, 2, 2) if name == "attention" else (2, 2), dtype=dtype)
+            with pytest.raises(RuntimeError, match="out is an inference tensor"):
+                getattr(package, name)(*arguments, out=out)
+            assert not out.any()
+            with torch.inference_mode():
+                getattr(package, name)(*arguments, out=out)
+            assert out.all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["matmul", "all_reduce"])
+def test_a_traced_graph_does_not_write_an_inference_tensor(name):
+    with torch.inference_mode():
+        out = torch.zeros(2, 2)
+    with pt.Group.from_name(f"traced-{os.getpid()}", 0, 1) as group:
+        arguments, function = calls_with_out(group)[name], getattr(pt, name)
+        torch.compiler.reset()
+        compiled = torch.compile(lambda: function(*arguments, out=out), backend="eager")
+        with pytest.raises(RuntimeError, match="out is an inference tensor"):
+            compiled()
+    assert not out.any()
+
+
+@pytest.mark.parametrize("package", [plait, pt])
+def test_operators_are_documented_and_pickled_by_name(package):
+    for schema in SCHEMAS:
+        function = getattr(package, schema.name)
+        assert (function.__name__, bool(function.__doc__)) == (schema.name, True)
+        assert pickle.loads(pickle.dumps(function)) is function
+        assert copy.deepcopy(function) == function
+        as_in_0_2 = f"c{package.__name__}._operators\n{schema.name}\n."
+        assert pickle.loads(as_in_0_2.encode()) is function

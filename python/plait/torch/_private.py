@@ -87,14 +87,6 @@ def was_written(tensor: Tensor) -> bool:
     return not tensor.is_inference() and getattr(tensor, "_version", 0) > 0
 
 
-def storage_test() -> Callable[[Any], bool] | None:
-    """A function that says whether no tensor uses a storage."""
-    use_count = getattr(_C, "_storage_Use_Count", None)
-    if use_count is None or not hasattr(torch.UntypedStorage, "_cdata"):
-        return None
-    return lambda storage: use_count(storage._cdata) == 1
-
-
 def watch_operators(see: Callable[[str, Any, Any], None]) -> Any:
     """A context in which each operator's call is followed by see(name, arguments, result)."""
     base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode

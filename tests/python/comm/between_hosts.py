@@ -7,6 +7,7 @@ import plait.torch as pt
 import pytest
 import torch
 from plait.torch._operators.between_hosts import KERNELS
+from plait.torch._operators.frontend import OPERATORS
 
 torch.distributed.init_process_group("gloo")
 group = pt.Group.from_torch(timeout=120)
@@ -16,7 +17,7 @@ torch.manual_seed(group.rank)
 def compare(name, *arguments):
     results = [
         copy.deepcopy(kernel(*arguments))  # both may write to one `out`
-        for kernel in (KERNELS[name], getattr(pt._operators, name.upper()).kernel)
+        for kernel in (KERNELS[name], OPERATORS[name].kernel)
     ]
     torch.testing.assert_close(*results, rtol=0, atol=0)
 

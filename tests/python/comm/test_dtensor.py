@@ -13,7 +13,7 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.slow
@@ -88,12 +88,53 @@ def test_a_quantised_linear_keeps_its_bits_however_it_is_sharded():
         for name, axis in itertools.product(("fp8", "fp4"), (0, 1)):
             codes, scales, _ = make_weight(name, (256, 512), None, torch.float32)
             own = codes.chunk(2, axis)[rank]
-            sharded = torch.distributed.tensor.DTensor.from_local(own, mesh, [Shard(axis)])
+            sharded = DTensor.from_local(own, mesh, [Shard(axis)])
             got = pt.linear(x, sharded, scales=spread(scales, mesh, axis))
             assert_same_bits(got.full_tensor(), pt.linear(x, codes, scales=scales))
         tokens = spread(x, mesh, 0)
         compiled = torch.compile(pt.rms_norm, backend="aot_eager", fullgraph=True)
         assert_same_bits(compiled(tokens).full_tensor(), pt.rms_norm(x))
+
+    torch_ranks(2, job, "plait")
+
+
+def test_quantised_weights_and_scales_can_be_gathered_or_cut_anew():
+    def job(rank):
+        mesh, x = init_device_mesh("cpu", (2,)), torch.randn(4, 384).bfloat16()
+
+        def sharded(whole, axis):
+            own = whole.chunk(2, axis)[rank].contiguous()
+            return DTensor.from_local(
+                own, mesh, [Shard(axis)], shape=whole.shape, stride=whole.stride()
+            )
+
+        for name, scale_type in itertools.product(
+            ("fp8", "fp4"), (torch.float32, torch.float8_e8m0fnu)
+        ):
+            codes, scales, _ = make_weight(name, (384, 384), None, scale_type)
+            expected = pt.linear(x, codes, scales=scales, out_dtype=torch.float32)
+            for of_x, of_codes, of_scales in itertools.product((None, 0, 1), (0, 1), (0, 1)):
+                got = pt.linear(
+                    spread(x, mesh, of_x),
+                    sharded(codes, of_codes),
+                    scales=sharded(scales, of_scales),
+                    out_dtype=torch.float32,
+                )
+                assert_same_bits(got.full_tensor(), expected)
+
+    torch_ranks(2, job, "plait")
+
+
+def test_prepared_weights_and_inference_tensors_beside_dtensors():
+    def job(rank):
+        mesh, x, matrix = init_device_mesh("cpu", (2,)), torch.randn(4, 320), torch.randn(320, 320)
+        for product, axis in itertools.product((pt.matmul, pt.linear), (0, 1)):
+            got = product(spread(x, mesh, axis), pt.prepare(matrix))
+            assert_same_bits(got.full_tensor(), product(x, matrix))
+        with torch.inference_mode():
+            out = spread(torch.zeros_like(x), mesh, 0)
+        with pytest.raises(RuntimeError, match="out is an inference tensor"):
+            pt.rms_norm(spread(x, mesh, 0), out=out)
 
     torch_ranks(2, job, "plait")
 

@@ -16,7 +16,7 @@ from plait._group import Group, place_of
 from plait.torch._distributed import optimizer_state
 from plait.torch._distributed.shard import Extent, Shard
 from plait.torch._operators import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
-from plait.torch._operators._arrays import autocast, counted
+from plait.torch._operators.frontend import autocast, counted
 from plait.torch._operators.gradients import MATMUL_OF_SHARED
 
 _SLICES = 8

@@ -103,9 +103,13 @@ class Backward:
             "bool[] wanted",
         ]
         gives = [f"grad_{forward.names[index]}" for index in self._tensors]
-        schema = Schema(f"{name}({', '.join(takes)}) -> {', '.join(gives)}")
+        schema = Schema(
+            f"{name}({', '.join(takes)}) -> {', '.join(gives)}", takes_panels=forward.takes_panels
+        )
         kernel = counting(name, schema.bind(FRONTEND))
-        self._op = register(name, schema.parameters, len(gives), kernel, self._describe)
+        self._op = register(
+            schema.torch_name, schema.parameters, len(gives), kernel, self._describe
+        )
         torch.library.register_autograd(
             self._op,
             self._run_second,

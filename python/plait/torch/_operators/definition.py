@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from plait import _core
-from plait._prepared import is_in_panels, unpack
+from plait._prepared import unpack
 from plait._schema import Schema
 from plait._variant import variant_of
 from plait.torch import _private
@@ -39,14 +39,21 @@ class Definition:
         is_local, name = "group" not in schema.names, schema.name.lstrip("_")
         local = plain if hasattr(plain, name) else plain_layers
         self._function = getattr(local if is_local else plain_collectives, name)
-        self._panels = "weight" if name.startswith("linear") else "b"  # which may be in panels
         # A collective's own checks would count as a call on its group.
         self._checks = None
-        if is_local or self._panels in schema.names:
-            product = "matmul" if self._panels == "b" else "linear"
-            self._checks = schema.bind(_SHAPES, name=None if is_local else product)
+        if is_local or "bias" in schema.names:
+            product = "linear" if "scales" in schema.names else "matmul"
+            self._checks = Schema(schema.text).bind(_SHAPES, name=None if is_local else product)
+
+    def _unpacked(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        if not self._schema.takes_panels:
+            return arguments
+        return arguments[0], unpack(arguments[1]), *arguments[2:]
 
     def run(self, arguments: Sequence[Any]) -> Results:
+        return self._run_unpacked(self._unpacked(arguments))
+
+    def _run_unpacked(self, arguments: Sequence[Any]) -> Results:
         named = {
             name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value
             for name, value in zip(self._schema.names, arguments, strict=True)
@@ -68,7 +75,7 @@ class Definition:
                 raise TypeError(f"{name} has dtype {dtype}; expected one of {DTYPES[1:]}")
             shape = [_private.example_of(size) for size in value.shape]
             is_known = is_known and None not in shape
-            if is_known and name == self._panels and is_in_panels(shape):
+            if is_known and index == 1 and self._schema.takes_panels:
                 shape = [shape[1], shape[0] * shape[2]]  # type: ignore[operator]
             described[index] = ALL_DTYPES.index(dtype), shape
         if self._checks is not None and is_known:
@@ -84,19 +91,19 @@ class Definition:
 
     def describe(self, *arguments: Any) -> Results:
         """Empty results, as the kernel would make them."""
-        like = arguments[0]
+        like, inputs = arguments[0], self._unpacked(self.on_meta(arguments))
+        first, depth = inputs[0], like.shape[-1:]
         # A collective that is refused while traced would not be counted, so its kernel refuses it.
         if like.is_meta or "plan" not in self._schema.names:
             self.check(arguments)
         elif "b" in self._schema.names:
-            b = like.new_empty((*like.shape[-1:], *unpack(arguments[1]).shape[-1:]))
-            arguments = (like, b, None, *arguments[3:])
+            inputs = (first, first.new_empty((*depth, *inputs[1].shape[-1:])), None, *inputs[3:])
         elif "weight" in self._schema.names:
-            weight = like.new_empty((*unpack(arguments[1]).shape[:1], *like.shape[-1:]))
-            arguments = (like, weight, None, None, *arguments[4:])
+            weight = first.new_empty((*inputs[1].shape[:1], *depth))
+            inputs = (first, weight, None, None, *inputs[4:])
         results = tuple(
             None if result is None else like.new_empty(result.shape, dtype=result.dtype)
-            for result in self.run(self.on_meta(arguments))
+            for result in self._run_unpacked(inputs)
         )
         if not self._schema.saves:
             return results
@@ -108,6 +115,5 @@ class Definition:
 
 _CONVERSIONS: dict[str, Any] = {
     "variant": variant_of,
-    "b": unpack,
     "out_dtype": lambda code: DTYPES[code],
 }

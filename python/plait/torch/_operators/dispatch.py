@@ -25,56 +25,65 @@ from plait.torch._operators.library import (
     counting,
     or_none,
     register,
+    require_writable,
 )
 
 
-def _refuse(out: Tensor, group: int, message: str, is_of_type: bool) -> Results:
+def _refuse(out: Tensor, group: int, message: str, kind: str) -> Results:
     """Raises when the graph runs. A call refused while it is traced would not be counted."""
     _core.skip_call(group)
-    raise (TypeError if is_of_type else ValueError)(message)
+    raise {"TypeError": TypeError, "ValueError": ValueError}.get(kind, RuntimeError)(message)
 
 
-_TAKES = Schema("_refuse(Tensor out, int group, str message, bool is_of_type) -> none").parameters
+_TAKES = Schema("_refuse(Tensor out, int group, str message, str kind) -> none").parameters
 _REFUSE = _private.in_order(LIBRARY, register("_refuse", _TAKES, 0, _refuse, lambda *_: ()))
 
 
 class Operator:
     """`torch.ops.plait.<name>`, its backward if that is a kernel, and `<name>_out` for `out=`.
 
+    A product has a second one, `on_panels`, whose weights are the panels of a prepared matrix.
+    torch's schemas cannot carry a `Prepared`, so it is the operator that says what they are.
+
     Args:
-        schema: As `Schema` reads it.
-        on_cuda: Whether the CUDA back end has it.
         kernel: What runs it, if that is not the C function of its name.
     """
 
-    def __init__(
-        self, schema: str, *, on_cuda: bool = True, kernel: Callable[..., Any] | None = None
-    ) -> None:
-        self._schema = parsed = Schema(schema)
-        name, parameters = parsed.name, parsed.parameters
-        self._takes_out = parsed.takes_out
-        self._on_cuda = on_cuda and routes.HAS_CUDA
-        self._definition = Definition(parsed)
-        self._is_collective = "plan" in parsed.names
-        self.kernel = self.native = kernel or parsed.bind(FRONTEND)
+    def __init__(self, schema: Schema, kernel: Callable[..., Any] | None = None) -> None:
+        self._schema = schema
+        name, parameters = schema.name, schema.parameters
+        self.on_panels = None
+        if (
+            "bias" in schema.names
+            and schema.names[1] in ("b", "weight")
+            and not (kernel or schema.takes_panels)
+        ):
+            self.on_panels = Operator(Schema(schema.text, on_cuda=False, takes_panels=True))
+        self._takes_out = schema.takes_out
+        self._on_cuda = schema.on_cuda and routes.HAS_CUDA
+        self._definition = Definition(schema)
+        self._is_collective = "plan" in schema.names
+        self.kernel = self.native = kernel or schema.bind(FRONTEND)
         if self._is_collective and self._on_cuda:
-            self.kernel = routed(parsed, self.kernel)
+            self.kernel = routed(schema, self.kernel)
 
-        saving = parsed.bind(FRONTEND, saving=True) if parsed.saves else self.kernel
+        saving = schema.bind(FRONTEND, saving=True) if schema.saves else self.kernel
         describe = self._definition.describe
-        self._op = register(name, parameters, len(parsed.results), counting(name, saving), describe)
+        self._op = register(
+            schema.torch_name, parameters, len(schema.results), counting(name, saving), describe
+        )
         self._call = _private.in_order(LIBRARY, self._op) if self._is_collective else self._op
         if f"{name}_backward" in _core.OPERANDS:
-            self.differentiate_by(Backward(parsed, self._definition))
-        elif not self._is_collective and "b" not in parsed.names:  # `_gradients` has the others
+            self.differentiate_by(Backward(schema, self._definition))
+        elif not self._is_collective and "b" not in schema.names:  # gradients.py has the others
             self.differentiate_by(ByDefinition(self._definition))
         if self._takes_out:
             # torch cannot order an operator that writes to an argument, so it sees two steps.
             self._out_op = register(
-                f"{name}_out",
+                f"{schema.torch_name}_out",
                 [*parameters, Parameter("Tensor(a!)", "out")],
-                len(parsed.returned) - 1,
-                self._run_and_copy if self._is_collective else counting(name, self.kernel),
+                len(schema.returned) - 1,
+                self._run_and_copy if self._is_collective else self._run_into,
                 None if self._is_collective else self._describe_with_out,
             )
             if self._call is not self._op:
@@ -84,6 +93,7 @@ class Operator:
         def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             if self._is_collective:
                 _private.forbid_recomputing(self._op)
+            ctx.takes_panels = self._schema.takes_panels
             formula.keep(ctx, inputs, output)
 
         torch.library.register_autograd(self._op, formula.run, setup_context=keep, lib=LIBRARY)
@@ -96,7 +106,7 @@ class Operator:
             is_dynamo_compiling()
             or _private.is_observed()
             or routes.COUNTERS
-            or not FRONTEND.are_ordinary(arguments, torch.is_grad_enabled(), self._on_cuda)
+            or not FRONTEND.are_ordinary(arguments, out, torch.is_grad_enabled(), self._on_cuda)
         ):
             results = self._dispatch(arguments[: len(self._schema.parameters)], out)
             return results if len(results) > 1 else results[0]
@@ -146,7 +156,8 @@ class Operator:
         name, definition, results = self._schema.name, self._definition, None
         if not is_dynamo_compiling():
             definition.check(arguments)
-            results = routes.run_on_device(name, arguments)
+            if not self._schema.takes_panels:
+                results = routes.run_on_device(name, arguments)
             routes.count(name, "plain" if results is None else "kernel")
         elif not self._is_collective:  # dynamo cannot call the extension, but an operator can
             self._op(*self._definition.on_meta(arguments))
@@ -172,17 +183,25 @@ class Operator:
         require_out(self._schema.name, out, results[0])
         return results[: len(self._schema.returned)]
 
+    def _run_into(self, *arguments: Any) -> Any:
+        """A compiled graph comes here without passing `_check`."""
+        routes.count(self._schema.name, "kernel")
+        require_writable(self._schema.name, arguments[-1])
+        return self.kernel(*arguments)
+
     def _run_and_copy(self, *arguments: Any) -> Results:
         *inputs, out = arguments
         inputs = self._for_out(inputs, out)
         empty = self._definition.describe(*inputs)
         try:
             require_out(self._schema.name, out, empty[0])
-        except (TypeError, ValueError) as error:
+            if not torch.compiler.is_compiling():
+                require_writable(self._schema.name, out)
+        except (TypeError, ValueError, RuntimeError) as error:
             if out.is_meta:
                 raise
             group = inputs[self._schema.names.index("group")]
-            _REFUSE(out, group, str(error), isinstance(error, TypeError))
+            _REFUSE(out, group, str(error), type(error).__name__)
             return empty
         first, *rest = as_tuple(self._op(*inputs))
         return out.copy_(first), *rest
@@ -209,4 +228,6 @@ class Operator:
                     f"{operator}: out= cannot be used while gradients are being recorded, "
                     f"and {name} requires one"
                 )
+        if not is_dynamo_compiling():
+            require_writable(operator, out)
         return tensors

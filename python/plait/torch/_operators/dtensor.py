@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from plait._group import RUN
-from plait._prepared import is_in_panels
 from plait._schema import Schema
 from plait.torch._operators.library import Results, as_tuple
 from plait.torch._operators.plain_layers import block_length
@@ -45,11 +44,11 @@ def _cuts_of_linear(named: dict[str, Any], ranks: int) -> Iterator[_Cut]:
             yield _Cut({"weight": axis, **others}, result)
 
 
-def _cuts(name: str, named: dict[str, Any], ranks: int) -> Iterator[_Cut]:
+def _cuts(schema: Schema, named: dict[str, Any], ranks: int) -> Iterator[_Cut]:
     """Those that leave the weights where they are come first."""
-    first = next(iter(named.values()))
+    name, first = schema.name, next(iter(named.values()))
     last = first.dim() - 1
-    if name == "matmul" and (named["b"].dim() == 2 or is_in_panels(named["b"].shape)):
+    if name == "matmul" and (named["b"].dim() == 2 or schema.takes_panels):
         if named["b"].dim() == 2:
             yield from (_Cut({"b": 1, "bias": 0}, last), _Cut({"b": 0, "a": last}, None))
         yield from (_Cut({"a": axis}, axis) for axis in range(last))
@@ -91,6 +90,18 @@ def _spread(value: Tensor, mesh: Any) -> DTensor:
     return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
+def _as_bytes(name: str, value: DTensor) -> DTensor:
+    """Gloo carries no 8-bit floats, and no gradient reaches them."""
+    if any(placement.is_partial() for placement in value.placements):
+        raise ValueError(
+            f"{name} has placements {value.placements}; expected no Partial one for {value.dtype}"
+        )
+    codes = value.to_local().view(torch.uint8)
+    return DTensor.from_local(
+        codes, value.device_mesh, value.placements, shape=value.shape, stride=value.stride()
+    )
+
+
 def _local(name: str, value: Tensor, mesh: Any, cuts: Sequence[_Cut | None]) -> Tensor:
     axes = [None if cut is None else cut.axes.get(name) for cut in cuts]
     placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
@@ -99,7 +110,10 @@ def _local(name: str, value: Tensor, mesh: Any, cuts: Sequence[_Cut | None]) -> 
         Partial() if cut is not None and axis is None else placement
         for cut, axis, placement in zip(cuts, axes, placements, strict=True)
     ]
-    return _spread(value, mesh).redistribute(mesh, placements).to_local(grad_placements=of_gradient)
+    whole = _spread(value, mesh)
+    if value.is_floating_point() and value.dtype.itemsize == 1:
+        return _as_bytes(name, whole).redistribute(mesh, placements).to_local().view(value.dtype)
+    return whole.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
 
 
 def _whole(local: Tensor, named: dict[str, Any], mesh: Any, cuts: Sequence[_Cut | None]) -> DTensor:
@@ -132,11 +146,7 @@ def run(operator: Callable[..., Any], schema: Schema, arguments: Sequence[Any]) 
         named["layout"] = _with_blocks(named)
     cuts = [
         next(
-            (
-                cut
-                for cut in _cuts(schema.name, named, mesh.size())
-                if _is_followed(cut, named, axis)
-            ),
+            (cut for cut in _cuts(schema, named, mesh.size()) if _is_followed(cut, named, axis)),
             None,
         )
         for axis in range(mesh.ndim)

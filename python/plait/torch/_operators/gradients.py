@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from plait._group import AUTOMATIC_PLAN
-from plait._prepared import is_in_panels, unpack
-from plait.torch import _operators
+from plait._prepared import unpack
+from plait._schema import Schema
 from plait.torch._operators import matmul, plain_collectives
 from plait.torch._operators.dispatch import Operator
+from plait.torch._operators.frontend import OPERATORS
 from plait.torch._operators.library import Results, or_none
-
-ops: Any = _operators
 
 
 class Factors:
@@ -39,9 +38,9 @@ class Factors:
 
     def __init__(self, ctx: Any) -> None:
         self.a, b = ctx.saved_tensors
-        self.b = None if b is None else unpack(b)
+        self.b = unpack(b) if b is not None and ctx.takes_panels else b
         self.a_shape, self.dtype, self.bias_dtype = ctx.a_shape, ctx.dtype, ctx.bias_dtype
-        self.b_shape = ctx.b_shape
+        self.b_shape, self.is_batch = ctx.b_shape, len(ctx.b_shape) > 2 and not ctx.takes_panels
 
     def grad_a(self, gradient: Tensor) -> Tensor | None:
         if self.b is None:
@@ -100,15 +99,15 @@ class _OfProduct:
 
 
 def _gather(x: Tensor, group: int, rows: int) -> Any:
-    return ops.ALL_GATHER(x, group, AUTOMATIC_PLAN, rows, None)
+    return OPERATORS["all_gather"](x, group, AUTOMATIC_PLAN, rows, None)
 
 
 def _scatter(x: Tensor, group: int, *_: int) -> Any:
-    return ops.REDUCE_SCATTER(x, group, AUTOMATIC_PLAN, None)
+    return OPERATORS["reduce_scatter"](x, group, AUTOMATIC_PLAN, None)
 
 
 def _matmul_back(factors: Factors, _: int, gradient: Tensor) -> Results:
-    if len(factors.b_shape) > 2 and not is_in_panels(factors.b_shape):
+    if factors.is_batch:
         return *_batch_back(factors, gradient), factors.grad_bias(gradient)
     grad_b = factors.grad_b(factors.a, gradient)
     return factors.grad_a(gradient), grad_b, factors.grad_bias(gradient)
@@ -141,12 +140,14 @@ def _reduce_scatter_back(factors: Factors, group: int, gradient: Tensor) -> Resu
         whole = _gather(gradient, group, rows)
     else:
         weights = factors.b.T.to(gradient.dtype)
-        grad_a, whole = ops.ALL_GATHER_MATMUL(
+        grad_a, whole = OPERATORS["all_gather_matmul"](
             gradient, weights, None, group, AUTOMATIC_PLAN, 0, rows, True, None
         )
         grad_a = grad_a.to(factors.dtype)
     if factors.bias_dtype is not None and whole.requires_grad:  # once, and not on each rank
-        grad_bias = ops.ALL_REDUCE(factors.grad_bias(gradient), group, AUTOMATIC_PLAN, None)
+        grad_bias = OPERATORS["all_reduce"](
+            factors.grad_bias(gradient), group, AUTOMATIC_PLAN, None
+        )
     else:
         grad_bias = factors.grad_bias(whole)
     return grad_a, factors.grad_b(factors.a, whole), grad_bias
@@ -159,7 +160,7 @@ def _all_gather_back(
     if factors.b is not None:
         weights = factors.b.T.to(gradient.dtype)
         if or_none(grad_gathered) is None:
-            grad_a = ops.MATMUL_REDUCE_SCATTER(
+            grad_a = OPERATORS["matmul_reduce_scatter"](
                 gradient, weights, None, group, AUTOMATIC_PLAN, 0, 0, None
             )
         else:
@@ -174,7 +175,7 @@ def _all_gather_back(
 def _shared_back(factors: Factors, group: int, gradient: Tensor) -> Results:
     grad_a = None
     if factors.b is not None:
-        grad_a = ops.MATMUL_ALL_REDUCE(
+        grad_a = OPERATORS["matmul_all_reduce"](
             gradient, factors.b.T, None, group, AUTOMATIC_PLAN, 0, 0, None
         )
     return grad_a, factors.grad_b(_own(factors.a, group), gradient), factors.grad_bias(gradient)
@@ -197,6 +198,7 @@ class _OfLinear:
             raise RuntimeError("a fused reduction on linear has no second derivative")
         if self._is_scattered:
             gradient = _gather(gradient, ctx.group, x.shape[0])
+        weight = unpack(weight) if ctx.takes_panels else weight
         found = torch.ops.plait.linear_backward(
             gradient, x, weight, bias, scales, ctx.layout, 0, wanted
         )
@@ -207,17 +209,22 @@ class _OfLinear:
 
 # A product of an `a` that every rank holds, whose gradient is therefore the sum of theirs.
 MATMUL_OF_SHARED = Operator(
-    "_matmul_of_shared(Tensor a, Tensor b, Tensor? bias, int group) -> product",
-    kernel=lambda a, b, bias, group: ops.MATMUL.kernel(a, b, bias),
+    Schema("_matmul_of_shared(Tensor a, Tensor b, Tensor? bias, int group) -> product"),
+    kernel=lambda a, b, bias, group: OPERATORS["matmul"].kernel(a, b, bias),
 )
 
 MATMUL_OF_SHARED.differentiate_by(_OfProduct(_shared_back))
-ops.MATMUL.differentiate_by(_OfProduct(_matmul_back))
-ops.ALL_REDUCE.differentiate_by(_OfCollective(lambda gradient, group, _: _own(gradient, group)))
-ops.REDUCE_SCATTER.differentiate_by(_OfCollective(_gather))
-ops.ALL_GATHER.differentiate_by(_OfCollective(_scatter))
-ops.MATMUL_ALL_REDUCE.differentiate_by(_OfProduct(_all_reduce_back))
-ops.MATMUL_REDUCE_SCATTER.differentiate_by(_OfProduct(_reduce_scatter_back))
-ops.ALL_GATHER_MATMUL.differentiate_by(_OfProduct(_all_gather_back))
-ops.LINEAR_ALL_REDUCE.differentiate_by(_OfLinear(False))
-ops.LINEAR_REDUCE_SCATTER.differentiate_by(_OfLinear(True))
+_FORMULAS = {
+    "matmul": _OfProduct(_matmul_back),
+    "all_reduce": _OfCollective(lambda gradient, group, _: _own(gradient, group)),
+    "reduce_scatter": _OfCollective(_gather),
+    "all_gather": _OfCollective(_scatter),
+    "matmul_all_reduce": _OfProduct(_all_reduce_back),
+    "matmul_reduce_scatter": _OfProduct(_reduce_scatter_back),
+    "all_gather_matmul": _OfProduct(_all_gather_back),
+    "linear_all_reduce": _OfLinear(False),
+    "linear_reduce_scatter": _OfLinear(True),
+}
+for _name, _formula in _FORMULAS.items():
+    for _operator in filter(None, (OPERATORS[_name], OPERATORS[_name].on_panels)):
+        _operator.differentiate_by(_formula)

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from plait import _core
 from plait._schema import Parameter
-from plait.torch import _private
 from plait.torch._operators import routes
 
-FRONTEND = _core.TorchFrontend(_private.storage_test())
+FRONTEND = _core.TorchFrontend()
 LIBRARY = torch.library.Library("plait", "DEF")
 
 Results = tuple[Tensor | None, ...]
@@ -26,6 +25,14 @@ def as_tuple(results: Tensor | Results) -> Results:
 def or_none(result: Tensor | None) -> Tensor | None:
     """torch's schemas have no optional results, so an empty vector stands in for None."""
     return None if result is None or (result.dim() == 1 and result.shape[0] == 0) else result
+
+
+def require_writable(operator: str, out: Any) -> None:
+    """torch refuses this write too, as it has no version counter to tell autograd of it."""
+    if isinstance(out, Tensor) and out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            f"{operator}: out is an inference tensor, which can be written only in inference mode"
+        )
 
 
 def empty_weight(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The plain definitions of the operators inside a sublayer. `_plain` says what they are for."""
+"""The plain definitions of the operators inside a sublayer. plain.py says what they are for."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from plait._prepared import unpack
 from plait.torch._operators.plain import epilogue, wide
 
 _ACTIVATIONS: tuple[Callable[[Tensor], Tensor], ...] = (
@@ -61,7 +60,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     rows = wide(x)
-    matrix = widen(unpack(weight), scales, layout, rows.dtype)
+    matrix = widen(weight, scales, layout, rows.dtype)
     return epilogue(rows @ matrix.T, bias, out_dtype or x.dtype)
 
 

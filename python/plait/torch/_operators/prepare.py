@@ -22,7 +22,7 @@ def prepare(w: Tensor) -> Prepared:
             prepared._tensor = w.detach().clone()
         return prepared
     prepared = Prepared(FRONTEND.prepare(w.resolve_neg() if isinstance(w, Tensor) else w))
-    unwrap(prepared)  # now, as torch.compile could not trace it later
+    tensor_of(prepared)  # now, as torch.compile could not trace it later
     return prepared
 
 
@@ -30,10 +30,9 @@ def prepare(w: Tensor) -> Prepared:
 prepare.__module__ = "plait.torch"
 
 
-def unwrap(weights: Any) -> Any:
-    if not isinstance(weights, Prepared):
-        return weights
-    if weights._tensor is None and weights._snapshot is not None:
+def tensor_of(prepared: Prepared) -> Any:
+    """It shares the snapshot's memory, and so holds either the matrix or its panels."""
+    if prepared._tensor is None and prepared._snapshot is not None:
         with torch.inference_mode(False):
-            weights._tensor = from_dlpack(weights._snapshot.to_dlpack())
-    return weights._tensor
+            prepared._tensor = from_dlpack(prepared._snapshot.to_dlpack())
+    return prepared._tensor

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._prepared import unpack
 from plait._variant import Fields, variant_of
 from plait.torch._operators.routes import DTYPES
 from plait.torch.ascend import _kernels
@@ -125,7 +124,7 @@ class Launchers:
         self, a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: int, split_k: int
     ) -> Tensor | None:
         """None for a batch of b, which has no kernel."""
-        if (b := unpack(b)).dim() > 2:
+        if b.dim() > 2:
             return None
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         out = self._product(rows, b, bias, DTYPES[out_dtype] or a.dtype)

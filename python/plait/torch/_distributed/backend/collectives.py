@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from plait._group import AUTOMATIC_PLAN, Group, agree, counted
-from plait.torch import _operators
 from plait.torch._distributed.backend import buffers
 from plait.torch._distributed.backend.request import IN_PLACE, Request
+from plait.torch._operators.frontend import OPERATORS
 from plait.torch._operators.routes import DTYPES
 
-_ops: Any = _operators
 _ROOTED = ("reduce", "broadcast", "gather", "scatter")
 
 
@@ -154,7 +153,7 @@ class _Step:
         if kind == "all_reduce" and self._request.op_name == "SUM" and _is_for_plait(like):
             # The library takes any strides, but does not know that torch negates a view lazily.
             x, out = ins[0].resolve_neg(), outs[0].resolve_neg()
-            _ops.ALL_REDUCE.kernel(x, self._group._number, AUTOMATIC_PLAN, out)
+            OPERATORS["all_reduce"].kernel(x, self._group._number, AUTOMATIC_PLAN, out)
             if out is not outs[0]:
                 outs[0].data.copy_(out)
             return
@@ -179,12 +178,12 @@ class _Step:
             total = target if values.dtype == target.dtype else values.new_empty(len(target))
             if op == "AVG":
                 self._compare()
-            _ops.REDUCE_SCATTER.kernel(values, *place, total)
+            OPERATORS["reduce_scatter"].kernel(values, *place, total)
         else:
             total = source.clone() if values is source else values
             self._compare()
             if is_on_plait:
-                _ops.ALL_REDUCE.kernel(total, *place, total)
+                OPERATORS["all_reduce"].kernel(total, *place, total)
             else:
                 self._on_gloo("allreduce", total, ReduceOp.SUM if op == "AVG" else self._request.op)
             if self._kind == "reduce_scatter":
@@ -198,7 +197,7 @@ class _Step:
         """Gloo is given bytes, as it does not know every type."""
         kind, group, root = self._kind, self._group, self._request.root
         if kind == "all_gather" and _is_for_plait(source):
-            _ops.ALL_GATHER.kernel(source, group._number, AUTOMATIC_PLAN, -1, target)
+            OPERATORS["all_gather"].kernel(source, group._number, AUTOMATIC_PLAN, -1, target)
             return
         self._compare()
         item, source, target = source.itemsize, source.view(torch.uint8), target.view(torch.uint8)
@@ -218,7 +217,9 @@ class _Step:
             with_all = [count * (group.rank == root) for count in self.shares]
             return (with_all, with_root) if self._kind == "gather" else (with_root, with_all)
         own = torch.tensor([[self._received, self.shares]], device="cpu").view(torch.float32)
-        every = _ops.ALL_GATHER.kernel(own, group._number, AUTOMATIC_PLAN, -1).view(torch.int64)
+        every = (
+            OPERATORS["all_gather"].kernel(own, group._number, AUTOMATIC_PLAN, -1).view(torch.int64)
+        )
         expected, sent = every[:, 0].T, every[:, 1]
         for sender, receiver in (expected != sent).nonzero()[:1].tolist():
             self._refuse(
