@@ -57,8 +57,8 @@ SCHEMAS = (
     Schema(f"mhc_post({_POST}) -> out"),
     Schema(f"mhc_post_pre({_POST}, {_PARAMS}, {_NORM}) -> out, u, next_post, next_comb?, saved"),
     Schema(
-        f"mhc_delayed_post_pre(Tensor y, Tensor x, Tensor pre, Tensor post, Tensor? comb, {_PARAMS}, "
-        f"{_NORM}) -> out, u, next_pre, next_post, next_comb?, saved",
+        f"mhc_delayed_post_pre(Tensor y, Tensor x, Tensor pre, Tensor post, Tensor? comb, "
+        f"{_PARAMS}, {_NORM}) -> out, u, next_pre, next_post, next_comb?, saved",
         on_cuda=False,
     ),
     Schema(f"mhc_head(Tensor x, {_PARAMS.replace('Tensor', 'Tensor?')}, {_NORM}) -> u, saved?"),
@@ -72,8 +72,8 @@ SCHEMAS = (
         f"grouped_linear(Tensor x, Tensor weights, Tensor experts, {_SCALED}) -> out", on_cuda=False
     ),
     Schema(
-        "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, int causal, int window, "
-        "float scale) -> out",
+        "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, int causal, "
+        "int window, float scale) -> out",
         on_cuda=False,
     ),
     Schema("activation(Tensor x, int function) -> out", on_cuda=False),
@@ -200,17 +200,12 @@ class Frontend(ABC):
     ) -> tuple[Array, Array, Array, Array | None]:
         """`mhc_post` and then `mhc_pre`, in one pass and with the same bits.
 
-        Returns the new streams, and their u, post and comb. `out` receives the streams, and may be x.
+        Returns the new streams, and their u, post and comb. `out` takes the streams, and may be x.
         """
-        params = (
-            self._unwrap(fn),
-            scale,
-            base,
-            fields_of(variant),
-            norm_weight,
-            epsilon_of(norm_eps),
+        settings = (fields_of(variant), norm_weight, epsilon_of(norm_eps))
+        return self.calls["mhc_post_pre"](
+            y, x, post, comb, self._unwrap(fn), scale, base, *settings, out
         )
-        return self.calls["mhc_post_pre"](y, x, post, comb, *params, out)
 
     def mhc_delayed_post_pre(
         self,
@@ -230,18 +225,13 @@ class Frontend(ABC):
     ) -> tuple[Array, Array, Array, Array, Array | None]:
         """DeepSeek-V4.1's step: `mhc_post`, `mhc_mix` by the last step's pre, and `mhc_weights`.
 
-        It takes one pass, and has their bits. Returns the new streams, u, and their own pre, post and
-        comb for the next step. `out` receives the streams, and may be x.
+        It takes one pass, and has their bits. Returns the new streams, u, and their own pre, post
+        and comb for the next step. `out` receives the streams, and may be x.
         """
-        params = (
-            self._unwrap(fn),
-            scale,
-            base,
-            fields_of(variant),
-            norm_weight,
-            epsilon_of(norm_eps),
+        settings = (fields_of(variant), norm_weight, epsilon_of(norm_eps))
+        return self.calls["mhc_delayed_post_pre"](
+            y, x, pre, post, comb, self._unwrap(fn), scale, base, *settings, out
         )
-        return self.calls["mhc_delayed_post_pre"](y, x, pre, post, comb, *params, out)
 
     def mhc_head(
         self,
@@ -266,11 +256,11 @@ class Frontend(ABC):
     def stream_norm(
         self, x: Array, weight: Array, *, eps: float = 1e-6, out: Array | None = None
     ) -> Array:
-        """Qwen4's norm: each stream's RMS norm times `1 + weight`, which is [n, D]. `out` may be x."""
+        """Qwen4's norm: each stream's RMS norm times `1 + weight` [n, D]. `out` may be x."""
         return self.calls["stream_norm"](x, weight, real_number("eps", eps), out)
 
     def gated_mix(self, x: Array, logits: Array) -> Array:
-        """Qwen4's mix: the streams' mean of `sigmoid(logits) * x`. logits has x's shape and type."""
+        """Qwen4's mix: the streams' mean of `sigmoid(logits) * x`, both of one shape and type."""
         return self.calls["gated_mix"](x, logits)
 
     def rms_norm(
@@ -291,8 +281,8 @@ class Frontend(ABC):
     ) -> Array:
         """Returns `a @ b + bias`, where a is [..., K], b is [K, N] and bias is [N].
 
-        Sums are held in float32 and rounded once. Pass `w.T` for weights stored as [N, K]. A batch b
-        of [..., K, N] takes a of [..., M, K], and their leading axes broadcast.
+        Sums are held in float32 and rounded once. Pass `w.T` for weights stored as [N, K]. A batch
+        b of [..., K, N] takes a of [..., M, K], and their leading axes broadcast.
 
         Args:
             out_dtype: a's type or float32. The default is `out`'s, or else a's.
@@ -318,13 +308,15 @@ class Frontend(ABC):
         The operands' types may differ. Sums are held in float32 and rounded once.
 
         Args:
-            weight: [N, K] of 32 or 16 bits, or float8_e4m3fn. Or MXFP4, as [N, K / 2] of uint8 or int8
-                with the low four bits first. No gradient reaches a quantised weight, or its scales.
+            weight: [N, K] of 32 or 16 bits, or float8_e4m3fn. Or MXFP4, as [N, K / 2] of uint8 or
+                int8 with the low four bits first. No gradient reaches a quantised weight, or its
+                scales.
             scales: Of a quantised weight, one for each block: float32, float8_e8m0fnu or its bytes.
-            block: The rows and columns that a scale covers. By default, the powers of two that fit the
-                shapes, or else an exact division. Columns are a multiple of 32, or all.
+            block: The rows and columns that a scale covers. By default, the powers of two that fit
+                the shapes, or else an exact division. Columns are a multiple of 32, or all.
             part: (first, whole): x and the weight are the columns from `first` on of a product with
-                `whole`, and are summed as they would be there. `scales` has the blocks that they touch.
+                `whole`, and are summed as they would be there. `scales` has the blocks that they
+                touch.
             out_dtype: The default is `out`'s, or else x's.
         """
         call, weight = self._choose_product("linear", weight)
@@ -382,8 +374,9 @@ class Frontend(ABC):
             q: [B, H, Q, D].
             k: [B, G, T, D], where G divides H. Neighbouring query heads share a head.
             v: [B, G, T, E].
-            mask: [B, H, Q, T], with 1 for any size but the last. A bool mask shows the keys where it is
-                true. Any other is added, and hides them where it is -inf or its type's lowest value.
+            mask: [B, H, Q, T], with 1 for any size but the last. A bool mask shows the keys where
+                it is true. Any other is added, and hides them where it is -inf or its type's lowest
+                value.
             causal: A query sees no later key. The last query stands at the last key.
             window: A query sees only keys fewer than this many positions away.
             sinks: [H]: one more logit for each head, whose value is zero.
@@ -398,9 +391,10 @@ class Frontend(ABC):
         )
 
     def activation(self, x: Array, function: str, *, out: Array | None = None) -> Array:
-        """Applies "sigmoid", "silu", "gelu_tanh", "softplus" or "exp" to each element. `out` may be x.
+        """Applies "sigmoid", "silu", "gelu_tanh", "softplus" or "exp" to each element.
 
         An element has the same bits wherever it lies, which torch's own functions do not promise.
+        `out` may be x.
         """
         return self.calls["activation"](x, function_of(function), out)
 
@@ -442,8 +436,9 @@ class Frontend(ABC):
     ) -> Array:
         """Returns the sum of all ranks' `a @ b`, plus once the bias, which all ranks pass.
 
-        `slices`, a power of two, cuts the whole K into that many equal ones, which are added as ranks
-        are. Then the bits are the same on any number of ranks that divides it. It is for the CPU.
+        `slices`, a power of two, cuts the whole K into that many equal ones, which are added as
+        ranks are. Then the bits are the same on any number of ranks that divides it. It is for the
+        CPU.
         """
         call, b = self._choose_product("matmul_all_reduce", b)
         a, b, bias, code = self._factors(a, b, bias, out_dtype, out)
@@ -482,8 +477,8 @@ class Frontend(ABC):
     ) -> Array:
         """Returns the sum of all ranks' `linear`, plus once the bias, which all ranks pass.
 
-        If 2, 4 or 8 ranks each have their `group.columns` of a product, and `part` says so, the bits
-        are those of `linear` on the whole.
+        If 2, 4 or 8 ranks each have their `group.columns` of a product, and `part` says so, the
+        bits are those of `linear` on the whole.
         """
         settings = (layout_of(block, part), self._code_of(out_dtype), *place_of(group, plan))
         call, weight = self._choose_product("linear_all_reduce", weight)
@@ -521,7 +516,7 @@ class Frontend(ABC):
         return_gathered: bool = False,
         plan: Plan | None = None,
     ) -> Any:
-        """Returns `all_gather(a) @ b + bias`, and with `return_gathered` the gathered a after it."""
+        """Returns `all_gather(a) @ b + bias`, and with `return_gathered` the gathered a too."""
         call, b = self._choose_product("all_gather_matmul", b)
         a, b, bias, code = self._factors(a, b, bias, out_dtype, out)
         settings = (*place_of(group, plan), code, self._total_of(total_rows), bool(return_gathered))
