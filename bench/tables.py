@@ -5,8 +5,9 @@
 from __future__ import annotations
 
 import itertools
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any
 
 from plait.cli.bench import tuner
@@ -42,9 +43,24 @@ def _sizes(row: Any) -> str:
     return ", ".join(map(str, row["shape"]))
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> str:
-    rule = ["---" if index < labels else "---:" for index in range(len(headers))]
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, rule, *rows))
+def _table(rows: Iterable[Mapping[str, object]], labels: int = 1) -> str:
+    """Each row has its cells by their headings, and the first has them all.
+
+    Headings that look the same differ in what follows a "#".
+    """
+    first, *others = rows
+    rule = ["---" if index < labels else "---:" for index in range(len(first))]
+    cells = ([row.get(heading, "") for heading in first] for row in (first, *others))
+    lines: list[Any] = [[heading.partition("#")[0] for heading in first], rule, *cells]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _share(row: Any, seconds: str = "seconds") -> str:
+    return f"{row['floor_seconds'] / row[seconds]:.0%}"
+
+
+def _steps(report: Any) -> dict[str, str]:
+    return {"prefill_seconds": f"a prompt of {report['prompt']}", "decode_seconds": "a later token"}
 
 
 def _machine_of(report: Any) -> str:
@@ -98,18 +114,19 @@ def summary(reports: Reports) -> dict[str, str]:
 
 
 def cores(reports: Reports) -> str:
-    lines = (
-        [
-            row["call"],
-            *(time(row[f"{name}_seconds"]) for name in ("one_worker", "simulated")),
-            row["fork_joins"],
-            f"{row['efficiency']:.0%}",
-            time(row["caller_seconds"]),
-        ]
-        for row in reports["cores"]["cores"]
+    rows = reports["cores"]["cores"]
+    table = _table(
+        {
+            "call": row["call"],
+            "1 worker": time(row["one_worker_seconds"]),
+            "64 workers": time(row["simulated_seconds"]),
+            "fork-joins": row["fork_joins"],
+            "efficiency": f"{row['efficiency']:.0%}",
+            "Python": time(row["caller_seconds"]),
+        }
+        for row in rows
     )
-    table = _table(["call", "1 worker", "64 workers", "fork-joins", "efficiency", "Python"], lines)
-    return f"{table}\n\nA fork-join cost {time(reports['cores']['cores'][0]['fork_join_seconds'])}."
+    return f"{table}\n\nA fork-join cost {time(rows[0]['fork_join_seconds'])}."
 
 
 def machine(reports: Reports) -> str:
@@ -119,232 +136,166 @@ def machine(reports: Reports) -> str:
 def model(reports: Reports) -> str:
     lines = []
     for row in reports["model"]["model"] + reports["smollm2"]["model"]:
-        ours, theirs = row["plait"], row["transformers"]
         name = row["model"].rpartition("/")[2]
-        steps = {
-            "prefill_seconds": f"a prompt of {row['prompt']}",
-            "decode_seconds": "a later token",
-        }
-        for key, step in steps.items():
-            lines.append(
-                [name, step, time(ours[key]), time(theirs[key]), ratio(theirs[key] / ours[key])]
-            )
+        for key, step in (*_steps(row).items(), ("weight_bytes", "weights")):
+            both = {"Plait": row["plait"][key], "transformers": row["transformers"][key]}
+            cells = {
+                who: f"{value / 1e6:.0f} MB" if step == "weights" else time(value)
+                for who, value in both.items()
+            }
+            gain = ratio(both["transformers"] / both["Plait"])
+            lines.append({"model": name, "": step, **cells, "gain": gain})
             name = ""
-        sizes = [each["weight_bytes"] for each in (ours, theirs)]
-        lines.append(
-            ["", "weights", *(f"{size / 1e6:.0f} MB" for size in sizes), ratio(sizes[1] / sizes[0])]
-        )
-    table = _table(["model", "", "Plait", "transformers", "gain"], lines, 2)
-    return f"{_machine_of(reports['model'])}\n\n{table}"
+    return f"{_machine_of(reports['model'])}\n\n{_table(lines, 2)}"
 
 
 def linear(reports: Reports) -> str:
-    lines = []
-    for report in (reports["linear_amx"], reports["linear_avx2"]):
-        found = {(row["format"], row["rows"]): row for row in report["linear"]}
-        for (name, rows), one in found.items():
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for run in ("linear_amx", "linear_avx2"):
+        for row in reports[run]["linear"]:
+            labels = {"kernels": reports[run]["isa"], "weight": row["format"]}
+            line, rows = lines.setdefault((run, row["format"]), labels), row["rows"]
             if rows == 1:
-                share = one["bytes"] / one["seconds"] / one["read_limit"]
-                many = [found[name, count] for count in (16, 512)]
-                cells = [
-                    cell for row in many for cell in (time(row["seconds"]), _gain(row, "matmul"))
-                ]
-                lines.append([report["isa"], name, time(one["seconds"]), f"{share:.0%}", *cells])
-    headers = ["kernels", "weight", "1 row", "share of read bandwidth"]
-    table = _table([*headers, "16 rows", "gain", "512 rows", "gain"], lines, 2)
-    return f"{_machine_of(reports['linear_amx'])}\n\n{table}"
+                share = row["bytes"] / row["seconds"] / row["read_limit"]
+                line |= {"1 row": time(row["seconds"]), "share of read bandwidth": f"{share:.0%}"}
+            else:
+                line |= {f"{rows} rows": time(row["seconds"]), f"gain#{rows}": _gain(row, "matmul")}
+    return f"{_machine_of(reports['linear_amx'])}\n\n{_table(lines.values(), 2)}"
 
 
 def mhc(reports: Reports) -> str:
     found = {(row["call"], row["dim"], row["tokens"]): row for row in reports["mhc"]["mhc"]}
     lines = []
     for (call, dim, tokens), row in found.items():
-        timed = [
-            time(row["seconds"]),
-            time(row["torch_compile_seconds"] or 0),
-            _gain(row, "torch_compile"),
-        ]
+        line = {
+            "D": dim,
+            "tokens": tokens,
+            "Plait": time(row["seconds"]),
+            "`torch.compile`": time(row["torch_compile_seconds"] or 0),
+            "gain": _gain(row, "torch_compile"),
+        }
         if call == "post_pre":
             into = found["post_pre out=", dim, tokens]
-            errors = [
-                f"{max(row['streams_error'], row['u_error']):.0e}",
-                f"{row['weights_error']:.0e}",
-            ]
-            lines.append(
-                [
-                    dim,
-                    tokens,
-                    *timed,
-                    time(into["seconds"]),
-                    f"{into['floor_seconds'] / into['seconds']:.0%}",
-                    *errors,
-                ]
-            )
+            line |= {"with `out=`": time(into["seconds"]), "share of the limit": _share(into)}
+            line["error: x′, u"] = f"{max(row['streams_error'], row['u_error']):.0e}"
+            lines.append(line | {"post, comb": f"{row['weights_error']:.0e}"})
         elif call == "post_pre cold":
-            lines.append(
-                [dim, "1, cold", *timed, "", f"{row['floor_seconds'] / row['seconds']:.0%}", "", ""]
-            )
-    headers = [
-        "D",
-        "tokens",
-        "Plait",
-        "`torch.compile`",
-        "gain",
-        "with `out=`",
-        "share of the limit",
-    ]
-    return _table([*headers, "error: x′, u", "post, comb"], lines, 0)
+            lines.append(line | {"tokens": "1, cold", "share of the limit": _share(row)})
+    return _table(lines, 0)
 
 
 def training(reports: Reports) -> str:
-    headers = ["D", "tokens", "Plait", "over its forward", "`torch.compile`", "gain"]
-    lines = (
-        [
-            row["dim"],
-            row["tokens"],
-            time(row["seconds"]),
-            ratio(row["seconds"] / row["forward_seconds"]),
-            time(row["torch_compile_seconds"]),
-            _gain(row, "torch_compile"),
-            *(f"{row[f'{who}peak_bytes'] / 1e6:.0f} MB" for who in ("", "torch_compile_")),
-        ]
-        for row in reports["mhc"]["mhc"]
-        if "peak_bytes" in row
-    )
-    return _table([*headers, "peak memory", "`torch.compile`'s"], lines, 0)
+    def line(row: Any) -> dict[str, object]:
+        return {
+            "D": row["dim"],
+            "tokens": row["tokens"],
+            "Plait": time(row["seconds"]),
+            "over its forward": ratio(row["seconds"] / row["forward_seconds"]),
+            "`torch.compile`": time(row["torch_compile_seconds"]),
+            "gain": _gain(row, "torch_compile"),
+            "peak memory": f"{row['peak_bytes'] / 1e6:.0f} MB",
+            "`torch.compile`'s": f"{row['torch_compile_peak_bytes'] / 1e6:.0f} MB",
+        }
+
+    return _table((line(row) for row in reports["mhc"]["mhc"] if "peak_bytes" in row), 0)
 
 
 def static(reports: Reports) -> str:
-    def span(gains: Sequence[float]) -> str:
+    def span(rows: Sequence[Any], peer: Callable[[Any], float]) -> str:
+        gains = [peer(row["torch_seconds"]) / row["seconds"] for row in rows]
         return f"{ratio(min(gains))} to {ratio(max(gains))}"
 
-    lines = []
-    for operator, dtype in itertools.product(("pre", "post", "res"), DTYPES):
-        rows = [
-            row
-            for row in reports["static"]["static"]
-            if (row["operator"], row["dtype"]) == (operator, dtype)
-        ]
+    def line(operator: str, dtype: str) -> dict[str, object]:
+        every = reports["static"]["static"]
+        rows = [row for row in every if (row["operator"], row["dtype"]) == (operator, dtype)]
         large = next(row for row in rows if row["shape"] == list(SHAPES[-1]))
-        lines.append(
-            [
-                operator,
-                dtype,
-                f"{large['bytes'] / large['seconds_with_out'] / 1e9:.0f}",
-                f"{large['floor_seconds'] / large['seconds_with_out']:.0%}",
-                span([min(row["torch_seconds"].values()) / row["seconds"] for row in rows]),
-                span([row["torch_seconds"]["einsum"] / row["seconds"] for row in rows]),
-                f"{max(row['error'] for row in rows):.0e}",
-            ]
-        )
-    headers = ["operator", "type", "GB/s", "share of the limit", "gain over torch's best"]
-    return _table([*headers, "over `einsum`", "error"], lines, 2)
+        return {
+            "operator": operator,
+            "type": dtype,
+            "GB/s": f"{large['bytes'] / large['seconds_with_out'] / 1e9:.0f}",
+            "share of the limit": _share(large, "seconds_with_out"),
+            "gain over torch's best": span(rows, lambda times: min(times.values())),
+            "over `einsum`": span(rows, lambda times: times["einsum"]),
+            "error": f"{max(row['error'] for row in rows):.0e}",
+        }
+
+    return _table((line(name, dtype) for name in ("pre", "post", "res") for dtype in DTYPES), 2)
 
 
 def matmul(reports: Reports) -> str:
     rows = reports["matmul"]["matmul"]
-    cases: dict[tuple[str, str], list[str]] = {}
+    lines: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for row in rows:
-        cases.setdefault((_sizes(row), f"`{row['b_layout']}`"), []).extend(
-            [time(row["seconds"]), _gain(row, "torch")]
-        )
-    means, errors = ["the first five", "geometric mean"], ["all", "largest error"]
+        cells = {row["dtype"]: time(row["seconds"]), f"gain#{row['dtype']}": _gain(row, "torch")}
+        lines[_sizes(row), f"`{row['b_layout']}`"] |= cells
     for dtype in DTYPES:
-        small = [row for row in rows if (row["dtype"], row["kind"]) == (dtype, "small")]
-        means += [
-            "",
-            ratio(
-                statistics.geometric_mean(row["torch_seconds"] / row["seconds"] for row in small)
-            ),
-        ]
-        errors += [f"{max(row['error'] for row in rows if row['dtype'] == dtype):.0e}", ""]
-    headers = ["M, N, K", "`b`", *itertools.chain(*((dtype, "gain") for dtype in DTYPES))]
-    return _table(headers, [*([*case, *cells] for case, cells in cases.items()), means, errors], 2)
+        own = [row for row in rows if row["dtype"] == dtype]
+        gains = [row["torch_seconds"] / row["seconds"] for row in own if row["kind"] == "small"]
+        lines["the first five", "geometric mean"][f"gain#{dtype}"] = ratio(geometric_mean(gains))
+        lines["all", "largest error"][dtype] = f"{max(row['error'] for row in own):.0e}"
+    return _table(({"M, N, K": sizes, "`b`": b, **each} for (sizes, b), each in lines.items()), 2)
 
 
 def collectives(reports: Reports) -> str:
-    lines = (
-        [
-            f"`{row['operator']}`",
-            f"{row['bytes'] >> 10} KiB",
-            time(row["seconds"]),
-            _gain(row, "gloo"),
-            _gain(row, "mpi"),
-            ratio(row["gloo_seconds"] / row["backend_seconds"]),
-        ]
+    return _table(
+        {
+            "operator": f"`{row['operator']}`",
+            "size": f"{row['bytes'] >> 10} KiB",
+            "Plait": time(row["seconds"]),
+            "gain over Gloo": _gain(row, "gloo"),
+            "gain over Open MPI": _gain(row, "mpi"),
+            "the back end's gain over Gloo": ratio(row["gloo_seconds"] / row["backend_seconds"]),
+        }
         for row in reports["comm"]["collectives"]
         if row["bytes"] in (8 << 10, 4 << 20)
     )
-    headers = ["operator", "size", "Plait", "gain over Gloo", "gain over Open MPI"]
-    return _table([*headers, "the back end's gain over Gloo"], lines)
 
 
 def split(reports: Reports) -> str:
     lines = []
+    pairs = (("split", "one process"), ("DTensor on plait", "DTensor on gloo"))
     for report in (reports[name]["split"] for name in ("split", "split_smollm2")):
         name, runs = report["model"].rpartition("/")[2], report["runs"]
-        steps = {
-            "prefill_seconds": f"a prompt of {report['prompt']}",
-            "decode_seconds": "a later token",
-        }
-        for ours, theirs in (("split", "one process"), ("DTensor on plait", "DTensor on gloo")):
-            for key, step in steps.items():
-                if ours in runs and (seconds := runs[ours][key]):
-                    other = runs[theirs][key]
-                    lines.append(
-                        [
-                            name,
-                            step,
-                            f"{ours}, beside {theirs}",
-                            time(seconds),
-                            time(other),
-                            ratio(other / seconds),
-                        ]
-                    )
-                    name = ""
-    return _table(["model", "", "", "time", "the other's", "gain"], lines, 3)
+        for (ours, theirs), (key, step) in itertools.product(pairs, _steps(report).items()):
+            if ours in runs and (seconds := runs[ours][key]):
+                other = runs[theirs][key]
+                labels = {"model": name, "#step": step, "#runs": f"{ours}, beside {theirs}"}
+                times = {"time": time(seconds), "the other's": time(other)}
+                lines.append({**labels, **times, "gain": ratio(other / seconds)})
+                name = ""
+    return _table(lines, 3)
 
 
 def fused(reports: Reports) -> str:
-    headers = ["operator", "M, N, K on each rank", "Plait", "time over its matmul's alone"]
-    lines = (
-        [
-            f"`{row['operator']}`",
-            _sizes(row),
-            time(row["seconds"]),
-            f"{row['seconds'] / row['matmul_seconds']:.2f}",
-            _gain(row, "unfused"),
-            _gain(row, "torch"),
-        ]
-        for row in reports["comm"]["fused"]
-    )
-    return _table([*headers, "gain over unfused", "gain over torch and Gloo"], lines, 2)
+    def line(row: Any) -> dict[str, object]:
+        return {
+            "operator": f"`{row['operator']}`",
+            "M, N, K on each rank": _sizes(row),
+            "Plait": time(row["seconds"]),
+            "time over its matmul's alone": f"{row['seconds'] / row['matmul_seconds']:.2f}",
+            "gain over unfused": _gain(row, "unfused"),
+            "gain over torch and Gloo": _gain(row, "torch"),
+        }
+
+    return _table(map(line, reports["comm"]["fused"]), 2)
 
 
 def search(reports: Reports) -> str:
-    def figures(rows: Sequence[Any]) -> list[str]:
+    def figures(rows: Sequence[Any]) -> dict[str, str]:
         summary = tuner.summarise(rows)
-        return [
-            f"{summary['quick']:.2f}",
-            f"{summary['untuned']:.2f}",
-            f"{summary['share_of_time']:.0%}",
-        ]
+        means = {f"{name}, over it": f"{summary[name]:.2f}" for name in ("quick", "untuned")}
+        return {**means, "quick's share of the time": f"{summary['share_of_time']:.0%}"}
+
+    def line(row: Any) -> dict[str, object]:
+        labels = {"operator": f"`{row['operator']}`", "shape": _sizes(row), "type": row["dtype"]}
+        best = time(row["seconds"]["exhaustive"])
+        return {
+            **labels,
+            "candidates": row["candidates"],
+            "exhaustive best": best,
+            **figures([row]),
+        }
 
     rows = reports["tune"]["tune"] + reports["tune_fused"]["tune"]
-    lines = [
-        [
-            f"`{row['operator']}`",
-            _sizes(row),
-            row["dtype"],
-            row["candidates"],
-            time(row["seconds"]["exhaustive"]),
-            *figures([row]),
-        ]
-        for row in rows
-    ]
-    headers = ["operator", "shape", "type", "candidates", "exhaustive best", "quick, over it"]
-    return _table(
-        [*headers, "untuned, over it", "quick's share of the time"],
-        [*lines, ["all", "geometric mean; total", "", "", "", *figures(rows)]],
-        3,
-    )
+    total = {"operator": "all", "shape": "geometric mean; total", **figures(rows)}
+    return _table([*map(line, rows), total], 3)

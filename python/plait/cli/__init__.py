@@ -26,6 +26,8 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     try:
+        if getattr(options, "device", None) == "cuda":
+            info.kernels_of("cuda")  # raises if there is no GPU
         return int(options.run(options))
     except FAILURES as error:
         print(f"plait: {error}", file=sys.stderr)

@@ -41,12 +41,10 @@ def run(options: argparse.Namespace) -> int:
     errors: dict[str, list[float]] = defaultdict(list)
     for subject, _, error in results:
         errors[subject].append(error)
+    worst = {name: f"{max(each):.3f}" if max(each) else "exact" for name, each in errors.items()}
     print_table(
-        ["", "cases", "worst error / tolerance"],
-        [
-            (subject, str(len(found)), f"{max(found):.3f}" if max(found) else "exact")
-            for subject, found in errors.items()
-        ],
+        {"": name, "cases": len(errors[name]), "worst error / tolerance": worst[name]}
+        for name in errors
     )
     for subject, case, error in failures:
         print(f"FAILED {subject}, {case}: {error:.3g} times the tolerance")

@@ -28,16 +28,14 @@ def kernels_of(device: str) -> str:
 
 def device_of(kind: str, rank: int) -> str:
     """Ranks take the GPUs in turn."""
-    kernels_of(kind)
     return kind if kind == "cpu" else f"cuda:{rank % len(_core.cuda_info()['gpus'])}"
 
 
-def name_machine(device: str) -> str:
-    if device == "cpu":
-        return (
-            f"{_core.cpu_info()['model']}, {kernels_of(device)}, threads: {plait.get_num_threads()}"
-        )
-    return f"{_core.cuda_info()['gpus'][0]['model']}, {kernels_of(device)}"
+def name_machine(device: str, group: plait.Group | None = None) -> str:
+    model = (_core.cpu_info() if device == "cpu" else _core.cuda_info()["gpus"][0])["model"]
+    threads = f", threads: {plait.get_num_threads()}" if device == "cpu" else ""
+    ranks = f"; ranks: {group.size}, hosts: {group.hosts}" if group else ""
+    return f"{model}, {kernels_of(device)}{threads}{ranks}"
 
 
 def describe_machine() -> dict[str, Any]:
@@ -61,7 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    kernels_of(options.device)
     machine = describe_machine()
     if options.json:
         print_json(machine)

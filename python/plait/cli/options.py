@@ -25,5 +25,12 @@ def byte_count(text: str) -> int:
     return int(found[1]) << 10 * " KMG".index(found[2] or " ")
 
 
+def sizes_between(least: int, most: int, factor: int) -> list[int]:
+    """From --minbytes up to --maxbytes."""
+    if least > most:
+        raise ValueError(f"--minbytes is {least}, above --maxbytes, {most}")
+    return [size for power in range(most.bit_length()) if (size := least * factor**power) <= most]
+
+
 def add_threads_flag(parser: argparse.ArgumentParser, default: str = "all usable cores") -> None:
     parser.add_argument("--threads", type=positive(int, 1024), help=f"default: {default}")

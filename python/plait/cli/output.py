@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
-from rich.table import Column, Table
+from rich.table import Table
 
 # These reach the user as one line, with no traceback.
 FAILURES = (ValueError, TypeError, RuntimeError, MemoryError, OSError)
@@ -30,17 +30,13 @@ def print_json(report: object) -> None:
     print(json.dumps(report, indent=2, allow_nan=False))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, labels: int = 1) -> None:
-    """The first `labels` columns are text, and the rest numbers."""
-    columns = [
-        Column(header, justify="left" if index < labels else "right", no_wrap=True)
-        for index, header in enumerate(headers)
-    ]
-    table = Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True, header_style=""
-    )
+def print_table(rows: Iterable[Mapping[str, object]], *, labels: int = 1) -> None:
+    """Each row has its cells by their headings. The first `labels` are text, the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True, header_style="")
     for row in rows:
-        table.add_row(*row)
+        for index, heading in enumerate([] if table.columns else row):
+            table.add_column(heading, justify="left" if index < labels else "right", no_wrap=True)
+        table.add_row(*map(str, row.values()))
     # Wider than any table, so that no figure is ever cut short to fit.
     Console(file=sys.stdout, markup=False, width=200).print(table)
 

@@ -14,7 +14,7 @@ from plait.cli.files import make_room, replacing
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 MOST_PANELS = 24
-MAIN, ACCENT, FAINT = "tab:blue", "tab:orange", "0.55"
+MAIN, FAINT = "tab:blue", "0.55"
 
 
 def _picture(text: str) -> Path:

@@ -92,8 +92,13 @@ def run(work: Work, options: argparse.Namespace, default_ranks: int = 2) -> int:
     with group:
         if options.ranks not in (None, group.size):
             raise ValueError(f"--ranks is {options.ranks}, but the launcher started {group.size}")
-        work(group, options)
+        _run_on(group, work, options)
     return 0
+
+
+def _run_on(group: Group, work: Work, options: argparse.Namespace) -> None:
+    plait.set_num_threads(options.threads or plait.get_num_threads())
+    work(group, options)
 
 
 def _start_local_ranks(work: Work, options: argparse.Namespace, size: int) -> int:
@@ -146,7 +151,7 @@ def _local_rank(
     os.sched_setaffinity(0, cores[rank * each : (rank + 1) * each] or [cores[rank % len(cores)]])
     with ExitStack() as stack:
         try:
-            work(stack.enter_context(Group.from_name(*place)), options)
+            _run_on(stack.enter_context(Group.from_name(*place)), work, options)
         except FAILURES as error:
             report.send(str(error)[:2000])  # before the others can see that this rank has gone
             sys.exit(1)

@@ -18,7 +18,7 @@ from plait.cli import plots
 from plait.cli.array_files import DTYPES, ITEM_BYTES
 from plait.cli.bench import harness_for
 from plait.cli.bench.static import SHAPES
-from plait.cli.info import add_device_flag, describe_machine, kernels_of, name_machine
+from plait.cli.info import add_device_flag, describe_machine, name_machine
 from plait.cli.options import add_threads_flag
 from plait.cli.output import add_json_flag, print_json, print_table, with_progress
 
@@ -73,23 +73,21 @@ def _cases(words: Sequence[str]) -> list[tuple[Sequence[int], str]]:
     return list(itertools.product(shapes, DTYPES if dtype == "all" else [dtype]))
 
 
+def _workers(device: str) -> int:
+    is_cpu = device == "cpu"
+    return plait.get_num_threads() if is_cpu else _core.cuda_info()["gpus"][0]["multiprocessors"]
+
+
 def _block_counts(tasks: int, device: str) -> list[int]:
     """Those that the Ascend sweep tries, and multiples of this machine's own workers."""
     counts = {tasks} | {count for count in range(1, 65) if tasks % count == 0}
     counts |= {count for count in (2, 4, 8, 16, 32, 48) if count < tasks}
-    if device == "cpu":
-        return sorted(counts | {plait.get_num_threads()})
-    units = _core.cuda_info()["gpus"][0]["multiprocessors"]
-    return sorted(counts | {units << power for power in range(6)})
+    powers = range(1 if device == "cpu" else 6)
+    return sorted(counts | {_workers(device) << power for power in powers})
 
 
 def _worker_counts(device: str) -> list[int]:
-    most = (
-        plait.get_num_threads()
-        if device == "cpu"
-        else _core.cuda_info()["gpus"][0]["multiprocessors"]
-    )
-    return sorted({-(-most * eighths // 8) for eighths in range(1, 9)} | {1})
+    return sorted({-(-_workers(device) * eighths // 8) for eighths in range(1, 9)} | {1})
 
 
 def _name_of(op: str) -> str:
@@ -157,24 +155,24 @@ def _sweep(
 
 
 def _show(sweep: Sweep) -> None:
-    def line(row: dict[str, Any]) -> tuple[str, ...]:
-        notes = {"maxBlk": "total_tasks", "automatic": "automatic", "best": "best"}
-        return (
-            str(row["blocks"]),
-            f"{row['seconds'] * 1e6:.1f}",
-            "{:.1f} to {:.1f}".format(*(seconds * 1e6 for seconds in row["quartiles"])),
-            f"{row['vs_max']:.2f}x",
-            f"{row['bytes_per_second'] / 1e9:.1f}",
-            f"{row['share_of_bandwidth']:.0%}",
-            ", ".join(note for note, key in notes.items() if sweep[key] == row["blocks"]),
-        )
-
+    notes = {"maxBlk": "total_tasks", "automatic": "automatic", "best": "best"}
+    lines = {
+        row["blocks"]: {
+            sweep["knob"]: row["blocks"],
+            "time(us)": f"{row['seconds'] * 1e6:.1f}",
+            "quartiles": " to ".join(f"{seconds * 1e6:.1f}" for seconds in row["quartiles"]),
+            "vs_max": f"{row['vs_max']:.2f}x",
+            "GB/s": f"{row['bytes_per_second'] / 1e9:.1f}",
+            "of bandwidth": f"{row['share_of_bandwidth']:.0%}",
+            "note": ", ".join(note for note, key in notes.items() if sweep[key] == row["blocks"]),
+        }
+        for row in sweep["rows"]
+    }
     print("\n[{}] batch={} seq={} dim={} streams={}".format(sweep["dtype"], *sweep["shape"]))
     print(f"total_tasks={sweep['total_tasks']}, automatic={sweep['automatic']}\n")
-    headers = [sweep["knob"], "time(us)", "quartiles", "vs_max", "GB/s", "of bandwidth", "note"]
-    print_table(headers, map(line, sweep["rows"]), labels=0)
-    best = line(next(row for row in sweep["rows"] if row["blocks"] == sweep["best"]))
-    print(f">> Best: {sweep['knob']}={best[0]} ({best[1]} us, {best[4]} GB/s)")
+    print_table(lines.values(), labels=0)
+    best = lines[sweep["best"]]
+    print(f">> Best: {sweep['knob']}={sweep['best']} ({best['time(us)']} us, {best['GB/s']} GB/s)")
 
 
 def _plot(path: Path, sweeps: Sequence[Sweep], title: str) -> None:
@@ -198,7 +196,6 @@ def _plot(path: Path, sweeps: Sequence[Sweep], title: str) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    kernels_of(options.device)
     cases = _cases(options.words)
     for shape, dtype in cases:  # refuses what cannot fit
         _tune(shape, dtype, options, search="list", save=options.save)
@@ -212,14 +209,8 @@ def run(options: argparse.Namespace) -> int:
     if options.plot:
         _plot(options.plot, sweeps, title)
     if options.json:
-        print_json(
-            {
-                **describe_machine(),
-                "operator": options.op,
-                "copy_bandwidth": bandwidth,
-                "sweeps": sweeps,
-            }
-        )
+        facts = {"operator": options.op, "copy_bandwidth": bandwidth}
+        print_json({**describe_machine(), **facts, "sweeps": sweeps})
         return 0
     for sweep in sweeps:
         _show(sweep)

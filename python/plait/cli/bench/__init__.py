@@ -43,10 +43,10 @@ def harness_for(device: str, threads: int | None, seconds: float, *, with_torch:
 
 def run(options: argparse.Namespace) -> int:
     options.seconds = options.seconds or (0.15 if options.suite == "matmul" else 0.5)
+    if options.plot and options.suite not in (None, *_DEFAULT_SUITES, "comm", "tune"):
+        raise ValueError(f"--plot was given, but the {options.suite} suite has no plot")
     if options.suite in _RANKED_SUITES:
         return int(_RANKED_SUITES[options.suite].run(options))
-    if options.plot and options.suite not in (None, *_DEFAULT_SUITES):
-        raise ValueError(f"--plot was given, but the {options.suite} suite has no plot")
     harness = harness_for(
         options.device, options.threads, options.seconds, with_torch=not options.no_torch
     )

@@ -81,32 +81,22 @@ def measure(harness: RankHarness, operator: str, size: int, dtype: str) -> Row:
 
 
 def show(rows: list[Row]) -> None:
-    headers = [
-        "",
-        "type",
-        "size (B)",
-        "count",
-        "time (us)",
-        "algbw (GB/s)",
-        "busbw (GB/s)",
-        "wrong",
-    ]
+    def line(row: Row) -> dict[str, object]:
+        return {
+            "": row["operator"],
+            "type": row["dtype"],
+            "size (B)": row["bytes"],
+            "count": row["count"],
+            "time (us)": f"{row['seconds'] * 1e6:.1f}",
+            **{f"{name} (GB/s)": f"{row[name] / 1e9:.2f}" for name in ("algbw", "busbw")},
+            "wrong": row["wrong"],
+            "over Gloo": format_ratio(row["gloo_seconds"], row["seconds"]),
+            "over MPI": format_ratio(row["mpi_seconds"], row["seconds"]),
+            "back end": format_ratio(row["gloo_seconds"], row["backend_seconds"]),
+        }
+
     print()
-    print_table(
-        [*headers, "over Gloo", "over MPI", "back end"],
-        [
-            (
-                *(str(row[name]) for name in ("operator", "dtype", "bytes", "count")),
-                f"{row['seconds'] * 1e6:.1f}",
-                *(f"{row[name] / 1e9:.2f}" for name in ("algbw", "busbw")),
-                str(row["wrong"]),
-                *(format_ratio(row[f"{peer}_seconds"], row["seconds"]) for peer in ("gloo", "mpi")),
-                format_ratio(row["gloo_seconds"], row["backend_seconds"]),
-            )
-            for row in rows
-        ],
-        labels=2,
-    )
+    print_table(map(line, rows), labels=2)
     print("\nMPI, which runs under mpiexec, moves the same bytes of fp32.")
     print('The last column is torch.distributed\'s call on the back end "plait", over Gloo.')
 

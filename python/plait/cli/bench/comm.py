@@ -11,8 +11,8 @@ from plait.cli import plots, ranks
 from plait.cli.bench import collectives, fused
 from plait.cli.bench.harness import Row
 from plait.cli.bench.ranks import GpuRankHarness, RankHarness
-from plait.cli.info import describe_machine, kernels_of, name_machine
-from plait.cli.options import byte_count, positive
+from plait.cli.info import describe_machine, name_machine
+from plait.cli.options import byte_count, positive, sizes_between
 from plait.cli.output import print_json
 
 _OPERATORS = (*collectives.OPERATORS, *fused.SHAPES)
@@ -31,12 +31,9 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    kernels_of(options.device)
-    if options.minbytes > options.maxbytes or options.stepfactor < 2:
-        raise ValueError(
-            f"sizes from {options.minbytes} by a factor of {options.stepfactor} "
-            f"do not lead to {options.maxbytes}"
-        )
+    if options.stepfactor < 2:
+        raise ValueError(f"--stepfactor is {options.stepfactor}; expected at least 2")
+    options.sizes = sizes_between(options.minbytes, options.maxbytes, options.stepfactor)
     return ranks.run(_measure, options)
 
 
@@ -59,31 +56,25 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
     for m, n, k in options.mnk or []:
         needed = 32 * (group.size * m * (k + n) + k * n) * group.host_ranks
         harness.require_memory(f"the shape {[m, n, k]}", needed)
-    steps = (options.minbytes * options.stepfactor**power for power in itertools.count())
-    sizes = list(itertools.takewhile(lambda size: size <= options.maxbytes, steps))
     plain, products = [], []
     for dtype, operator in itertools.product(options.dtype or ["bf16"], options.op or _OPERATORS):
         if operator in fused.SHAPES:
             shapes = options.mnk or fused.SHAPES[operator]
             products += [fused.measure(harness, operator, shape, dtype) for shape in shapes]
         else:
-            plain += [collectives.measure(harness, operator, size, dtype) for size in sizes]
+            plain += [collectives.measure(harness, operator, size, dtype) for size in options.sizes]
     if harness.gloo:
         harness.gloo.destroy_process_group()
     if group.rank > 0:
         return
-    machine = {
-        **describe_machine(),
-        "torch": harness.torch_version,
-        "ranks": group.size,
-        "hosts": group.hosts,
-    }
+    place = {"ranks": group.size, "hosts": group.hosts}
+    machine = {**describe_machine(), "torch": harness.torch_version, **place}
     if options.plot:
-        _plot(options.plot, plain, products, f"{name_machine(options.device)}; ranks: {group.size}")
+        _plot(options.plot, plain, products, name_machine(options.device, group))
     if options.json:
         print_json({**machine, "collectives": plain, "fused": products})
     else:
-        print(f"{name_machine(options.device)}; ranks: {group.size}, hosts: {group.hosts}")
+        print(name_machine(options.device, group))
         for suite, rows in ((collectives, plain), (fused, products)):
             if rows:
                 suite.show(rows)

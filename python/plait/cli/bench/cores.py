@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 
 import plait
 from plait import _core
-from plait.cli.bench import training
 from plait.cli.bench.harness import ROUNDS, WEIGHT_SETS, Harness, Row
-from plait.cli.bench.mhc import Problem
+from plait.cli.bench.mhc import Problem, training_step
 from plait.cli.options import positive
 from plait.cli.output import format_time, print_table
 
@@ -34,7 +33,7 @@ def _mhc_calls(harness: Harness, dim: int, dtype: str) -> Iterator[tuple[str, Ca
     arguments = (*many.inputs, *many.params)
     yield f"mHC, 256 tokens, D={dim}", lambda: post_pre(*arguments)
     if harness.torch:
-        step = training.training_step(harness.torch, post_pre, arguments)
+        step = training_step(harness.torch, post_pre, arguments)
         yield f"mHC, 256 tokens, D={dim}, with backward", step
 
 
@@ -88,24 +87,19 @@ def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
 
 
 def show(rows: list[Row]) -> None:
-    workers = rows[0]["workers"]
-    print(f"\nSimulated on {workers} workers\n")
-    print_table(
-        ["call", "type", "1 worker", f"{workers} workers", "fork-joins", "efficiency", "Python"],
-        [
-            (
-                row["call"],
-                row["dtype"],
-                format_time(row["one_worker_seconds"]),
-                format_time(row["simulated_seconds"]),
-                str(row["fork_joins"]),
-                f"{row['efficiency']:.0%}",
-                format_time(row["caller_seconds"]),
-            )
-            for row in rows
-        ],
-        labels=2,
-    )
+    def line(row: Row) -> dict[str, object]:
+        return {
+            "call": row["call"],
+            "type": row["dtype"],
+            "1 worker": format_time(row["one_worker_seconds"]),
+            f"{row['workers']} workers": format_time(row["simulated_seconds"]),
+            "fork-joins": row["fork_joins"],
+            "efficiency": f"{row['efficiency']:.0%}",
+            "Python": format_time(row["caller_seconds"]),
+        }
+
+    print(f"\nSimulated on {rows[0]['workers']} workers\n")
+    print_table(map(line, rows), labels=2)
     print(
         "\nTasks run one by one, and each goes to the worker that would be free first. A fork-join"
         f" costs\n{format_time(rows[0]['fork_join_seconds'])}, as on this machine's threads."

@@ -92,26 +92,21 @@ def measure(harness: RankHarness, operator: str, shape: Sequence[int], dtype: st
 
 
 def show(rows: list[Row]) -> None:
-    headers = ["", "type", "M N K", "time", "matmul alone", "collective alone", "over unfused"]
+    def line(row: Row) -> dict[str, object]:
+        return {
+            "": row["operator"],
+            "type": row["dtype"],
+            "M N K": " ".join(map(str, row["shape"])),
+            "time": format_time(row["seconds"]),
+            "matmul alone": format_time(row["matmul_seconds"]),
+            "collective alone": format_time(row["collective_seconds"]),
+            "over unfused": format_ratio(row["unfused_seconds"], row["seconds"]),
+            "over torch + Gloo": format_ratio(row["torch_seconds"], row["seconds"]),
+            "wrong": row["wrong"],
+        }
+
     print()
-    print_table(
-        [*headers, "over torch + Gloo", "wrong"],
-        [
-            (
-                row["operator"],
-                row["dtype"],
-                " ".join(map(str, row["shape"])),
-                *(format_time(row[f"{name}seconds"]) for name in ("", "matmul_", "collective_")),
-                *(
-                    format_ratio(row[f"{name}_seconds"], row["seconds"])
-                    for name in ("unfused", "torch")
-                ),
-                str(row["wrong"]),
-            )
-            for row in rows
-        ],
-        labels=3,
-    )
+    print_table(map(line, rows), labels=3)
     print("\n'wrong' counts values whose bits differ from the unfused calls'.")
 
 

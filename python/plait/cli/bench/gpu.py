@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.cli.bench.harness import ROUNDS, WEIGHT_SETS, Harness
-from plait.cli.info import kernels_of
 
 
 class GpuHarness(Harness):
@@ -21,7 +20,6 @@ class GpuHarness(Harness):
     device = "cuda"
 
     def __init__(self, threads: int | None, seconds: float, *, with_torch: bool) -> None:
-        kernels_of("cuda")
         if not (
             with_torch
             and importlib.util.find_spec("torch")

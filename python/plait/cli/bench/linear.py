@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import itertools
 from collections.abc import Callable
@@ -52,14 +53,16 @@ def _measure(
     x, plait = harness.normal((rows, SIZE), dtype), harness.plait
     narrow = x.bfloat16()
 
-    def product(name: str) -> Callable[[], object]:
-        def call() -> object:
-            codes, scales = cold[name]()
-            return plait.linear(x, codes, scales=scales)
+    def product(name: str) -> object:
+        codes, scales = cold[name]()
+        return plait.linear(x, codes, scales=scales)
 
-        return call
+    def error(codes: Any, scales: Any) -> float:
+        got = plait.linear(x[-1], codes, scales=scales, out_dtype=harness.torch.float32)
+        expected = plait.linear(x[-1].double(), codes, scales=scales)
+        return relative_error(harness.float64(got), harness.values(expected))
 
-    contenders = {name: product(name) for name in weights}
+    contenders: dict[str, Any] = {name: functools.partial(product, name) for name in weights}
     contenders["matmul"] = lambda: plait.matmul(narrow, cold["bf16"]()[0].T)
     # Before and after, as a shared machine's bandwidth changes by the second.
     before = harness.measure_limits()["read"]
@@ -74,12 +77,7 @@ def _measure(
             "matmul_seconds": times["matmul"],
             "bytes": codes.nbytes + (0 if scales is None else scales.nbytes),
             "read_limit": read,
-            "error": relative_error(
-                harness.float64(
-                    plait.linear(x[-1], codes, scales=scales, out_dtype=harness.torch.float32)
-                ),
-                harness.values(plait.linear(x[-1].double(), codes, scales=scales)),
-            ),
+            "error": error(codes, scales),
         }
         for name, (codes, scales) in weights.items()
     ]
@@ -99,32 +97,18 @@ def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
 
 
 def show(rows: list[Row]) -> None:
+    def line(row: Row) -> dict[str, object]:
+        return {
+            "x": row["dtype"],
+            "weight": row["format"],
+            "rows": row["rows"],
+            "time": format_time(row["seconds"]),
+            "GB/s": f"{row['bytes'] / row['seconds'] / 1e9:.1f}",
+            "of read limit": f"{row['bytes'] / row['seconds'] / row['read_limit']:.0%}",
+            "GFLOP/s": f"{2 * row['rows'] * SIZE**2 / row['seconds'] / 1e9:.0f}",
+            "over bf16 matmul": format_ratio(row["matmul_seconds"], row["seconds"]),
+            "error": f"{row['error']:.0e}",
+        }
+
     print(f"\nlinear, N = K = {SIZE}, weights out of cache\n")
-    print_table(
-        [
-            "x",
-            "weight",
-            "rows",
-            "time",
-            "GB/s",
-            "of read limit",
-            "GFLOP/s",
-            "over bf16 matmul",
-            "error",
-        ],
-        [
-            (
-                row["dtype"],
-                row["format"],
-                str(row["rows"]),
-                format_time(row["seconds"]),
-                f"{row['bytes'] / row['seconds'] / 1e9:.1f}",
-                f"{row['bytes'] / row['seconds'] / row['read_limit']:.0%}",
-                f"{2 * row['rows'] * SIZE**2 / row['seconds'] / 1e9:.0f}",
-                format_ratio(row["matmul_seconds"], row["seconds"]),
-                f"{row['error']:.0e}",
-            )
-            for row in rows
-        ],
-        labels=2,
-    )
+    print_table(map(line, rows), labels=2)

@@ -90,24 +90,22 @@ def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
 
 
 def show(rows: list[Row]) -> None:
-    def line(row: Row) -> tuple[str, ...]:
-        m, n, k = row["shape"]
-        return (
-            row["dtype"],
-            f"{m} {n} {k}",
-            row["b_layout"],
-            format_time(row["seconds"]),
-            format_time(row["prepared_seconds"]),
-            f"{2 * m * n * k / row['seconds'] / 1e9:.0f}",
-            f"{row['floor_seconds'] / row['seconds']:.0%}",
-            format_time(row["torch_seconds"]),
-            format_ratio(row["torch_seconds"], row["seconds"]),
-            f"{row['error']:.0e}",
-        )
+    def line(row: Row) -> dict[str, object]:
+        return {
+            "type": row["dtype"],
+            "M N K": " ".join(map(str, row["shape"])),
+            "b": row["b_layout"],
+            "time": format_time(row["seconds"]),
+            "prepared": format_time(row["prepared_seconds"]),
+            "GFLOP/s": f"{row['flops'] / row['seconds'] / 1e9:.0f}",
+            "of limit": f"{row['floor_seconds'] / row['seconds']:.0%}",
+            "torch.matmul": format_time(row["torch_seconds"]),
+            "gain": format_ratio(row["torch_seconds"], row["seconds"]),
+            "error": f"{row['error']:.0e}",
+        }
 
     print("\nMatmul\n")
-    headers = ["type", "M N K", "b", "time", "prepared", "GFLOP/s", "of limit"]
-    print_table([*headers, "torch.matmul", "gain", "error"], map(line, rows), labels=3)
+    print_table(map(line, rows), labels=3)
     print()
     for (dtype, kind), some in itertools.groupby(rows, lambda row: (row["dtype"], row["kind"])):
         if gains := [row["torch_seconds"] / row["seconds"] for row in some if row["torch_seconds"]]:

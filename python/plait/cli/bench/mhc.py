@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 import importlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from plait import _core
 from plait.cli.array_files import ITEM_BYTES
-from plait.cli.bench import training
 from plait.cli.bench.harness import WEIGHT_SETS, Harness, Row, format_ratio, relative_error
 from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
@@ -124,12 +123,19 @@ def _measure(problem: Problem) -> list[Row]:
     ]
 
 
+def training_step(torch: Any, function: Any, arguments: Sequence[Any]) -> Callable[[], object]:
+    """Every argument wants a gradient, and every result has one."""
+    leaves = [argument.detach().requires_grad_() for argument in arguments]
+    incoming = [torch.randn_like(result) for result in function(*leaves)]
+    return lambda: torch.autograd.grad(function(*leaves), leaves, incoming)
+
+
 def _measure_training(problem: Problem) -> list[Row]:
     harness, arguments = problem.harness, (*problem.inputs, *problem.params)
     if harness.torch is None or len(problem.x) < TRAINING_TOKENS:
         return []
-    ours = training.training_step(harness.torch, harness.plait.mhc_post_pre, arguments)
-    theirs = training.training_step(harness.torch, compiled_peer(harness), arguments)
+    ours = training_step(harness.torch, harness.plait.mhc_post_pre, arguments)
+    theirs = training_step(harness.torch, compiled_peer(harness), arguments)
     times = harness.time(
         {"ours": ours, "forward": lambda: harness.plait.mhc_post_pre(*arguments), "theirs": theirs}
     )
@@ -161,33 +167,45 @@ def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
     return rows
 
 
+def _line(row: Row, after_time: dict[str, str]) -> dict[str, object]:
+    """The cells that both tables have."""
+    return {
+        "type": row["dtype"],
+        "D": row["dim"],
+        "tokens": row["tokens"],
+        "time": format_time(row["seconds"]),
+        **after_time,
+        "torch.compile": format_time(row["torch_compile_seconds"]),
+        "gain": format_ratio(row["torch_compile_seconds"], row["seconds"]),
+    }
+
+
 def show(rows: list[Row]) -> None:
     def error(row: Row, *names: str) -> str:
         return f"{max(row[name] for name in names):.0e}" if names[0] in row else ""
 
+    def forward(row: Row) -> dict[str, object]:
+        return {
+            "call": row["call"],
+            **_line(row, {"of limit": f"{row['floor_seconds'] / row['seconds']:.0%}"}),
+            "error: x, u": error(row, "streams_error", "u_error"),
+            "post, comb": error(row, "weights_error"),
+        }
+
+    def training(row: Row) -> dict[str, object]:
+        return {
+            **_line(row, {"over forward": format_ratio(row["seconds"], row["forward_seconds"])}),
+            "peak memory": f"{row['peak_bytes'] / 1e6:.0f} MB",
+            "torch.compile's": f"{row['torch_compile_peak_bytes'] / 1e6:.0f} MB",
+        }
+
     print(f"\nDynamic mHC, {rows[0]['streams']} streams\n")
-    headers = ["call", "type", "D", "tokens", "time", "of limit", "torch.compile", "gain"]
-    print_table(
-        [*headers, "error: x, u", "post, comb"],
-        [
-            (
-                *(str(row[name]) for name in ("call", "dtype", "dim", "tokens")),
-                format_time(row["seconds"]),
-                f"{row['floor_seconds'] / row['seconds']:.0%}",
-                format_time(row["torch_compile_seconds"]),
-                format_ratio(row["torch_compile_seconds"], row["seconds"]),
-                error(row, "streams_error", "u_error"),
-                error(row, "weights_error"),
-            )
-            for row in rows
-            if "floor_seconds" in row
-        ],
-        labels=2,
-    )
+    print_table((forward(row) for row in rows if "floor_seconds" in row), labels=2)
     print(
         "\nThe limit is compulsory bytes over bandwidth, or arithmetic over its peak rate if"
         f" that is longer.\nData in cache can beat it. 'cold' cycles through {WEIGHT_SETS} sets of"
         " weights. Errors are against float64."
     )
     if trained := [row for row in rows if "peak_bytes" in row]:
-        training.show(trained)
+        print("\nForward and backward of post_pre\n")
+        print_table(map(training, trained))

@@ -31,6 +31,12 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     )
 
 
+def require_transformers(options: argparse.Namespace) -> None:
+    has_packages = all(map(importlib.util.find_spec, ("torch", "transformers")))
+    if options.device != "cpu" or options.no_torch or not has_packages:
+        raise ValueError(f"the {options.suite} suite needs the CPU, torch and transformers")
+
+
 def write_default(folder: Path) -> str:
     importlib.import_module("torch").manual_seed(0)
     importlib.import_module("plait.cli.bench.checkpoint").write(folder)
@@ -62,13 +68,23 @@ def generate(model: Any, ids: Any, prompt: int) -> tuple[float, list[float], Any
     return prefill, steps, first.logits.double()
 
 
+def random_ids(torch: Any, model: Any, prompt: int) -> Any:
+    words, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
+    return torch.randint(words, (1, prompt + DECODED_TOKENS), generator=generator)
+
+
+def medians(runs: list[Any]) -> dict[str, float | None]:
+    """Of the times from `generate`, but for the first run's, which only warms up."""
+    return {
+        "prefill_seconds": statistics.median(run[0] for run in runs[1:]),
+        "decode_seconds": statistics.median(step for run in runs[1:] for step in run[1]),
+    }
+
+
 def _measure(harness: Harness, path: str, label: str, dtype: str, prompt: int) -> Row:
     torch = harness.torch
     models = _load(harness, path, harness.torch_dtype(dtype))
-    words = models["plait"].config.get_text_config().vocab_size
-    ids = torch.randint(
-        words, (1, prompt + DECODED_TOKENS), generator=torch.Generator().manual_seed(0)
-    )
+    ids = random_ids(torch, models["plait"], prompt)
     runs: dict[str, list[Any]] = {name: [] for name in models}
     with torch.inference_mode():
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -78,23 +94,15 @@ def _measure(harness: Harness, path: str, label: str, dtype: str, prompt: int) -
             for name, model in models.items():
                 runs[name].append(generate(model, ids, prompt))
     row: Row = {"model": label, "dtype": dtype, "prompt": prompt}
-    for name, (_, *timed) in runs.items():
-        row[name] = {
-            "prefill_seconds": statistics.median(run[0] for run in timed),
-            "decode_seconds": statistics.median(step for run in timed for step in run[1]),
-            "weight_bytes": sum(each.nbytes for each in models[name].parameters()),
-        }
+    for name, model in models.items():
+        weight_bytes = sum(each.nbytes for each in model.parameters())
+        row[name] = {**medians(runs[name]), "weight_bytes": weight_bytes}
     ours, theirs = (run[0][2] for run in runs.values())
     return row | {"logits_difference": float((ours - theirs).norm() / theirs.norm())}
 
 
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
-    if (
-        harness.torch is None
-        or harness.device != "cpu"
-        or not importlib.util.find_spec("transformers")
-    ):
-        raise ValueError("the model suite runs on the CPU, and needs torch and transformers")
+    require_transformers(options)
     importlib.import_module("transformers").logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         path, label = options.model or write_default(Path(folder)), options.model or DEFAULT_MODEL
@@ -108,26 +116,18 @@ def show(rows: list[Row]) -> None:
     for row in rows:
         ours, theirs = row["plait"], row["transformers"]
         print(f"\n{row['model']}, {row['dtype']}\n")
-        lines = [
-            (
-                label,
-                format_time(ours[key]),
-                format_time(theirs[key]),
-                format_ratio(theirs[key], ours[key]),
-            )
-            for label, key in [
-                (f"a prompt of {row['prompt']}", "prefill_seconds"),
-                ("each later token", "decode_seconds"),
-            ]
+        figures = [
+            (f"a prompt of {row['prompt']}", "prefill_seconds", format_time),
+            ("each later token", "decode_seconds", format_time),
+            ("weights", "weight_bytes", lambda count: f"{count / 1e6:.0f} MB"),
         ]
-        sizes = [each["weight_bytes"] for each in (ours, theirs)]
-        lines.append(
-            (
-                "weights",
-                f"{sizes[0] / 1e6:.0f} MB",
-                f"{sizes[1] / 1e6:.0f} MB",
-                format_ratio(sizes[1], sizes[0]),
-            )
+        print_table(
+            {
+                "": label,
+                "Plait": as_text(ours[key]),
+                "transformers": as_text(theirs[key]),
+                "gain": format_ratio(theirs[key], ours[key]),
+            }
+            for label, key, as_text in figures
         )
-        print_table(["", "Plait", "transformers", "gain"], lines)
         print(f"\nThe logits differ by {row['logits_difference']:.1e} of their size.")

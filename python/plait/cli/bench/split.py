@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import os
-import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +18,7 @@ import numpy as np
 import plait
 from plait import Group
 from plait.cli import ranks
-from plait.cli.bench.model import DECODED_TOKENS, DEFAULT_MODEL, generate, write_default
+from plait.cli.bench import model as whole
 from plait.cli.bench.ranks import RankHarness
 from plait.cli.info import describe_machine, name_machine
 from plait.cli.output import format_time, print_json, print_table
@@ -32,13 +30,10 @@ Run = Callable[[], Any]  # returns what `generate` does, or None on a rank that 
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.device != "cpu" or options.no_torch or not importlib.util.find_spec("transformers"):
-        raise ValueError("the split suite runs on the CPU, and needs torch and transformers")
-    if options.plot:
-        raise ValueError("--plot was given, but the split suite has no plot")
+    whole.require_transformers(options)
     options.cores = os.sched_getaffinity(0)
     with tempfile.TemporaryDirectory() as folder:
-        options.path = options.model or write_default(Path(folder))
+        options.path = options.model or whole.write_default(Path(folder))
         return ranks.run(_measure, options)
 
 
@@ -56,7 +51,7 @@ def _in_one_process(harness: RankHarness, options: argparse.Namespace, ids: Any,
 
     def run() -> Any:
         use(options.cores, threads * harness.group.host_ranks)
-        result = generate(model, ids, options.prompt)
+        result = whole.generate(model, ids, options.prompt)
         use(own, threads)
         return result
 
@@ -76,7 +71,9 @@ def _under_dtensor(harness: RankHarness, path: str, backend: str, ids: Any, dtyp
         parallel.parallelize_module(
             layer.mlp, mesh, plan | {"down_proj": parallel.RowwiseParallel()}, src_data_rank=None
         )
-    return lambda: generate(model, ids[:, -_SHORT_PROMPT - DECODED_TOKENS :], _SHORT_PROMPT)
+    return lambda: whole.generate(
+        model, ids[:, -_SHORT_PROMPT - whole.DECODED_TOKENS :], _SHORT_PROMPT
+    )
 
 
 def _measure(group: Group, options: argparse.Namespace) -> None:
@@ -84,12 +81,9 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
     torch, dtype = harness.torch, harness.torch_dtype((options.dtype or ["bf16"])[0])
     importlib.import_module("transformers").logging.disable_progress_bar()
     model = harness.plait.from_pretrained(options.path, dtype=dtype, group=group)
-    words = model.config.get_text_config().vocab_size
-    ids = torch.randint(
-        words, (1, options.prompt + DECODED_TOKENS), generator=torch.Generator().manual_seed(0)
-    )
+    ids = whole.random_ids(torch, model, options.prompt)
     contenders = {
-        "split": lambda: generate(model, ids, options.prompt),
+        "split": lambda: whole.generate(model, ids, options.prompt),
         "one process": _in_one_process(harness, options, ids, dtype),
     }
     has_plain_mlps = all(hasattr(layer.mlp, "gate_proj") for layer in model.model.layers)
@@ -112,18 +106,13 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
     if group.rank > 0:
         return
     report = {
-        "model": options.model or DEFAULT_MODEL,
+        "model": options.model or whole.DEFAULT_MODEL,
         "prompt": options.prompt,
         "same_bits": torch.equal(runs["split"][0][2], runs["one process"][0][2]),
         "weight_bytes": sum(each.nbytes for each in model.parameters()),
         "runs": {
-            name: {
-                "prefill_seconds": None
-                if "DTensor" in name
-                else statistics.median(run[0] for run in timed),
-                "decode_seconds": statistics.median(step for run in timed for step in run[1]),
-            }
-            for name, (_, *timed) in runs.items()
+            name: whole.medians(each) | ({"prefill_seconds": None} if "DTensor" in name else {})
+            for name, each in runs.items()
         },
     }
     if options.json:
@@ -131,18 +120,19 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
             {**describe_machine(), "ranks": group.size, "hosts": group.hosts, "split": report}
         )
         return
-    print(f"{name_machine('cpu')}; ranks: {group.size}, hosts: {group.hosts}")
+    print(name_machine("cpu", group))
     show(report)
 
 
 def show(report: dict[str, Any]) -> None:
     print(f"\n{report['model']}\n")
+    steps = {
+        "prefill_seconds": f"a prompt of {report['prompt']}",
+        "decode_seconds": "each later token",
+    }
     print_table(
-        ["", f"a prompt of {report['prompt']}", "each later token"],
-        [
-            (name, *(format_time(each) if each else "-" for each in times.values()))
-            for name, times in report["runs"].items()
-        ],
+        {"": name, **{step: format_time(times[key]) for key, step in steps.items()}}
+        for name, times in report["runs"].items()
     )
     megabytes = report["weight_bytes"] / 1e6
     verdict = "the same bits as" if report["same_bits"] else "other bits than"

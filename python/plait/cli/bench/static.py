@@ -48,44 +48,30 @@ def _error(harness: Harness, operator: str, data: Any, h: Any, out: Any) -> floa
     return relative_error(harness.float64(out[:n, 0]), expected)
 
 
-def _measure(harness: Harness, shape: Sequence[int], dtype: str) -> list[Row]:
-    batch, length, dim, n = shape
-    x = harness.normal((batch * n, length, dim), dtype)
-    rows = []
-    for operator in ("pre", "post", "res"):
-        data = x[:batch] if operator == "post" else x
-        h = harness.normal((n, n) if operator == "res" else (n,))
-        function = getattr(harness.plait, f"static_{operator}")
-        out = function(data, h)
-        harness.refresh_limits(x.nbytes)
-        times = harness.time(_contenders(harness, operator, function, data, h, out))
-        ours, with_out = times.pop("plait"), times.pop("out=")
-        flops = batch * length * dim * n * {"pre": 2, "post": 1, "res": 2 * n}[operator]
-        rows.append(
-            {
-                "operator": operator,
-                "dtype": dtype,
-                "shape": list(shape),
-                "seconds": ours,
-                "seconds_with_out": with_out,
-                "flops": flops,
-                "bytes": data.nbytes + out.nbytes,
-                "floor_seconds": harness.floor(data.nbytes, out.nbytes, flops),
-                "limits": harness.limits,
-                "torch_seconds": times,
-                "error": _error(harness, operator, data, h, out),
-            }
-        )
-    return rows
-
-
-def _contenders(
-    harness: Harness, operator: str, function: Any, data: Any, h: Any, out: Any
-) -> dict[str, Callable[[], object]]:
+def _measure(harness: Harness, operator: str, x: Any, shape: Sequence[int], dtype: str) -> Row:
+    batch, n = shape[0], shape[3]
+    data = x[:batch] if operator == "post" else x
+    h = harness.normal((n, n) if operator == "res" else (n,))
+    function = getattr(harness.plait, f"static_{operator}")
+    out = function(data, h)
+    harness.refresh_limits(x.nbytes)
     ours = {"plait": lambda: function(data, h), "out=": lambda: function(data, h, out=out)}
-    if harness.torch is None:
-        return ours
-    return {**ours, **_torch_forms(harness.torch, operator, data, h)}
+    theirs = _torch_forms(harness.torch, operator, data, h) if harness.torch else {}
+    times = harness.time({**ours, **theirs})
+    flops = math.prod(shape) * {"pre": 2, "post": 1, "res": 2 * n}[operator]
+    return {
+        "operator": operator,
+        "dtype": dtype,
+        "shape": list(shape),
+        "seconds": times["plait"],
+        "seconds_with_out": times["out="],
+        "flops": flops,
+        "bytes": data.nbytes + out.nbytes,
+        "floor_seconds": harness.floor(data.nbytes, out.nbytes, flops),
+        "limits": harness.limits,
+        "torch_seconds": {name: times[name] for name in theirs},
+        "error": _error(harness, operator, data, h, out),
+    }
 
 
 def _torch_forms(torch: Any, operator: str, data: Any, h: Any) -> dict[str, Callable[[], object]]:
@@ -114,33 +100,32 @@ def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
             f"the shape {list(shape)}", 20 * math.prod(shape) + 40 * shape[3] ** 2
         )
     cases = list(itertools.product(options.dtype or DTYPES, shapes))
-    return [
-        row
-        for dtype, shape in with_progress(cases, "static mHC")
-        for row in _measure(harness, shape, dtype)
-    ]
+    rows = []
+    for dtype, shape in with_progress(cases, "static mHC"):
+        x = harness.normal((shape[0] * shape[3], shape[1], shape[2]), dtype)
+        rows += [_measure(harness, name, x, shape, dtype) for name in ("pre", "post", "res")]
+    return rows
 
 
 def show(rows: list[Row]) -> None:
-    def line(row: Row) -> tuple[str, ...]:
+    def line(row: Row) -> dict[str, object]:
         theirs = row["torch_seconds"]
         best = min(theirs, key=theirs.get, default=None)
-        return (
-            row["operator"],
-            row["dtype"],
-            " ".join(map(str, row["shape"])),
-            format_time(row["seconds"]),
-            format_time(row["seconds_with_out"]),
-            f"{row['bytes'] / row['seconds_with_out'] / 1e9:.1f}",
-            f"{row['floor_seconds'] / row['seconds_with_out']:.0%}",
-            format_ratio(theirs.get("einsum"), row["seconds"]),
-            f"{best or ''} {format_ratio(theirs.get(best), row['seconds'])}",
-            f"{row['error']:.0e}",
-        )
+        return {
+            "": row["operator"],
+            "type": row["dtype"],
+            "B S D N": " ".join(map(str, row["shape"])),
+            "time": format_time(row["seconds"]),
+            "with out=": format_time(row["seconds_with_out"]),
+            "GB/s": f"{row['bytes'] / row['seconds_with_out'] / 1e9:.1f}",
+            "of limit": f"{row['floor_seconds'] / row['seconds_with_out']:.0%}",
+            "over einsum": format_ratio(theirs.get("einsum"), row["seconds"]),
+            "over torch's best": f"{best or ''} {format_ratio(theirs.get(best), row['seconds'])}",
+            "error": f"{row['error']:.0e}",
+        }
 
     print("\nStatic mHC\n")
-    headers = ["", "type", "B S D N", "time", "with out=", "GB/s", "of limit"]
-    print_table([*headers, "over einsum", "over torch's best", "error"], map(line, rows), labels=3)
+    print_table(map(line, rows), labels=3)
     print(
         "\nGB/s and the share of the limit are with out=. The limit is copy bandwidth, or read"
         " or write\nbandwidth where that binds first. Data in cache can pass 100%."

@@ -6,6 +6,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import plait
@@ -46,20 +47,11 @@ RETIMINGS = 5
 
 def _measure(case: Case, group: Group, device: str) -> Row:
     op, shape, dtype, is_transposed = case
+    settings: Any = {"transpose_b": is_transposed, "group": group, "device": device, "save": False}
 
     def search(kind: Any, candidates: Any = None) -> tuple[list[plait.Candidate], float]:
         start = time.perf_counter()
-        found = plait.tune(
-            op,
-            shape,
-            dtype,
-            transpose_b=is_transposed,
-            group=group,
-            device=device,
-            search=kind,
-            candidates=candidates,
-            save=False,
-        )
+        found = plait.tune(op, shape, dtype, search=kind, candidates=candidates, **settings)
         return found, time.perf_counter() - start
 
     (quick, quick_seconds), (exhaustive, exhaustive_seconds) = search("quick"), search("exhaustive")
@@ -105,26 +97,26 @@ def summarise(rows: Sequence[Row]) -> dict[str, float]:
     return {**means, "share_of_time": quick / exhaustive}
 
 
+def _plot(path: Path, rows: Sequence[Row], heading: str) -> None:
+    title, labels = f"Time over the exhaustive search's best\n{heading}", list(map(_label, rows))
+    with plots.panels(path, title, 1, size=(9, 5)) as (axes,):
+        for name in ("untuned", "quick"):
+            axes.plot([_over_best(row, name) for row in rows], labels, "o", label=name)
+        axes.axvline(1, color=plots.FAINT)
+        axes.invert_yaxis()
+        axes.legend(frameon=False)
+
+
 def _show(rows: Sequence[Row]) -> None:
     print_table(
-        [
-            "",
-            "candidates",
-            "exhaustive best",
-            "quick over it",
-            "untuned over it",
-            "quick's share of the time",
-        ],
-        [
-            (
-                _label(row),
-                str(row["candidates"]),
-                format_time(row["seconds"]["exhaustive"]),
-                *(f"{_over_best(row, name):.3f}" for name in ("quick", "untuned")),
-                f"{row['search_seconds']['quick'] / row['search_seconds']['exhaustive']:.0%}",
-            )
-            for row in rows
-        ],
+        {
+            "": _label(row),
+            "candidates": row["candidates"],
+            "exhaustive best": format_time(row["seconds"]["exhaustive"]),
+            **{f"{name} over it": f"{_over_best(row, name):.3f}" for name in ("quick", "untuned")},
+            "quick's share of the time": f"{summarise([row])['share_of_time']:.0%}",
+        }
+        for row in rows
     )
     print(
         "\ngeometric means: quick {quick:.3f}, untuned {untuned:.3f}; "
@@ -133,7 +125,6 @@ def _show(rows: Sequence[Row]) -> None:
 
 
 def _measure_all(group: Group, options: argparse.Namespace) -> None:
-    plait.set_num_threads(options.threads or plait.get_num_threads())
     cases = ALONE if group.size == 1 else FUSED
     device = device_of(options.device, group.rank)
     rows = [
@@ -142,21 +133,9 @@ def _measure_all(group: Group, options: argparse.Namespace) -> None:
     ]
     if group.rank > 0:
         return
-    heading = f"{name_machine(options.device)}; ranks: {group.size}"
+    heading = name_machine(options.device, group)
     if options.plot:
-        with plots.panels(
-            options.plot, f"Time over the exhaustive search's best\n{heading}", 1, size=(9, 5)
-        ) as (axes,):
-            for name in ("untuned", "quick"):
-                axes.plot(
-                    [_over_best(row, name) for row in rows],
-                    [_label(row) for row in rows],
-                    "o",
-                    label=name,
-                )
-            axes.axvline(1, color=plots.FAINT)
-            axes.invert_yaxis()
-            axes.legend(frameon=False)
+        _plot(options.plot, rows, heading)
     if options.json:
         print_json({**describe_machine(), "ranks": group.size, "tune": rows, **summarise(rows)})
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import itertools
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -14,10 +15,10 @@ import plait
 from plait import Group, _core
 from plait.cli import ranks
 from plait.cli.files import make_room
-from plait.cli.info import add_device_flag, describe_machine, kernels_of, name_machine
+from plait.cli.info import add_device_flag, describe_machine, name_machine
 from plait.cli.link import report
 from plait.cli.link.probes import BOTH, ENGINE, Frame, Prober
-from plait.cli.options import add_threads_flag, byte_count, positive
+from plait.cli.options import add_threads_flag, byte_count, positive, sizes_between
 from plait.cli.output import add_json_flag, print_json, with_progress
 from plait.cli.plots import add_plot_flag
 
@@ -25,13 +26,12 @@ _MOST_BYTES = 1 << 30
 
 
 def _split(text: str) -> float | str:
-    try:
-        if text == "auto" or (
-            len(text) < 20 and "e" not in text.lower() and 0 <= Fraction(text) <= 1
-        ):
-            return text if text == "auto" else float(Fraction(text))
-    except (ValueError, ZeroDivisionError):
-        pass
+    if text == "auto":
+        return text
+    with suppress(ValueError, ZeroDivisionError):
+        # Fraction would take minutes over a large exponent.
+        if len(text) < 20 and "e" not in text.lower() and 0 <= Fraction(text) <= 1:
+            return float(Fraction(text))
     raise argparse.ArgumentTypeError(f"{text} is not auto, or a share such as 0.6 or 3/5")
 
 
@@ -79,9 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    kernels_of(options.device)
-    if options.minbytes > options.maxbytes:
-        raise ValueError(f"--minbytes is {options.minbytes}, above --maxbytes, {options.maxbytes}")
+    options.sizes = sizes_between(options.minbytes, options.maxbytes, 2)
     for name in ("maxbytes", "staging"):
         if getattr(options, name) > _MOST_BYTES:
             raise ValueError(f"--{name} is {getattr(options, name)}; the limit is {_MOST_BYTES}")
@@ -90,14 +88,10 @@ def run(options: argparse.Namespace) -> int:
 
 def _profile(group: Group, options: argparse.Namespace) -> None:
     if len(set(options.pair)) < 2 or not set(options.pair) <= set(range(group.size)):
-        raise ValueError(
-            "--pair is {} {}, but a link joins two of the ranks, which are {}".format(
-                *options.pair, f"0 to {group.size - 1}"
-            )
-        )
+        pair, known = "{} {}".format(*options.pair), f"0 to {group.size - 1}"
+        raise ValueError(f"--pair is {pair}, but a link joins two of the ranks, which are {known}")
     if group.rank == 0:
         make_room(options.out / "matrix.csv")
-    plait.set_num_threads(options.threads or plait.get_num_threads())
     lacks_engine = ranks.launcher() is None and options.device == "cpu"
     if not lacks_engine or options.no_torch or not importlib.util.find_spec("torch"):
         return _profile_links(group, options)
@@ -108,13 +102,11 @@ def _profile(group: Group, options: argparse.Namespace) -> None:
 
 
 def _profile_links(group: Group, options: argparse.Namespace) -> None:
-    prober, pair = Prober(group, options), options.pair
+    prober, pair, sizes = Prober(group, options), options.pair, options.sizes
     threads = int(plait.all_gather(np.array([plait.get_num_threads()], np.float32), group)[pair[0]])
     blocks = options.blocks or (
         32 if options.device == "cuda" else min(max(threads, 2), _core.MAX_LINK_BLOCKS)
     )
-    doublings = (options.minbytes << power for power in itertools.count())
-    sizes = list(itertools.takewhile(lambda size: size <= options.maxbytes, doublings))
     links = prober.links_of(pair)
     series: dict[tuple[str, str], list[Frame]] = {}
     cases = list(itertools.product([options.op] if options.op else ["put", "get"], links))

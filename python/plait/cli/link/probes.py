@@ -60,18 +60,8 @@ class Prober:
         # Enough repeats to steady the small sizes, and few enough for a slow engine.
         budget = (16 << 20, 200) if link == SHARED else (1 << 20, 20)
         repeats = self._options.count or max(5, min(budget[0] // (size * blocks), budget[1]))
-        cycles, rate = _core.measure_link(
-            self._group._number,
-            operation == "put",
-            self._gpu,
-            pair[0],
-            pair[1],
-            blocks,
-            shared,
-            size - shared,
-            staging,
-            repeats,
-        )
+        route = self._group._number, operation == "put", self._gpu, pair[0], pair[1]
+        cycles, rate = _core.measure_link(*route, blocks, shared, size - shared, staging, repeats)
         return Frame(operation, link, share, size, staging, repeats, cycles, rate)
 
     def links_of(self, pair: Sequence[int]) -> list[str]:
@@ -102,17 +92,10 @@ class Prober:
         cells = []
         for pair in itertools.permutations(range(self._group.size), 2):
             link = self.links_of(pair)[0]
-            cells.append(
-                {
-                    "from": pair[0],
-                    "to": pair[1],
-                    "link": link,
-                    "latency_seconds": self.measure("put", link, pair, sizes[0], 1).seconds[0],
-                    "bytes_per_second": self.measure(
-                        "put", link, pair, sizes[-1], blocks
-                    ).bandwidth,
-                }
-            )
+            latency = self.measure("put", link, pair, sizes[0], 1).seconds[0]
+            rate = self.measure("put", link, pair, sizes[-1], blocks).bandwidth
+            figures = {"latency_seconds": latency, "bytes_per_second": rate}
+            cells.append({"from": pair[0], "to": pair[1], "link": link, **figures})
         return cells
 
 

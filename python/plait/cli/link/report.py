@@ -40,31 +40,21 @@ def write_files(folder: Path, series: Series, matrix: Matrix) -> None:
             )
         write_csv(folder / f"{operation}_{link}.csv", rows)
     if matrix:
-        cells = (
-            [
-                cell["from"],
-                cell["to"],
-                cell["link"],
-                f"{cell['latency_seconds'] * 1e6:.6g}",
-                f"{cell['bytes_per_second'] / GB:.6g}",
-            ]
-            for cell in matrix
-        )
-        write_csv(
-            folder / "matrix.csv", [["From", "To", "Link", "Latency/us", "Bandwidth/GB/s"], *cells]
-        )
+        rows = [["From", "To", "Link", "Latency/us", "Bandwidth/GB/s"]]
+        for cell in matrix:
+            latency, rate = cell["latency_seconds"] * 1e6, cell["bytes_per_second"] / GB
+            rows.append([cell["from"], cell["to"], cell["link"], f"{latency:.6g}", f"{rate:.6g}"])
+        write_csv(folder / "matrix.csv", rows)
 
 
 def _show_frame(number: int, frame: Frame) -> None:
     print(f"\n{frame.operation} over {name_of(frame)}; clock {frame.clock_rate / 1e6:.0f} MHz\n")
-    print_table(
-        ["BlockID", "FrameID", "B/PerBlock", "Cycles", "Count", "AvgTime(us)"],
-        [
-            (*map(str, (block, number, frame.size, cycles, frame.repeats)), f"{time * 1e6:.3f}")
-            for block, (cycles, time) in enumerate(zip(frame.cycles, frame.seconds, strict=True))
-        ],
-        labels=0,
+    headings = ["BlockID", "FrameID", "B/PerBlock", "Cycles", "Count", "AvgTime(us)"]
+    rows = (
+        (block, number, frame.size, cycles, frame.repeats, f"{frame.seconds[block] * 1e6:.3f}")
+        for block, cycles in enumerate(frame.cycles)
     )
+    print_table((dict(zip(headings, row, strict=True)) for row in rows), labels=0)
     print(
         f"slowest block {max(frame.seconds) * 1e6:.3f} us, "
         f"average {statistics.mean(frame.seconds) * 1e6:.3f} us, "
@@ -76,8 +66,10 @@ def _show_matrix(title: str, matrix: Matrix, field: str, scale: float) -> None:
     ranks = range(max(cell["to"] for cell in matrix) + 1)
     cells = {(cell["from"], cell["to"]): f"{cell[field] * scale:.3g}" for cell in matrix}
     print(f"\n{title}\n")
-    rows = [(f"from {row}", *(cells.get((row, to), "-") for to in ranks)) for row in ranks]
-    print_table(["", *(f"to {to}" for to in ranks)], rows)
+    print_table(
+        {"": f"from {row}", **{f"to {to}": cells.get((row, to), "-") for to in ranks}}
+        for row in ranks
+    )
 
 
 def show_frames(series: Series) -> None:
@@ -85,23 +77,21 @@ def show_frames(series: Series) -> None:
         _show_frame(number, frame)
 
 
+def _summary(frames: Sequence[Frame]) -> dict[str, object]:
+    best, slow = max(frames, key=lambda frame: frame.bandwidth), slow_blocks(frames)
+    return {
+        "": best.operation,
+        "over": name_of(best),
+        "slow blocks": ", ".join(f"{block} ({by:.1f}x)" for block, by in slow.items()) or "none",
+        "least time (us)": f"{min(max(frame.seconds) for frame in frames) * 1e6:.3f}",
+        "most GB/s": f"{best.bandwidth / GB:.4g}",
+        "at B/PerBlock": best.size,
+    }
+
+
 def show(series: Series, matrix: Matrix) -> None:
     print("\nSummary\n")
-    print_table(
-        ["", "over", "slow blocks", "least time (us)", "most GB/s", "at B/PerBlock"],
-        [
-            (
-                operation,
-                name_of(frames[0]),
-                ", ".join(f"{k} ({by:.1f}x)" for k, by in slow_blocks(frames).items()) or "none",
-                f"{min(max(frame.seconds) for frame in frames) * 1e6:.3f}",
-                f"{(best := max(frames, key=lambda frame: frame.bandwidth)).bandwidth / GB:.4g}",
-                str(best.size),
-            )
-            for (operation, _), frames in series.items()
-        ],
-        labels=3,
-    )
+    print_table(map(_summary, series.values()), labels=3)
     if matrix:
         _show_matrix("A put's latency (us), at the least size", matrix, "latency_seconds", 1e6)
         _show_matrix("Its bandwidth (GB/s), at the greatest", matrix, "bytes_per_second", 1 / GB)

@@ -18,26 +18,23 @@ from plait import Candidate, Group, _core
 from plait._tune import DYNAMIC_AXES, PRODUCT_AXES, STATIC_AXES, axes_of
 from plait.cli import ranks
 from plait.cli.array_files import DTYPES
-from plait.cli.info import add_device_flag, describe_machine, device_of, kernels_of, name_machine
+from plait.cli.info import add_device_flag, describe_machine, device_of, name_machine
 from plait.cli.options import add_threads_flag, positive
 from plait.cli.output import add_json_flag, print_json, progress_bar
 from plait.cli.plots import add_plot_flag
 from plait.cli.tune import report, shapes
 from plait.cli.tune.results import FILES, JOURNAL, Results, Task, title_of
 
+_OPERATORS = ", ".join(_core.TUNED_OPERATORS)
 _FUSED = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
 
 
 def _operators(text: str) -> list[str]:
-    known = {
-        spelling.lower(): op for op in _core.TUNED_OPERATORS for spelling in (op, title_of(op))
-    }
-    for name in text.split(","):
-        if name.strip().lower() not in known:
-            raise argparse.ArgumentTypeError(
-                f"{name!r} is not one of {', '.join(_core.TUNED_OPERATORS)}"
-            )
-    return [known[name.strip().lower()] for name in text.split(",")]
+    known = {name.lower(): op for op in _core.TUNED_OPERATORS for name in (op, title_of(op))}
+    try:
+        return [known[name.strip().lower()] for name in text.split(",")]
+    except KeyError as name:
+        raise argparse.ArgumentTypeError(f"{name} is not one of {_OPERATORS}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,25 +60,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_operators,
         action="extend",
         metavar="NAME[,NAME]",
-        help=f"{', '.join(_core.TUNED_OPERATORS)} (default: by the header, and the ranks)",
+        help=f"{_OPERATORS} (default: by the header, and the ranks)",
     )
     parser.add_argument(
         "--dtype", choices=DTYPES, type=str.lower, default="bf16", help="default: bf16"
     )
     parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="default: here")
     search = parser.add_mutually_exclusive_group()
-    for name, meaning in (
-        ("exhaustive", "time the losers as often as the winner"),
-        ("list", "only list the candidates"),
-    ):
-        search.add_argument(
-            f"--{name}",
-            dest="search",
-            action="store_const",
-            const=name,
-            default="quick",
-            help=meaning,
-        )
+    choose = functools.partial(search.add_argument, dest="search", action="store_const")
+    choose("--exhaustive", const="exhaustive", help="time the losers as often as the winner")
+    choose("--list", const="list", help="only list the candidates")
+    parser.set_defaults(search="quick")
     parser.add_argument("--restart", action="store_true", help="time finished shapes again")
     parser.add_argument("--no-save", action="store_true", help="leave the tuning file as it is")
     ranks.add_arguments(parser, "2 for a fused operator, else 1")
@@ -133,7 +122,6 @@ def _tasks_of_model(options: argparse.Namespace) -> dict[Task, str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    kernels_of(options.device)
     kinds = {axes_of(op) for op in options.op or []}
     if len(kinds) > 1:
         raise ValueError(f"--op has {', '.join(options.op)}, whose shapes have different columns")
@@ -180,7 +168,6 @@ def _finished(group: Group, options: argparse.Namespace, results: Results | None
 def _search_all(group: Group, options: argparse.Namespace) -> None:
     for warning in options.warnings if group.rank == 0 else []:
         print(f"plait: warning: {warning}", file=sys.stderr)
-    plait.set_num_threads(options.threads or plait.get_num_threads())
     search = functools.partial(_search, group, options)
     tasks = list(options.tasks)
     # Before any timing, these refuse a shape that cannot fit and a file that cannot be written.
@@ -233,8 +220,8 @@ def _search_with_progress(
         with progress_bar(label) as progress:
             candidates = search(task, search=options.search, progress=progress)
         results.add(task, candidates)
-        _, plan, time, gain, *_ = report.summary_of(task, candidates)
-        print(f"{label}: {time}, {gain} untuned, with {plan}", file=sys.stderr)
+        outcome = "{time}, {over untuned} untuned, with {fastest plan}"
+        print(f"{label}: {outcome.format_map(report.summary_of(candidates))}", file=sys.stderr)
         for candidate in candidates:
             if "WRONG" in (candidate.dropped or ""):
                 print(f"plait: {report.knobs_of(candidate)}: {candidate.dropped}", file=sys.stderr)

@@ -18,35 +18,29 @@ def knobs_of(candidate: Candidate) -> str:
     return " ".join(f"{name}={value}" for name, value in candidate.knobs.items())
 
 
-def untuned_seconds(candidates: Sequence[Candidate]) -> float:
-    return next(each.seconds or 0 for each in candidates if each.is_untuned)
-
-
-def summary_of(task: Task, candidates: Sequence[Candidate]) -> tuple[str, ...]:
+def summary_of(candidates: Sequence[Candidate]) -> dict[str, object]:
     best, dropped = candidates[0], sum(each.dropped is not None for each in candidates)
-    return (
-        str(task),
-        knobs_of(best) + (" (untuned)" if best.is_untuned else ""),
-        format_time(best.seconds),
-        f"{untuned_seconds(candidates) / (best.seconds or 1):.2f}x",
-        str(len(candidates) - dropped),
-        str(dropped),
-    )
+    untuned = next(each.seconds or 0 for each in candidates if each.is_untuned)
+    return {
+        "fastest plan": knobs_of(best) + (" (untuned)" if best.is_untuned else ""),
+        "time": format_time(best.seconds),
+        "over untuned": f"{untuned / (best.seconds or 1):.2f}x",
+        "timed": len(candidates) - dropped,
+        "dropped": dropped,
+    }
 
 
 def show(found: Found) -> None:
-    headers = ["", "fastest plan", "time", "over untuned", "timed", "dropped"]
-    print_table(headers, (summary_of(*item) for item in found.items()), labels=2)
+    print_table(({"": task, **summary_of(each)} for task, each in found.items()), labels=2)
 
 
 def show_lists(found: Found) -> None:
     for task, candidates in found.items():
         print(f"\n{task}\n")
-        rows = [
-            ("the untuned plan" if c.is_untuned else knobs_of(c), c.dropped or "")
-            for c in candidates
-        ]
-        print_table(["candidate", "dropped, as"], rows, labels=2)
+        plans = [("the untuned plan" if c.is_untuned else knobs_of(c), c) for c in candidates]
+        print_table(
+            ({"candidate": plan, "dropped, as": c.dropped or ""} for plan, c in plans), labels=2
+        )
 
 
 def as_json(found: Found) -> list[dict[str, Any]]:

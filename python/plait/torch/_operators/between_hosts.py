@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from plait import _core
-from plait._group import OPEN_GROUPS, Group, agree
+from plait._group import OPEN_GROUPS, Group, agree, counted
 from plait._schema import Schema
 from plait.torch._operators.definition import require_out
 from plait.torch._operators.library import FRONTEND
@@ -218,12 +217,7 @@ def routed(schema: Schema, native: Callable[..., Any]) -> Callable[..., Any]:
         group = OPEN_GROUPS.get(arguments[position]) if is_cuda else None
         if group is None or group.hosts == 1:
             return native(*arguments)  # which counts its own failures
-        before = _core.calls_counted()
-        try:
-            return KERNELS[name](*arguments)
-        except BaseException:  # as in `counted`, which compiled graphs and backward passes go round
-            if _core.calls_counted() == before:
-                _core.skip_call(arguments[position])
-            raise
+        # Compiled graphs and backward passes go round the public functions' own `counted`.
+        return counted(lambda _group: KERNELS[name](*arguments))(group)
 
     return kernel
