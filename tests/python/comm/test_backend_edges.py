@@ -202,6 +202,7 @@ def test_a_refused_call_says_why_and_leaves_the_ranks_in_step():
                 lambda: dist.all_reduce_coalesced([*many, (out, x)[rank]]),
             ),
             ("an average of torch.int64", lambda: dist.all_reduce(x.long(), ReduceOp.AVG)),
+            ("output has 0 tensors", lambda: world.allgather([[]], [x.long()]).wait()),
             ("the root is 2; expected 0 to 1", lambda: world.broadcast(x, 2).wait()),
             (
                 "rank 0 sends 1 values to rank 1, which expects 2",

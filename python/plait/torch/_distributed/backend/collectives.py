@@ -25,6 +25,15 @@ _ROOTED = ("reduce", "broadcast", "gather", "scatter")
 @counted
 def run(request: Request, group: Group, gloo: ProcessGroup) -> None:
     kind, pairs = request.kind, request.steps
+    if kind == "all_reduce" and request.op_name == "SUM" and len(request.results) == 1:
+        (x,) = request.results
+        if _is_for_plait(x) and buffers.is_dense(x):  # the commonest call needs no checks of ours
+            return _explained(
+                lambda: OPERATORS["all_reduce"].kernel(x, group._number, AUTOMATIC_PLAN, x),
+                kind,
+                lambda: _Step(request, [x], [x], group, gloo).facts(),
+                group,
+            )
     if len(pairs) > 1:  # one step's output may be a later step's input
         pairs = [(outs, [x.clone() for x in ins]) for outs, ins in pairs]
     steps = [_Step(request, outs, ins, group, gloo) for outs, ins in pairs]
@@ -35,13 +44,13 @@ def run(request: Request, group: Group, gloo: ProcessGroup) -> None:
         _explained(step.run, kind, step.facts, group)
 
 
-@counted
 def _explained(
-    call: Callable[[], None], kind: str, facts: Callable[[], Sequence[object]], group: Group
+    call: Callable[[], object], kind: str, facts: Callable[[], Sequence[object]], group: Group
 ) -> None:
     """The library words a disagreement in its own calls, so the ranks then compare the user's."""
     try:
-        return call()
+        call()
+        return
     except ValueError as error:
         if "rank 0 calls" not in str(error):  # only that error reaches every rank
             raise
@@ -51,7 +60,7 @@ def _explained(
 
 
 def _is_for_plait(x: Tensor) -> bool:
-    return x.dtype in DTYPES and x.is_cpu and not x.is_sparse
+    return x.dtype in DTYPES and x.is_cpu and x.layout == torch.strided
 
 
 class _Step:
@@ -65,7 +74,7 @@ class _Step:
     def __init__(
         self, request: Request, outs: list[Tensor], ins: list[Tensor], group: Group, gloo: Any
     ) -> None:
-        self._request, self._group, self._gloo = request, group, gloo
+        self._request, self.group, self._gloo = request, group, gloo
         self._kind = kind = request.kind
         if kind in _ROOTED and request.root not in range(group.size):
             self._refuse(f"the root is {request.root}; expected 0 to {group.size - 1}")
@@ -73,18 +82,20 @@ class _Step:
         if len(own) != 1 and not (own and kind == "all_to_all"):
             self._refuse(f"there are {len(own)} tensors for this rank; expected one")
         self._like = like = own[0]
-        if kind in _ROOTED and group.rank != request.root:
+        has_all_shares = kind not in _ROOTED or group.rank == request.root
+        if not has_all_shares:
             outs, ins = (outs, []) if kind in ("broadcast", "scatter") else ([], ins)
-            whole = []
-        self._outs, self._ins = [] if kind == "broadcast" and ins else outs, ins
+        elif kind == "broadcast":
+            outs = []
+        self._outs, self._ins = outs, ins
         self._check_tensors()
         self.shares = [like.numel()] * group.size
         if kind == "all_to_all":
             splits = request.splits or [[], []]
             self._received = self._shares_of("output", outs, splits[0])
             self.shares = self._shares_of("input", ins, splits[1])
-        elif whole and kind not in IN_PLACE:
-            shares = self._shares_of("input" if whole is ins else "output", whole)
+        elif has_all_shares and kind not in IN_PLACE:
+            shares = self._shares_of("output" if kind.endswith("gather") else "input", whole)
             may_be_uneven = kind == "reduce_scatter" and shares[group.rank] == like.numel()
             if shares != self.shares and not may_be_uneven:
                 self._refuse(f"the ranks' shares have {shares} values; expected {like.numel()}")
@@ -107,7 +118,7 @@ class _Step:
 
     def _shares_of(self, name: str, tensors: list[Tensor], rows: Sequence[int] = ()) -> list[int]:
         """From a list with a tensor for each rank, or one tensor that is cut evenly or by rows."""
-        size = self._group.size
+        size = self.group.size
         if len(tensors) == size and not rows:
             return [each.numel() for each in tensors]
         if len(tensors) != 1:
@@ -136,7 +147,7 @@ class _Step:
         return [fact for fact, applies in facts.items() if applies]
 
     def _compare(self) -> None:
-        agree(self._group, self._kind, *self.facts())
+        agree(self.group, self._kind, *self.facts())
 
     def _on_gloo(self, method: str, *arguments: Any) -> None:
         try:
@@ -145,6 +156,7 @@ class _Step:
             call = f"{self._kind} on {', '.join(map(str, self.facts()))}"
             raise type(error)(f"{call}: {error}") from None
 
+    @counted
     def run(self) -> None:
         kind, like, outs, ins = self._kind, self._like, self._outs, self._ins
         if like.is_sparse:
@@ -153,7 +165,7 @@ class _Step:
         if kind == "all_reduce" and self._request.op_name == "SUM" and _is_for_plait(like):
             # The library takes any strides, but does not know that torch negates a view lazily.
             x, out = ins[0].resolve_neg(), outs[0].resolve_neg()
-            OPERATORS["all_reduce"].kernel(x, self._group._number, AUTOMATIC_PLAN, out)
+            OPERATORS["all_reduce"].kernel(x, self.group._number, AUTOMATIC_PLAN, out)
             if out is not outs[0]:
                 outs[0].data.copy_(out)
             return
@@ -165,7 +177,7 @@ class _Step:
         buffers.write_back(target, outs)
 
     def _reduce(self, source: Tensor, target: Tensor) -> None:
-        group, op, values = self._group, self._request.op_name, source
+        group, op, values = self.group, self._request.op_name, source
         # For an average, each term is first divided by a power of two that is at least the number
         # of ranks. That is exact, and the sum cannot overflow. In fp32 it is rounded only once.
         divisor = 1 << (group.size - 1).bit_length()
@@ -195,7 +207,7 @@ class _Step:
 
     def _move(self, source: Tensor, target: Tensor) -> None:
         """Gloo is given bytes, as it does not know every type."""
-        kind, group, root = self._kind, self._group, self._request.root
+        kind, group, root = self._kind, self.group, self._request.root
         if kind == "all_gather" and _is_for_plait(source):
             OPERATORS["all_gather"].kernel(source, group._number, AUTOMATIC_PLAN, -1, target)
             return
@@ -211,7 +223,7 @@ class _Step:
 
     def _traffic(self) -> tuple[list[int], list[int]]:
         """How many values this rank receives from each rank, and how many it sends to each."""
-        group, root = self._group, self._request.root
+        group, root = self.group, self._request.root
         if self._kind != "all_to_all":
             with_root = [count * (rank == root) for rank, count in enumerate(self.shares)]
             with_all = [count * (group.rank == root) for count in self.shares]

@@ -45,20 +45,24 @@ class Request:
     def __init__(self, method: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         self.kind = KIND_OF_METHOD[method]
         # In every signature outputs come before inputs, and tensors before splits.
-        names = sorted(named, key=lambda name: ("split" in name, "input" in name))
+        for name in sorted(named, key=lambda name: ("split" in name, "input" in name)):
+            arguments += (named[name],)
         operands: list[Any] = []
-        for value in (*arguments, *map(named.get, names)):
-            if isinstance(value, list | tuple | Tensor):
+        for value in arguments:
+            if isinstance(value, (list, tuple, Tensor)):
                 operands.append(value)
             elif value is not None:
                 self._take_setting(value)
         outs, ins, *splits = operands * 2 if self.kind in IN_PLACE else operands or ([], [])
         self.splits = [list(each) for each in splits]
         self.results = tensors_in(outs)
+        self.steps = [(self.results, tensors_in(ins))] if operands else []
         if method == "allgather_coalesced":  # which has a list of outputs for each rank
             outs = zip(*outs, strict=True)
-        pairs: Any = zip(outs, ins, strict=True) if method.endswith("coalesced") else [(outs, ins)]
-        self.steps = [(tensors_in(out), tensors_in(x)) for out, x in pairs if operands]
+        if method.endswith("coalesced"):
+            self.steps = [
+                (tensors_in(out), tensors_in(x)) for out, x in zip(outs, ins, strict=True)
+            ]
         self.op_name: str = getattr(self.op, "op", self.op).name
 
     def _take_setting(self, value: Any) -> None:
