@@ -77,7 +77,7 @@ def test_connections_are_fused_across_layers_unless_a_hook_could_edit_the_stream
     model = trained()
     with pt.count_routes() as routes:
         fused = logits_of(model)
-    assert [routes[name, "kernel"] for name in ("mhc_pre", "mhc_post_pre", "mhc_post")] == [1, 3, 1]
+    assert [routes[name, "kernel"] for name in ("mhc_pre", "mhc_post_pre", "mhc_post")] == [2, 2, 2]
     hook = model.model.layers[0].register_forward_hook(lambda *_: None)
     assert_same_bits(logits_of(model), fused)
     hook.remove()

@@ -44,21 +44,15 @@ def calls_in(model):
     return count_calls(lambda: model(IDS))
 
 
-def with_breaks(count):
-    """The calls in a model whose layers are fused across all but `count` of their boundaries."""
-    return {
-        "mhc_pre": 1 + count,
-        "mhc_post_pre": 2 * LAYERS - 1 - count,
-        "mhc_post": 1 + count,
-        "mhc_head": 1,
-    }
+# Each layer fuses its attention's post with its MLP's pre.
+FUSED = {"mhc_pre": LAYERS, "mhc_post_pre": LAYERS, "mhc_post": LAYERS, "mhc_head": 1}
 
 
 def test_outputs_and_hidden_states(pair):
     expected, got = (model(IDS, output_hidden_states=True) for model in pair)
     assert_close(got.logits, expected.logits)
     assert_close(got.hidden_states, expected.hidden_states)
-    assert calls_in(pair[1]) == with_breaks(0)
+    assert calls_in(pair[1]) == FUSED
 
 
 @pytest.mark.slow
@@ -98,7 +92,7 @@ def test_saving_copying_and_unpatching(pair, tmp_path):
     torch.save(patched, file)
     file.seek(0)
     for twin in (torch.load(file, weights_only=False), copy.deepcopy(patched), pt.patch(patched)):
-        assert calls_in(twin) == with_breaks(0)
+        assert calls_in(twin) == FUSED
         assert torch.equal(twin(IDS).logits, patched(IDS).logits)
         pt.unpatch(twin)
         assert not calls_in(twin)
@@ -119,7 +113,7 @@ def test_a_hook_between_layers_is_honoured(deepseek, hook):
         layers_of(model)[0].register_forward_hook(hook)
     with torch.inference_mode():
         assert_agree(*deepseek)
-    assert calls_in(deepseek[1])["mhc_post_pre"] == with_breaks(1)["mhc_post_pre"]
+    assert calls_in(deepseek[1])["mhc_post_pre"] == LAYERS
 
 
 def test_hooks_inside_a_layer_see_what_they_saw_before(pair):
@@ -158,9 +152,9 @@ def test_offloading_still_fuses_within_each_layer(deepseek, patch_first):
     accelerate.cpu_offload(layers_of(patched)[1], execution_device=torch.device("cpu"))
     assert layers_of(patched)[1].ffn_hc.fn.is_meta
     if not patch_first:
-        pt.patch(patched, frozen=True)
+        pt.patch(patched)
     assert_agree(model, patched)
-    assert calls_in(patched) == with_breaks(2)
+    assert calls_in(patched) == FUSED
     assert torch.equal(pt.unpatch(patched)(IDS).logits, model(IDS).logits)
 
 
@@ -171,13 +165,11 @@ def test_a_compiled_model_stays_fused(deepseek):
     torch.compiler.reset()
     compiled = torch.compile(patched, backend=lambda graph, _: graphs.append(graph) or graph)
     assert_close(compiled(IDS, use_cache=False).logits, model(IDS).logits)
-    assert sum(graph.code.count("plait.mhc_post_pre.") for graph in graphs) == 2 * LAYERS - 1
+    assert sum(graph.code.count("plait.mhc_post_pre.") for graph in graphs) == LAYERS
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_weights_never_go_stale_on_loading_or_casting(deepseek, frozen):
+def test_weights_never_go_stale_on_loading_or_casting(deepseek):
     model, patched = deepseek
-    pt.patch(patched, frozen=frozen)
     other = tiny_model("deepseek_v4")
     patched.load_state_dict(other.state_dict())
     assert_agree(other, patched)
@@ -185,9 +177,7 @@ def test_weights_never_go_stale_on_loading_or_casting(deepseek, frozen):
     assert not torch.allclose(patched(IDS).logits, model(IDS).logits, atol=1e-2)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_weights_never_go_stale_after_an_optimizer_step(deepseek, frozen):
-    pt.patch(deepseek[1], frozen=frozen)
+def test_weights_never_go_stale_after_an_optimizer_step(deepseek):
     for model in deepseek:
         with torch.enable_grad():
             model(IDS).logits.square().mean().backward()

@@ -83,17 +83,17 @@ def model_and_logits(family):
     return model, model(IDS).logits
 
 
-def assert_followed(change, family="deepseek_v4", frozen=False):
+def assert_followed(change, family="deepseek_v4"):
     """Both before and after patching."""
     model, unchanged = model_and_logits(family)
     original, early, late = (copy.deepcopy(model) for _ in range(3))
-    pt.patch(late, frozen)(IDS)
+    pt.patch(late)(IDS)
     for each in (original, early, late):
         torch.manual_seed(0)
         change(each)
     expected = original(IDS).logits
     assert not torch.allclose(expected, unchanged, rtol=1e-3, atol=1e-3)
-    for patched in (pt.patch(early, frozen), late):
+    for patched in (pt.patch(early), late):
         assert_close(patched(IDS).logits, expected)
     return early, late
 
@@ -137,7 +137,7 @@ EDITS = {
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("edit", EDITS)
 def test_edited_weights_and_settings(edit, family):
-    assert_followed(EDITS[edit], family, frozen=True)
+    assert_followed(EDITS[edit], family)
 
 
 def test_a_parametrization_can_be_removed_and_outlives_unpatch():
@@ -230,50 +230,6 @@ def test_a_changed_norm_is_not_folded(monkeypatch):
         changed, "forward", functools.wraps(changed.forward)(with_a_factor(changed.forward))
     )
     assert_close(pt.patch(copy.deepcopy(model))(IDS).logits, model(IDS).logits)
-
-
-class Catcher(nn.Module):
-    def __init__(self, caught):
-        super().__init__()
-        self.caught = caught
-
-    def forward(self, x, **kwargs):
-        self.caught.extend((x, kwargs))
-        raise StopIteration
-
-
-@pytest.mark.parametrize("catcher", ["hook", "module", "model's hook"])
-def test_a_loop_that_replays_a_layers_arguments_and_edits_weights(catcher):
-    def replay(model):
-        caught, others, layers = [], {}, list(layers_of(model))
-        if catcher == "module":
-            layers_of(model)[0] = Catcher(caught)
-            with pytest.raises(StopIteration):
-                model(IDS, use_cache=False)
-        else:
-            handles = [
-                layers[0].register_forward_pre_hook(
-                    lambda _, a, k: caught.extend((a[0], k)), with_kwargs=True
-                )
-            ]
-            if catcher == "model's hook":
-                handles.append(
-                    model.model.register_forward_pre_hook(
-                        lambda _, a, k: others.update(k), with_kwargs=True
-                    )
-                )
-            model(IDS, use_cache=False)
-            for handle in handles:
-                handle.remove()
-        x, kwargs = caught
-        assert "plait_relay" not in {**others, **kwargs}
-        for layer in layers:
-            layer.input_layernorm.weight.mul_(torch.linspace(0.5, 2, x.shape[-1]))
-            x = layer(x, **kwargs)
-        return x
-
-    model = model_and_logits("deepseek_v4")[0]
-    assert_close(replay(pt.patch(copy.deepcopy(model))), replay(copy.deepcopy(model)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -69,7 +69,6 @@ def test_frozen_parameters(frozen):
     for model in pair:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(frozen not in name)
-    pt.patch(pair[1], frozen=True)
     assert_gradients_close(gradients_of(pair[1]), gradients_of(pair[0]))
 
 

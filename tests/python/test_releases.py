@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import plait.torch as pt
 import pytest
 import torch
+import transformers
 from commands import PLAIT, ROOT, attempt, plait
-from models import FAMILIES, layers_of, text_model_of, tiny_model, token_ids
+from models import FAMILIES, LAYERS, layers_of, text_model_of, tiny_model, token_ids
 from support import count_calls
 from torch.testing import assert_close
 
@@ -71,20 +72,54 @@ def test_its_parallel_layers(release):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_its_patched_models(release, family):
-    layer, head, (hook,) = torch.load(release / "patched.pt", weights_only=False)[family]
+    layer, head, *_ = torch.load(release / "patched.pt", weights_only=False)[family]
     model = pt.patch(tiny_model(family, width=16))
     layer.self_attn, layer.mlp = layers_of(model)[0].self_attn, layers_of(model)[0].mlp
     layers_of(model)[0], text_model_of(model).hc_head = layer, head
-    assert hook in text_model_of(model)._forward_pre_hooks.values()
     calls, logits = count_calls(lambda: model(token_ids())), model(token_ids()).logits
-    assert (calls["mhc_pre"], calls["mhc_head"]) == (1, 1)
+    assert (calls["mhc_post_pre"], calls["mhc_head"]) == (LAYERS, 1)
     assert_close(logits, pt.unpatch(model)(token_ids()).logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "folder", sorted(RELEASES.glob("*/with_streams")), ids=lambda folder: folder.parent.name
-)
-def test_its_model_with_streams(folder):
+def stored(pattern):
+    paths = sorted(RELEASES.glob(pattern))
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(RELEASES)))
+
+
+@stored("*/models/*.pt")
+def test_its_whole_pickled_models(path):
+    if not transformers.__version__.startswith("5.27."):
+        pytest.skip("they hold the classes of transformers 5.27, which other versions cannot run")
+    model, ids, logits = torch.load(path, weights_only=False)
+    with pt.count_routes() as routes:
+        assert_close(model(ids).logits, logits, rtol=1e-4, atol=1e-4)
+    assert routes["mhc_post_pre", "kernel"] == len(model.model.layers)
+    assert model.config._attn_implementation in ("eager", "sdpa")
+    assert not model.model._forward_pre_hooks
+    assert (pt.left_to_torch(model) == {}) == (path.stem != "hy4_mhc")
+    assert_close(pickle.loads(pickle.dumps(model))(ids).logits, logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["GatedResidual", "GatedLayer"])
+def test_the_classes_that_its_pickled_qwen4_names(name):
+    assert pickle.loads(f"cplait.torch._patch.gated_residual\n{name}\n.".encode()).__name__ == name
+
+
+@stored("*/prepared.pt")
+def test_its_prepared_weights(path):
+    for_torch, for_numpy, fn = torch.load(path, weights_only=False)
+    x, others = torch.randn(3, 4, 8), (torch.ones(3), torch.zeros(24))
+    expected = pt.mhc_pre(x, fn, *others)[0]
+    assert torch.equal(pt.mhc_pre(x, for_torch, *others)[0], expected)
+    arrays = [each.numpy() for each in others]
+    assert (
+        sys.modules["plait"].mhc_pre(x.numpy(), for_numpy, *arrays)[0] == expected.numpy()
+    ).all()
+
+
+@stored("*/with_streams*/config.json")
+def test_its_model_with_streams(path):
+    folder = path.parent
     ids, logits = torch.load(folder.with_suffix(".pt"))
     assert_close(pt.from_pretrained(folder)(ids).logits, logits, rtol=1e-4, atol=1e-4)
 

@@ -108,7 +108,7 @@ def test_what_is_left_to_torch_is_listed():
     left = set(pt.left_to_torch(pt.patch(tiny_llama("Gemma2"), whole=True)).values())
     assert "Gemma2RMSNorm" in left  # which adds 1 to its weight
     left = set(pt.left_to_torch(pt.patch(tiny_model("deepseek_v4"), whole=True)).values())
-    assert left == {"DeepseekV4RotaryEmbedding"}
+    assert not left
 
 
 def test_plain_patch_takes_only_the_hyper_connections_again():

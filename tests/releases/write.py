@@ -80,14 +80,37 @@ def write_patched_models():
 
     parts = {}
     for family in FAMILIES:
-        model = pt.patch(tiny_model(family, width=16), frozen=True)
+        model = pt.patch(tiny_model(family, width=16))
         layer, text = layers_of(model)[0], text_model_of(model)
         del layer.self_attn, layer.mlp
         for module in (*layer.modules(), *text.hc_head.modules()):
             if hasattr(module, "variance_epsilon"):  # older transformers' name for it
                 module.eps = module.variance_epsilon
-        parts[family] = layer, text.hc_head, list(text._forward_pre_hooks.values())
+        parts[family] = layer, text.hc_head
     torch.save(parts, FOLDER / "patched.pt")
+
+
+def write_whole_models():
+    """With their logits. These hold transformers' classes too, so only its version reads them."""
+    from models import tiny_llama, tiny_model, token_ids
+
+    small = {"hidden_size": 16, "intermediate_size": 8, "head_dim": 8, "num_attention_heads": 2}
+    layer_types = ["sliding_attention", "compressed_sparse_attention"]
+    whole = {
+        "streams": pt.add_streams(tiny_llama("Llama", **small), streams=2),
+        "deepseek_v4": tiny_model("deepseek_v4", layers=2, width=16, layer_types=layer_types),
+        "hy4": tiny_model("hy4", layers=2, width=16),
+    }
+    models = {name: pt.patch(model, whole=True) for name, model in whole.items()}
+    models["hy4_mhc"] = pt.patch(tiny_model("hy4", layers=1, width=16))
+    (FOLDER / "models").mkdir(exist_ok=True)
+    for name, model in models.items():
+        torch.save((model, token_ids(), model(token_ids()).logits), FOLDER / f"models/{name}.pt")
+
+
+def write_prepared():
+    fn = torch.randn(24, 4 * 8)
+    torch.save((pt.prepare(fn), plait.prepare(fn.numpy()), fn), FOLDER / "prepared.pt")
 
 
 def write_model_with_streams(folder, family, **settings):
@@ -111,5 +134,7 @@ if __name__ == "__main__":
         write_parallel_layers()
         write_distributed_checkpoint()
         write_patched_models()
+        write_whole_models()
+        write_prepared()
         write_model_with_streams("with_streams", "Llama")
         write_model_with_streams("with_streams_mixtral", "Mixtral", num_local_experts=3)

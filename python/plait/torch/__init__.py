@@ -22,7 +22,7 @@ from plait.torch._models.hyper_connection import (
     expand_streams,
 )
 from plait.torch._models.patch import patch, unpatch
-from plait.torch._models.patch.whole import left_to_torch
+from plait.torch._models.patch.report import left_to_torch
 from plait.torch._models.pretrained import from_pretrained
 from plait.torch._operators import *  # noqa: F403
 from plait.torch._operators import gradients as _gradients  # noqa: F401

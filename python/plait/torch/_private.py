@@ -107,26 +107,16 @@ def call_unwrapped(function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-def has_hooks(module: nn.Module, harmless: str | None = None) -> bool:
-    """Forward hooks that come from the Python module `harmless` do not count."""
+def has_hooks(module: nn.Module, harmless: tuple[str, ...] = ()) -> bool:
+    """A hook does not count if the name of its Python module starts with one of `harmless`."""
     try:
-        return bool(
-            module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or has_global_hooks()
-            or any(
-                harmless is None or getattr(hook, "__module__", None) != harmless
-                for hook in module._forward_hooks.values()
-            )
-        )
-    except AttributeError:
-        return True
-
-
-def has_global_hooks() -> bool:
-    try:
-        return bool(
+        hooks = [
+            *module._forward_pre_hooks.values(),
+            *module._forward_hooks.values(),
+            *module._backward_pre_hooks.values(),
+            *module._backward_hooks.values(),
+        ]
+        has_global_hooks = bool(
             all_modules._global_forward_hooks
             or all_modules._global_forward_pre_hooks
             or all_modules._global_backward_hooks
@@ -134,18 +124,19 @@ def has_global_hooks() -> bool:
         )
     except AttributeError:
         return True
+    if not (hooks and harmless):
+        return has_global_hooks or bool(hooks)
+    functions = [getattr(hook, "func", hook) for hook in hooks]  # of a partial
+    homes = [getattr(function, "__module__", None) or "" for function in functions]
+    return has_global_hooks or not all(home.startswith(harmless) for home in homes)
 
 
-def sees_keywords_after(module: nn.Module, hook: Any) -> bool:
-    """Whether any hook that runs after the pre-hook `hook` is shown the keyword arguments."""
-    try:
-        hooks = list(module._forward_pre_hooks.items())
-        later = hooks[[each is hook for _, each in hooks].index(True) + 1 :]
-        return bool(module._forward_hooks_with_kwargs) or any(
-            key in module._forward_pre_hooks_with_kwargs for key, _ in later
-        )
-    except AttributeError:
-        return True
+def require(condition: Tensor, message: str) -> None:
+    """Raises unless `condition` is true. Compiled code checks it each time that it runs."""
+    if torch.compiler.is_compiling() and hasattr(torch, "_assert_async"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -65,14 +65,14 @@ def _layers_and_norm(model: Any) -> tuple[nn.ModuleList, nn.Module]:
 
 
 def _connect(model: Any, layers: nn.ModuleList, streams: int, variant: Variant) -> None:
-    for index, layer in enumerate(layers):
+    for layer in layers:
         device, width = next(layer.parameters()).device, model.config.hidden_size
         for name in _CONNECTIONS:
             connection = Fp32Connection(
                 width, streams, variant=variant, device=device, dtype=torch.float32
             )
             layer.add_module(name, connection.train(layer.training))
-        vars(layer).update(stream_count=streams, streams_place=(layers, index))
+        vars(layer)["stream_count"] = streams
 
 
 @torch.no_grad()

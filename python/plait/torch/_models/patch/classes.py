@@ -16,7 +16,6 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from plait.torch._models.patch import probes
-from plait.torch._models.patch.families import Family, origin_of
 
 
 class Patched(nn.Module):
@@ -24,37 +23,30 @@ class Patched(nn.Module):
 
     _plait_original: ClassVar[type[nn.Module]]
     _plait_replacement: ClassVar[type[Patched]]
-    _plait_forward: ClassVar[Any]  # ours, with whatever transformers has wrapped around it
-    _plait_family: Family
     _plait_checked: Any = None  # the original forward, once ours is known to equal it
 
     def _plait_compare(self) -> None:
         """Raises unless our forward gives the numbers that the original does."""
-        raise NotImplementedError
+
+    def _plait_differs(self, error: Exception) -> None:
+        warnings.warn(
+            f"this transformers' {self._plait_original.__name__} is left to torch, as it does not "
+            f"compute what Plait expects: {error}",
+            stacklevel=1,
+        )
 
     def _plait_check(self) -> None:
-        original = self._plait_original
-        if (origin := origin_of(original)) is None:
-            return
-        self._plait_family = origin.family
-        self._plait_compare_or_warn()
-
-    def _plait_compare_or_warn(self) -> None:
-        original = self._plait_original
         try:
-            self._plait_compare()
-            self._plait_checked = original.forward
+            with probes.probing():
+                self._plait_compare()
         except Exception as error:  # whatever a forward that we do not know may raise
-            warnings.warn(
-                f"this transformers' {original.__name__} is left to torch, as it does not compute "
-                f"what Plait expects: {error}",
-                stacklevel=1,
-            )
+            self._plait_differs(error)
+        else:
+            self._plait_checked = self._plait_original.forward
 
     def _plait_stand_in(self, **members: Any) -> Any:
         own_class = _subclass(cast(Any, self._plait_original), cast(Any, self._plait_replacement))
-        family = getattr(self, "_plait_family", None)
-        return probes.stand_in(self, own_class, _plait_family=family, **members)
+        return probes.stand_in(self, own_class, **members)
 
     def _plait_is_checked(self) -> bool:
         return self._plait_original.forward is self._plait_checked
@@ -75,15 +67,14 @@ def _theirs(state: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _subclass(original: Any, replacement: Any) -> type[Patched]:
-    namespace = {"_plait_original": original, "_plait_replacement": replacement}
-    made: Any = type(
-        original.__name__, (replacement, original), {**namespace, "__module__": __name__}
-    )
-    made._plait_forward = made.forward
-    return cast(type[Patched], made)
+    # transformers looks for a model's source, and for the outputs that it has, by this name.
+    home = original.__module__ if hasattr(original, "config_class") else __name__
+    members = {"_plait_original": original, "_plait_replacement": replacement, "__module__": home}
+    return type(original.__name__, (replacement, original), members)
 
 
 def blank(original: Any, replacement: Any) -> Patched:
+    """Pickles name this function."""
     return object.__new__(_subclass(original, replacement))
 
 
@@ -108,12 +99,14 @@ def _set_class(module: nn.Module, new: type[nn.Module]) -> None:
             vars(module)[name] = types.MethodType(new.forward, module)
 
 
-def adopt(module: nn.Module, replacement: Any) -> None:
+def adopt(module: nn.Module, replacement: Any) -> Patched:
     current: Any = type(module)
     # torch expects a parametrization's class to be the topmost.
     original = current.__bases__[0] if is_parametrized(module) else current
     _set_class(module, _rebased(current, original, _subclass(original, replacement)))
-    cast(Patched, module)._plait_check()
+    adopted = cast(Patched, module)
+    adopted._plait_check()
+    return adopted
 
 
 def release(module: Patched) -> None:

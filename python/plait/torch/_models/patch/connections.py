@@ -27,6 +27,7 @@ class _Projection(Patched):
     """Weights and settings are read at each call, so no edit of either can go unnoticed."""
 
     _plait_names: ClassVar[tuple[str, str, str]]  # of fn, scale and base
+    _plait_family: str
     _plait_norm_forward: Any = None  # input_norm's, as it was checked
     _plait_choices: Any = None  # those that the variant was made from
     _plait_made: Variant
@@ -45,7 +46,7 @@ class _Projection(Patched):
     def _plait_variant(self) -> Variant:
         choices = self._plait_read_choices()
         if choices != self._plait_choices:
-            self._plait_made = Variant.named(self._plait_family.variant, **choices)
+            self._plait_made = Variant.named(self._plait_family, **choices)
             self._plait_choices = choices
         return self._plait_made
 
@@ -65,25 +66,24 @@ class _Projection(Patched):
 
     def _plait_compare(self) -> None:
         n, norm = getattr(self, "hc_mult", 4), getattr(self, "input_norm", None)
+        origin = origin_of(self._plait_original)
+        if origin is None:
+            raise ValueError("its forward is not transformers' own")
+        self._plait_family = origin.family
         if norm is not None and origin_of(type(norm)) is None:
             return  # the user's own, so it never passes `_plait_can_run`
         rows, parts = self._plait_sizes()
-        with probes.probing():
-            fn = probes.normal(rows, n * probes.WIDTH, seed=2) / (n * probes.WIDTH) ** 0.5
-            params = fn, probes.normal(parts, seed=3), probes.normal(rows, seed=4)
-            # Large and unlike each other, so that a term in the wrong place shows.
-            members: dict[str, Any] = {"hc_eps": 0.03, "eps": 0.05, "hc_post_magnitude": 1.5}
-            members["hc_sinkhorn_iters"] = 3
-            members |= zip(self._plait_names, params, strict=True)
-            if norm is not None:
-                members["input_norm"] = probes.stand_in(
-                    norm, type(norm), eps=0.2, variance_epsilon=0.2
-                )
-            probe = self._plait_stand_in(**members)
-            x = probes.tokens(n, probes.WIDTH)
-            probes.require_same(
-                lambda x: self._plait_original.forward(probe, x), probe._plait_run, x
-            )
+        fn = probes.normal(rows, n * probes.WIDTH, seed=2) / (n * probes.WIDTH) ** 0.5
+        params = fn, probes.normal(parts, seed=3), probes.normal(rows, seed=4)
+        # Large and unlike each other, so that a term in the wrong place shows.
+        members: dict[str, Any] = {"hc_eps": 0.03, "eps": 0.05, "hc_post_magnitude": 1.5}
+        members["hc_sinkhorn_iters"] = 3
+        members |= zip(self._plait_names, params, strict=True)
+        if norm is not None:
+            members["input_norm"] = probes.stand_in(norm, type(norm), eps=0.2, variance_epsilon=0.2)
+        probe = self._plait_stand_in(_plait_family=origin.family, **members)
+        x = probes.tokens(n, probes.WIDTH)
+        probes.require_same(lambda x: self._plait_original.forward(probe, x), probe._plait_run, x)
         self._plait_norm_forward = None if norm is None else type(norm).forward
         self._plait_variant()
 
@@ -93,13 +93,13 @@ class Connection(_Projection):
 
     def _plait_read_choices(self: Any) -> dict[str, Any]:
         choices = {"eps": self.hc_eps, "rms_eps": eps_of(self.input_norm)}
-        if self._plait_family.variant == "hy4":
+        if self._plait_family == "hy4":
             return {**choices, "post_gain": self.hc_post_magnitude, "post_eps": self.hc_eps}
         return {**choices, "iterations": max(self.hc_sinkhorn_iters, 1)}  # the first always runs
 
     def _plait_sizes(self: Any) -> tuple[int, int]:
         n = self.hc_mult
-        return (2 * n, 2) if self._plait_family.variant == "hy4" else (n * (n + 2), 3)
+        return (2 * n, 2) if self._plait_family == "hy4" else (n * (n + 2), 3)
 
     def _plait_run(self, x: Tensor) -> Any:
         u, post, comb = mhc_pre(x, *self._plait_params(), variant=self._plait_variant())
@@ -128,7 +128,7 @@ class Head(_Projection):
     _plait_names = ("hc_fn", "hc_scale", "hc_base")
 
     def _plait_read_choices(self: Any) -> dict[str, Any]:
-        if self._plait_family.variant == "glm5":  # a mean
+        if self._plait_family == "glm5":  # a mean
             return {}
         return {"eps": self.eps, "rms_eps": eps_of(self.input_norm)}
 

@@ -1,47 +1,50 @@
-"""What `patch` knows about each of transformers' mHC models."""
+"""Says which of transformers' classes a module is, by who wrote its forward.
+
+A name only nominates a module. Whether Plait runs it is decided by comparing numbers.
+"""
 
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
 
-
-@dataclass(frozen=True)
-class Family:
-    variant: str
-    promotes: bool  # the streams' type follows torch's promotion, and is not cast back
-
-
-_HY4 = Family("hy4", promotes=False)
-_BY_PREFIX = {
-    "DeepseekV4": Family("deepseek_v4", promotes=True),
-    "Glm5NextText": Family("glm5", promotes=True),
-    "HYV4VLText": _HY4,
-    "HYV4VL": _HY4,
-    "HYV4": _HY4,
+# The start of each mHC family's class names, and its variant. Qwen4 has a gated residual instead.
+_FAMILIES = {
+    "DeepseekV4": "deepseek_v4",
+    "Glm5NextText": "glm5",
+    **dict.fromkeys(("HYV4VLText", "HYV4VL", "HYV4"), "hy4"),
+    **dict.fromkeys(("Qwen4Text", "Qwen4MoeText", "Qwen4ExpText"), "qwen4"),
 }
-
-# Models pickled by 0.1.0 name these.
-_attend_deepseek = _attend_glm = _attend_indexed = None
+# The families, by their model_type, of which `patch(whole=True)` leaves nothing to torch.
+EXACT_FAMILIES = frozenset(
+    {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"}
+    | {"deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "hy_v4"}
+)
 
 
 class Origin(NamedTuple):
-    family: Family
+    family: str
     kind: str  # the class's name less the family's prefix, such as "DecoderLayer"
 
 
-def origin_of(module_class: type[nn.Module]) -> Origin | None:
-    """Goes by who wrote the forward: a subclass that brings its own is not ours to replace."""
+def author_of(module_class: type[nn.Module], *packages: str) -> str:
+    """The name of the class that wrote the forward, or "" unless that is in one of `packages`.
+
+    So a user's subclass counts as its base does, until it brings a forward of its own.
+    """
     forward = inspect.unwrap(getattr(module_class, "forward", object))
-    if not getattr(forward, "__module__", "").startswith("transformers.models."):
-        return None
-    owner = forward.__qualname__.removesuffix(".forward")
-    for prefix, family in _BY_PREFIX.items():
-        if owner.startswith(prefix):
-            return Origin(family, owner.removeprefix(prefix))
+    is_known = getattr(forward, "__module__", "").startswith(packages)
+    return str(forward.__qualname__.removesuffix(".forward")) if is_known else ""
+
+
+def origin_of(module_class: type[nn.Module]) -> Origin | None:
+    """None for a class that is not of an mHC family."""
+    author = author_of(module_class, "transformers.models.")
+    for prefix, family in _FAMILIES.items():
+        if author.startswith(prefix):
+            return Origin(family, author.removeprefix(prefix))
     return None
 
 

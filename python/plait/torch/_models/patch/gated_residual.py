@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from typing import Any
 
 import torch
@@ -12,16 +10,9 @@ from torch import Tensor, nn
 from plait.torch import _private
 from plait.torch._models.patch import probes, sublayers, watchers
 from plait.torch._models.patch.classes import Patched
+from plait.torch._models.patch.families import origin_of
 from plait.torch._models.patch.same_bits import is_ours
 from plait.torch._operators import activation, gated_mix, linear, mhc_post, stream_norm
-
-_AUTHOR = re.compile(r"Qwen4(?:Moe|Exp)?Text(GatedResidual|DecoderLayer|RMSNorm)\.forward")
-
-
-def _kind_of(module: nn.Module) -> str | None:
-    forward = inspect.unwrap(type(module).forward)
-    found = _AUTHOR.fullmatch(getattr(forward, "__qualname__", ""))
-    return found[1] if found and forward.__module__.startswith("transformers.models.") else None
 
 
 def _project(module: Any, x: Tensor) -> Tensor:
@@ -34,9 +25,6 @@ def _project(module: Any, x: Tensor) -> Tensor:
 
 class GatedResidual(Patched):
     _plait_norm_forward: Any = None  # hc_norm's, as it was checked
-
-    def _plait_check(self) -> None:
-        self._plait_compare_or_warn()
 
     def forward(self: Any, hyper_input: Tensor) -> Any:
         norm = self.hc_norm
@@ -65,31 +53,26 @@ class GatedResidual(Patched):
         return u, x, 2 * activation(_project(inject, flat) / n, "sigmoid")
 
     def _plait_compare(self: Any) -> None:
-        if _kind_of(self.hc_norm) != "RMSNorm":
+        if origin_of(type(self.hc_norm)) != ("qwen4", "RMSNorm"):
             return  # the user's own, so `forward` leaves it to torch
         n, width, rank = 3, probes.WIDTH, 5
 
         def product(rows: int, columns: int, seed: int) -> Any:
             return lambda x: x @ probes.normal(rows, columns, seed=seed)
 
-        with probes.probing():
-            norm_class, weight = type(self.hc_norm), probes.normal(n * width, seed=2)
-            has_post = self.block_inject_weight is not None
-            probe = self._plait_stand_in(
-                hc_count=n,
-                hidden_size=width,
-                hc_norm=probes.stand_in(
-                    self.hc_norm, norm_class, weight=weight, group_size=width, eps=0.2
-                ),
-                input_mix_weight_down=product(n * width, rank, 3),
-                input_mix_weight_up=product(rank, n * width, 4),
-                block_inject_weight=product(n * width, n, 5) if has_post else None,
-            )
-            probes.require_same(
-                lambda x: self._plait_original.forward(probe, x),
-                probe._plait_run,
-                probes.tokens(n * width),
-            )
+        norm_class, weight = type(self.hc_norm), probes.normal(n * width, seed=2)
+        norm = probes.stand_in(self.hc_norm, norm_class, weight=weight, group_size=width, eps=0.2)
+        has_post = self.block_inject_weight is not None
+        probe = self._plait_stand_in(
+            hc_count=n,
+            hidden_size=width,
+            hc_norm=norm,
+            input_mix_weight_down=product(n * width, rank, 3),
+            input_mix_weight_up=product(rank, n * width, 4),
+            block_inject_weight=product(n * width, n, 5) if has_post else None,
+        )
+        x = probes.tokens(n * width)
+        probes.require_same(lambda x: self._plait_original.forward(probe, x), probe._plait_run, x)
         self._plait_norm_forward = norm_class.forward
 
 
@@ -98,15 +81,11 @@ def _post(y: Tensor, x: Tensor, post: Tensor) -> Tensor:
     return mhc_post(y, x.unflatten(-1, (post.shape[-1], -1)), post, None).flatten(-2)
 
 
-class GatedLayer(Patched):
+class GatedLayer(sublayers.LearnedLayer):
     """Adds each sublayer's output in one pass. A layer with Exp's own embeddings stays as it is."""
 
-    _plait_convention: sublayers.Convention
     _plait_layer_type: Any = None
     _plait_attention_name: str
-
-    def _plait_check(self) -> None:
-        self._plait_compare_or_warn()
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -124,45 +103,21 @@ class GatedLayer(Patched):
         named, others = convention.bind(args, kwargs)
         u, x, post = self.attn_hyper_connection(x)
         y = convention.attention.make(getattr(self, self._plait_attention_name), u, named, others)
-        u, x, post = self.mlp_hyper_connection(
-            _post(y[0] if convention.returns_tuple else y, x, post)
-        )
+        u, x, post = self.mlp_hyper_connection(_post(convention.output_of(y), x, post))
         return _post(convention.mlp.make(self.mlp, u, named, others), x, post)
 
     def _plait_compare(self: Any) -> None:
-        self._plait_attention_name = "linear_attn" if hasattr(self, "linear_attn") else "self_attn"
-        with probes.probing():
-            self._plait_convention = sublayers.learn_any(self._plait_learn)
-        self._plait_layer_type = self.layer_type
-
-    def _plait_learn(self, extras: int) -> sublayers.Convention:
-        forward, name, n = self._plait_original.forward, self._plait_attention_name, 3
+        n, name = 3, "linear_attn" if hasattr(self, "linear_attn") else "self_attn"
 
         def connection(seed: int) -> Any:
             mix, post = probes.function(seed), probes.normal(1, 4, n, seed=seed)
             return lambda x: (mix(x.unflatten(-1, (n, -1)).sum(2)), x, post)
 
-        probe = self._plait_stand_in(
-            _plait_attention_name=name,
-            ple=None,
-            attn_hyper_connection=connection(10),
-            mlp_hyper_connection=connection(11),
-            mlp=sublayers.Recorder(probes.function(12)),
-            **{name: sublayers.Recorder(probes.function(13), extras)},
-        )
-        x = probes.tokens(n * probes.WIDTH)
-        convention = vars(probe)["_plait_convention"] = sublayers.learn(forward, probe, x, name)
-        probes.require_same(
-            lambda x: forward(probe, x, **dict.fromkeys(convention.defaults)),
-            lambda x: probe._plait_run(x, (), {}),
-            x,
-        )
-        return convention
-
-
-def replacement_of(module: nn.Module) -> type[Patched] | None:
-    replacements: dict[str | None, type[Patched]] = {
-        "GatedResidual": GatedResidual,
-        "DecoderLayer": GatedLayer,
-    }
-    return replacements.get(_kind_of(module))
+        members = {
+            "_plait_attention_name": name,
+            "ple": None,
+            "attn_hyper_connection": connection(10),
+            "mlp_hyper_connection": connection(11),
+        }
+        self._plait_learn(probes.tokens(n * probes.WIDTH), name, members)
+        self._plait_attention_name, self._plait_layer_type = name, self.layer_type

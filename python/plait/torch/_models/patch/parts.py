@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from plait import _core
 from plait.torch import _private
-from plait.torch._models.patch import attention, probes
+from plait.torch._models.patch import probes
 from plait.torch._models.patch.classes import Patched
 from plait.torch._models.patch.families import eps_of
 from plait.torch._models.patch.ranks import Split
@@ -26,18 +26,8 @@ SCALES = "_scale_inv"
 class Part(Patched):
     """One whose numbers are not ours stays with torch, and `left_to_torch` says so."""
 
-    def _plait_compare(self) -> None:
-        """By default there is nothing to compare: torch or transformers defines what it does."""
-
-    def _plait_check(self) -> None:
-        if "transformers" in sys.modules:
-            attention.register()  # a pickled model's config may name it
-        try:
-            with probes.probing():
-                self._plait_compare()
-        except Exception:  # whatever a forward that we do not know may raise
-            return
-        self._plait_checked = self._plait_original.forward
+    def _plait_differs(self, error: Exception) -> None:
+        pass
 
 
 class WithSameBits(Part):
@@ -52,8 +42,10 @@ class Norm(Part):
     _plait_keeps_dtype = True  # whatever its weight's
     _plait_has_weight = False
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return _normalise(self, hidden_states)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            return _normalise(self, args[0])
+        return self._plait_original.forward(self, *args, **kwargs)
 
     def plait_follows_weight_dtype(self) -> bool:
         return self._plait_is_checked() and not self._plait_keeps_dtype
@@ -68,7 +60,8 @@ class Norm(Part):
 @outside_modes
 def _normalise(norm: Any, x: Tensor) -> Tensor:
     weight = norm.weight if norm._plait_has_weight else None
-    if not (is_ours(x) and (weight is None or is_ours(weight)) and norm._plait_is_checked()):
+    has_usual_weight = weight is None or (is_ours(weight) and weight.shape == x.shape[-1:])
+    if not (is_ours(x) and has_usual_weight and norm._plait_is_checked()):
         return norm._plait_original.forward(norm, x)  # type: ignore[no-any-return]
     if x.dim() == 4 and not x.is_contiguous():  # heads before positions, but not in memory
         out = rms_norm(x.transpose(1, 2), weight, eps=eps_of(norm)).transpose(1, 2)
@@ -151,8 +144,21 @@ def _cast(x: Tensor) -> Tensor:
 
 
 class Linear(Product):
+    _plait_returns_fp32 = False  # unless autocast asks for another type
+
     def forward(self, input: Tensor) -> Tensor:
         return _project(self, input)
+
+    def _plait_compare(self) -> None:
+        _require_linear(self._plait_original.forward)
+
+
+@functools.cache
+def _require_linear(forward: Any) -> None:
+    weight, bias = probes.normal(6, probes.WIDTH, seed=6), probes.normal(6, seed=7)
+    probe = probes.stand_in(nn.Module(), nn.Linear, weight=weight, bias=bias)
+    x = probes.tokens(probes.WIDTH)
+    probes.require_same(lambda x: forward(probe, x), lambda x: linear(x, weight, bias), x)
 
 
 @outside_modes
@@ -161,9 +167,11 @@ def _project(module: Any, x: Tensor) -> Tensor:
     if not module._plait_takes(x, weight):
         return module._plait_original.forward(module, x)  # type: ignore[no-any-return]
     scales = module._plait_scales("weight", weight)
+    is_wide = module._plait_returns_fp32 and _private.autocast_dtype("cpu") is None
+    out_dtype = torch.float32 if is_wide else None
     if module.plait_split is not None:
-        return module.plait_split.project(_cast(x), module, scales)  # type: ignore[no-any-return]
-    return linear(_cast(x), weight, module.bias, scales=scales)
+        return module.plait_split.project(_cast(x), module, scales=scales, out_dtype=out_dtype)  # type: ignore[no-any-return]
+    return linear(_cast(x), weight, module.bias, scales=scales, out_dtype=out_dtype)
 
 
 class GroupedLinear(Product):
@@ -207,10 +215,15 @@ class Experts(Product):
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Any:
-        gate_up, down = self.gate_up_proj, self.down_proj
-        if not self._plait_takes(hidden_states, gate_up):
+        if not self._plait_takes(hidden_states, self.gate_up_proj):
             return self._plait_original.forward(self, hidden_states, top_k_index, top_k_weights)
-        # Their number for none is the count of experts.
+        return self._plait_run(hidden_states, top_k_index, top_k_weights)
+
+    def _plait_run(
+        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Any:
+        gate_up, down = self.gate_up_proj, self.down_proj
+        # transformers marks an unused slot with the index `num_experts`; we use -1.
         experts = top_k_index.masked_fill(top_k_index == len(gate_up), -1)
         x = _cast(hidden_states).unsqueeze(1)
         both = grouped_linear(
@@ -224,7 +237,7 @@ class Experts(Product):
             total = _weigh(grouped_linear(gated, down, experts, scales=scales), top_k_weights)
         else:
             place = {"block": split.block, "part": split.part}
-            total = split.ranks.add_up(
+            total = split.add_up(
                 grouped_linear(
                     gated, down, experts, scales=scales, out_dtype=torch.float32, **place
                 ),
@@ -233,6 +246,19 @@ class Experts(Product):
         return total.to(hidden_states.dtype)
 
     def _plait_compare(self: Any) -> None:
-        unusual = ("has_bias", "is_transposed", "has_post_expert_norm")
-        if not self.has_gate or any(getattr(self, name, False) for name in unusual):
-            raise ValueError("its experts are of another kind")
+        count, inner, width = len(self.gate_up_proj), 12, probes.WIDTH
+        sizes = {"hidden_dim": width, "hidden_size": width, "intermediate_dim": inner}
+        probe = self._plait_stand_in(
+            gate_up_proj=probes.normal(count, 2 * inner, width, seed=6),
+            down_proj=probes.normal(count, width, inner, seed=7),
+            plait_split=None,
+            **dict.fromkeys(name + SCALES for name in self.plait_weights),
+            **{name: each for name, each in self.named_children() if not list(each.parameters())},
+            **sizes,
+        )
+        chosen, weights = torch.arange(8).view(4, 2) % count, probes.normal(4, 2, seed=8)
+        probes.require_same(
+            lambda x: self._plait_original.forward(probe, x[0], chosen, weights)[None],
+            lambda x: probe._plait_run(x[0], chosen, weights)[None],
+            probes.tokens(width),
+        )

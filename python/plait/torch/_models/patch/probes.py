@@ -41,13 +41,16 @@ def function(seed: int) -> Callable[[Tensor], Tensor]:
 
 def stand_in(module: nn.Module, module_class: type[nn.Module], **members: Any) -> Any:
     """Has the module's plain settings and `members`. A forward that needs anything else raises."""
+    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    if unknown := [name for name, _ in own if name not in members]:
+        raise ValueError(f"it has a tensor named {unknown[0]}")
     probe = object.__new__(module_class)
     nn.Module.__init__(probe)
     plain = bool | int | float | str | None
     settings = {
         name: value
         for name, value in vars(module).items()
-        if (isinstance(value, plain) or name == "config") and not name.startswith("_")
+        if (isinstance(value, plain) or name == "config") and not name.startswith("_plait")
     }
     vars(probe).update(settings | {"training": True} | members)
     return probe
@@ -66,7 +69,7 @@ def require_same(theirs: Callable[[Tensor], Any], ours: Callable[[Tensor], Any],
         if (got.dtype, got.shape) != (expected.dtype, expected.shape):
             raise ValueError(f"it gives {expected.dtype} {list(expected.shape)}")
         gap, size = (each[0].detach().flatten(1).norm(dim=1) for each in (got - expected, expected))
-        error = float((gap / size).max())
+        error = float((gap / size.clamp(min=1e-30)).max())
         if not error < 1e-4:
             raise ValueError(f"its numbers differ by {error:.1g} of their size")
 

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from plait.torch import _private
-from plait.torch._models.hyper_connection import HyperConnection, Streams, expand_streams
-from plait.torch._models.patch import probes, sublayers, watchers
-from plait.torch._models.patch.classes import Patched
+from plait.torch._models.hyper_connection import HyperConnection, expand_streams
+from plait.torch._models.patch import probes, sublayers
 
 
 class Names(NamedTuple):
@@ -24,8 +22,6 @@ _KNOWN_NAMES = (
     Names("input_layernorm", "self_attn", "post_attention_layernorm"),
     Names("ln_1", "attn", "ln_2"),
 )
-# A layer's result carries the next layer's first pre under this name, which it has done for it.
-_EARLY_PRE = "plait_early_pre"
 
 
 def names_of(layer: nn.Module) -> Names:
@@ -47,22 +43,19 @@ class Fp32Connection(HyperConnection):
         return super()._apply(apply, recurse)
 
 
-class StreamedLayer(Patched):
+class StreamedLayer(sublayers.LearnedLayer):
     """Takes an embedding [B, T, D] or streams [B, T, n, D], and returns streams."""
 
-    streams_place: tuple[nn.ModuleList, int]  # in a tuple, so that the list is no child of ours
-    _plait_convention: sublayers.Convention
     _plait_names: Names
 
-    def _plait_check(self) -> None:
-        """It has no other forward to fall back on, so it raises."""
-        self._plait_names = names_of(self)
-        with probes.probing():
-            self._plait_convention = sublayers.learn_any(self._plait_learn)
-        self._plait_checked = self._plait_original.forward
+    def _plait_differs(self, error: Exception) -> None:
+        raise error  # as it has no other forward to fall back on
 
-    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        convention, names, x = self._plait_convention, self._plait_names, hidden_states
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._plait_run(hidden_states, args, kwargs)
+
+    def _plait_run(self: Any, x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        convention, names = self._plait_convention, self._plait_names
         if convention.is_renamed(kwargs):
             kwargs["cache"] = kwargs.pop("past_key_values")
         named, others = convention.bind(args, kwargs)
@@ -76,73 +69,27 @@ class StreamedLayer(Patched):
             nonlocal attended
             u = getattr(self, names.attention_norm)(u)
             attended = convention.attention.make(getattr(self, names.attention), u, named, others)
-            return attended[0] if convention.returns_tuple else attended
+            return convention.output_of(attended)
 
         def feed(u: Tensor) -> Any:
             return convention.mlp.make(self.mlp, getattr(self, names.mlp_norm)(u), named, others)
 
-        is_eager = not torch.compiler.is_compiling()
-        early: Any
-        receiver, early = vars(x).pop(_EARLY_PRE, (None, ())) if is_eager else (None, ())
-        if receiver is self:
-            u, post, comb = early
-            streams = Streams(attend(u), x, post, comb)
-        else:
-            x = expand_streams(x, self.stream_count) if x.dim() == 3 else x
-            streams = self.attn_connection(x, attend)
-        streams = self.mlp_connection(streams, feed)
+        x = expand_streams(x, self.stream_count) if x.dim() == 3 else x
+        streams = self.mlp_connection(self.attn_connection(x, attend), feed)
+        return convention.results_of(streams.tensor(), attended)
 
-        if is_eager and (successor := self._plait_open_successor()) is not None:
-            u, x, post, comb = successor.attn_connection(streams, lambda u: u)
-            vars(x)[_EARLY_PRE] = successor, (u, post, comb)
-        else:
-            x = streams.tensor()
-        extras = [None if index is None else attended[index] for index in convention.extras]
-        return (x, *extras) if extras else x
-
-    def _plait_open_successor(self) -> Any:
-        """The next layer, if nothing could edit the streams or fetch its weights in between."""
-        layers, index = self.streams_place
-        if index + 1 >= len(layers) or layers[index] is not self or _private.has_global_hooks():
-            return None
-        is_open = all(
-            isinstance(layer, StreamedLayer)
-            and type(layer).forward is type(layer)._plait_forward
-            and not watchers.has_user_hooks(layer)
-            and not watchers.is_wrapped(layer)
-            and not watchers.is_checkpointing(layer)
-            for layer in (self, layers[index + 1])
-        )
-        return layers[index + 1] if is_open else None
-
-    def _plait_learn(self, extras: int) -> sublayers.Convention:
+    def _plait_compare(self) -> None:
         """With new connections, the streams' mean must be what the original layer gives."""
-        names, forward = self._plait_names, self._plait_original.forward
+        names = self._plait_names = names_of(self)
         members: dict[str, Any] = {
             name: nn.Identity()
             for name, child in self.named_children()
             if isinstance(child, nn.Dropout) and child.p == 0
         }
-        members |= {
-            names.attention_norm: probes.function(11),
-            names.attention: sublayers.Recorder(probes.function(12), extras),
-            names.mlp_norm: probes.function(13),
-            "mlp": sublayers.Recorder(probes.function(14)),
-        }
+        members |= {names.attention_norm: probes.function(11), names.mlp_norm: probes.function(12)}
+        members |= {"_plait_names": names, "stream_count": 2}
         with torch.random.fork_rng([]):
             for name in ("attn_connection", "mlp_connection"):
                 members[name] = HyperConnection(probes.WIDTH, 2, dtype=torch.float32)
-        probe = self._plait_stand_in(
-            _plait_names=names, stream_count=2, streams_place=((), 0), **members
-        )
         x = probes.tokens(probes.WIDTH)
-        convention = vars(probe)["_plait_convention"] = sublayers.learn(
-            forward, probe, x, names.attention
-        )
-        first = (lambda results: results[0]) if convention.extras else (lambda result: result)
-        probes.require_same(
-            lambda x: first(forward(probe, x, **dict.fromkeys(convention.defaults))),
-            lambda x: first(StreamedLayer.forward(probe, x)).mean(-2),
-            x,
-        )
-        return convention
+        self._plait_learn(x, names.attention, members, collapse=lambda x: x.mean(-2))

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from plait.torch._models.patch import probes
+from plait.torch._models.patch.classes import Patched
+
 _OTHER_KEYWORD = "any_other_keyword"
 ENCODER_STATES = "encoder_hidden_states"
 
@@ -42,6 +45,15 @@ class Convention(NamedTuple):
         named = {name: kwargs.get(name, value) for name, value in self.defaults.items()}
         named.update(zip(list(named)[: len(args)], args, strict=True))
         return named, {name: value for name, value in kwargs.items() if name not in named}
+
+    def output_of(self, attended: Any) -> Any:
+        """Of the attention's results, the one that joins the streams."""
+        return attended[0] if self.returns_tuple else attended
+
+    def results_of(self, x: Tensor, attended: Any) -> Any:
+        """What the layer returns, given its new streams and the attention's results."""
+        extras = [None if index is None else attended[index] for index in self.extras]
+        return (x, *extras) if extras else x
 
     def is_renamed(self, kwargs: dict[str, Any]) -> bool:
         """transformers renames this keyword, where it is no longer a parameter."""
@@ -79,35 +91,58 @@ class Recorder:
         return Call(input_keyword, tuple(keywords.items()), passes_others, positions)
 
 
-def learn(
-    forward: Callable[..., Any], layer: Any, x: Tensor, attention_name: str = "self_attn"
-) -> Convention:
-    """Runs `forward` on a layer whose attention and `mlp` are Recorders. It has no encoder."""
-    defaults = {
-        name: parameter.default
-        for name, parameter in list(inspect.signature(forward).parameters.items())[2:]
-        if parameter.kind is not parameter.VAR_KEYWORD
-    }
-    arguments = {name: object() for name in (*defaults, _OTHER_KEYWORD)}
-    returned = forward(layer, x, **(arguments | dict.fromkeys(set(defaults) & {ENCODER_STATES})))
-    parameters = {id(value): name for name, value in arguments.items()}
-    attention = getattr(layer, attention_name)
-    extras = returned[1:] if isinstance(returned, tuple) else ()
-    return Convention(
-        defaults,
-        attention.last_call(parameters),
-        layer.mlp.last_call(parameters),
-        bool(attention.extras),
-        tuple(None if extra is None else 1 + attention.extras.index(extra) for extra in extras),
-    )
+class LearnedLayer(Patched):
+    """A decoder layer whose forward is ours, and calls its sublayers as the original did."""
 
+    _plait_convention: Convention
 
-def learn_any(attempt: Callable[[int], Convention]) -> Convention:
-    """Tries each number of results that the attention may return after its output."""
-    errors = []
-    for extras in (1, 2, 0):
-        try:
-            return attempt(extras)
-        except (AttributeError, TypeError, ValueError) as error:
-            errors.append(error)
-    raise next((each for each in errors if "unpack" not in str(each)), errors[0])
+    def _plait_run(self, x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _plait_learn(
+        self,
+        x: Tensor,
+        attention_name: str,
+        members: dict[str, Any],
+        collapse: Callable[[Tensor], Tensor] = lambda x: x,
+    ) -> None:
+        """Finds the convention, and requires our layer to give for `x` what the original does.
+
+        Both run on a stand-in, each of whose parts is another small function, so that their order
+        shows. `members` has all but the two sublayers. `collapse` is applied to our result.
+        """
+        forward = self._plait_original.forward
+        defaults = {
+            name: parameter.default
+            for name, parameter in list(inspect.signature(forward).parameters.items())[2:]
+            if parameter.kind is not parameter.VAR_KEYWORD
+        }
+        arguments = {name: object() for name in (*defaults, _OTHER_KEYWORD)}
+        given = arguments | dict.fromkeys(set(defaults) & {ENCODER_STATES})
+        errors = []
+        for count in (1, 2, 0):  # of the results that the attention may return after its output
+            attention, mlp = Recorder(probes.function(20), count), Recorder(probes.function(21))
+            probe = self._plait_stand_in(**members, **{attention_name: attention}, mlp=mlp)
+            try:
+                returned = forward(probe, x, **given)
+                break
+            except (AttributeError, TypeError, ValueError) as error:
+                errors.append(error)
+        else:
+            raise ValueError("; or ".join(dict.fromkeys(map(str, errors))))
+        parameters = {id(value): name for name, value in arguments.items()}
+        extras = returned[1:] if isinstance(returned, tuple) else ()
+        convention = vars(probe)["_plait_convention"] = Convention(
+            defaults,
+            attention.last_call(parameters),
+            mlp.last_call(parameters),
+            bool(attention.extras),
+            tuple(None if extra is None else 1 + attention.extras.index(extra) for extra in extras),
+        )
+        first = (lambda results: results[0]) if extras else (lambda result: result)
+        probes.require_same(
+            lambda x: first(forward(probe, x, **dict.fromkeys(defaults))),
+            lambda x: collapse(first(probe._plait_run(x, (), {}))),
+            x,
+        )
+        self._plait_convention = convention

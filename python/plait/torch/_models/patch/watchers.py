@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from plait.torch._private import has_hooks, is_compiled
 
 
-def has_user_hooks(layer: nn.Module) -> bool:
-    """Those with which transformers collects outputs do not count."""
-    return has_hooks(layer, harmless="transformers.utils.output_capturing")
+def has_user_hooks(module: nn.Module) -> bool:
+    """Our own do not count, nor do those with which transformers collects outputs."""
+    return has_hooks(module, harmless=("plait.", "transformers.utils.output_capturing"))
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a user's code runs around it, or around any module inside it."""
+    return any(has_user_hooks(each) or is_wrapped(each) for each in module.modules())
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -32,11 +36,6 @@ def is_only_offloaded(module: nn.Module) -> bool:
         and getattr(own.get("_old_forward"), "__func__", None) is type(module).forward
         and not is_compiled(module)
     )
-
-
-def is_checkpointing(layer: nn.Module) -> bool:
-    enabled = getattr(layer, "gradient_checkpointing", False)
-    return bool(enabled) and layer.training and torch.is_grad_enabled()
 
 
 def runs_only(module: Any, forward: Any, may_be_offloaded: bool = False) -> bool:

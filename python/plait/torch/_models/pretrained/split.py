@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from plait._group import RUN, Group
 from plait.torch._models.patch import attention, parts
 from plait.torch._models.patch.families import origin_of
-from plait.torch._models.patch.ranks import Ranks, Split
+from plait.torch._models.patch.ranks import Split
 from plait.torch._operators import all_gather
 
 # A smaller product takes less time than gathering its result does, on one host and on several.
@@ -48,7 +48,7 @@ def _gather_heads(group: Group, _attention: nn.Module, _args: Any, result: Any) 
 class _Planner:
     def __init__(self, model: Any, group: Group) -> None:
         self.cuts: dict[int, Cut] = {}  # by the id of the parameter
-        self._group, self.ranks = group, Ranks(group)
+        self._group = group
         self._plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
         for module in model.modules():
             origin = origin_of(type(module))
@@ -68,7 +68,7 @@ class _Planner:
                 self._gather(module, is_tied=module.weight is embedding)
 
     def _cut_outputs(self, module: Any, own: slice, features: Any = "outputs") -> None:
-        module.plait_split = Split(self.ranks, features)
+        module.plait_split = Split(self._group, features)
         self.cuts[id(module.weight)] = Cut(-2, (own,))
         if module.bias is not None:
             self.cuts[id(module.bias)] = Cut(-1, (own,))
@@ -77,7 +77,7 @@ class _Planner:
 
     def _cut_inputs(self, module: Any, weight: Tensor) -> None:
         own = self._group.columns(weight.shape[-1])
-        module.plait_split = Split(self.ranks, "inputs", (own.start, weight.shape[-1]))
+        module.plait_split = Split(self._group, "inputs", (own.start, weight.shape[-1]))
         self.cuts[id(weight)] = Cut(-1, (own,))
         if isinstance(module, nn.Linear):
             module.in_features = own.stop - own.start
@@ -167,9 +167,6 @@ class _Planner:
 def plan(model: Any, group: Group) -> dict[str, Cut]:
     """For a patched model that has no weights yet. Returns the cuts, by the state dict's names."""
     planner = _Planner(model, group)
-    for module in model.modules():
-        if hasattr(module, "layers"):
-            vars(module)["plait_ranks"] = planner.ranks
     state = model.state_dict(keep_vars=True)
     return {
         name: planner.cuts[id(each)] for name, each in state.items() if id(each) in planner.cuts
