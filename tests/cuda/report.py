@@ -1,20 +1,27 @@
 """Builds Plait in build/gpu for the first GPU alone, and runs the named steps there, or else all.
 
-The riskiest steps come first, each has a time limit, and the report is written as they run. So a
-run that is cut short has lost nothing. It needs no network, and installs nothing. It needs nvcc,
-CMake, Ninja, and a Python with torch, NumPy, ml_dtypes, psutil, rich, matplotlib,
-charset-normalizer, nanobind, pytest, pytest-xdist and hypothesis.
+The riskiest steps come first. The whole run has a time limit, and names the steps that it had no
+time for. Each step adds to the report as it runs, and ends when this script does, so a run that is
+killed loses nothing and leaves nothing running.
+
+It needs no network, and installs nothing. It needs nvcc, CMake, Ninja, and a Python with torch,
+NumPy, ml_dtypes, psutil, rich, charset-normalizer, nanobind, pytest, pytest-xdist and hypothesis.
 """
 
 import argparse
 import contextlib
+import ctypes
+import multiprocessing
 import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from enum import IntEnum
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = "build/gpu"
@@ -22,7 +29,7 @@ PYTHON = shlex.quote(sys.executable)
 PLAIT, PYTEST = f"{PYTHON} -m plait", f"{PYTHON} -m pytest -q --tb=short"
 CHECKS = f"{BUILD}/tests/cpp/run_checks cuda"
 
-BUILD_SECONDS = 420
+TOTAL_SECONDS = 540  # leaves a minute to spare, where a command may take ten
 # Each step's time limit in seconds, and its command.
 STEPS = {
     "machine": (30, f"{PLAIT} info --device cuda"),
@@ -45,7 +52,14 @@ STEPS = {
 }
 
 
-def first_gpus_architecture():
+class Verdict(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    TIMED_OUT = 2  # at the step's own limit, so it may have hung
+    CUT_SHORT = 3  # by the end of the whole run, which says nothing against the step
+
+
+def first_gpus_architecture() -> str:
     query = "nvidia-smi --id=0 --query-gpu=compute_cap --format=csv,noheader"
     status, answer = subprocess.getstatusoutput(query)
     if status != 0:
@@ -54,7 +68,7 @@ def first_gpus_architecture():
     return f"{number}{'a' * (number == '90')}-real"
 
 
-def build_command():
+def build_command() -> str:
     """The library and the tests that need a GPU. Ninja prints only the compilers' messages."""
     architecture = shlex.quote(os.environ.get("CUDAARCHS") or first_gpus_architecture())
     return (
@@ -67,53 +81,96 @@ def build_command():
     )
 
 
-def run_step(report, name, seconds, command):
-    """Returns whether it passed. Its output goes straight into the report."""
+def end_descendants() -> None:
+    """Killing a process group would miss Ninja's compilers and torchrun's ranks, which leave it."""
+    for _ in range(3):  # one may start another just before it is killed
+        descendants = psutil.Process().children(recursive=True)
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=2)
+
+
+def supervise(report: Path, name: str, command: str, limit: float, deadline: float) -> None:
+    """Runs in a process of its own, which can end the step even after this script gets SIGKILL."""
+    os.setsid()  # so that a signal to the script's process group spares it
+    set_child_subreaper = 36  # Linux then makes a step's orphans children of this process
+    ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Verdict.CUT_SHORT))
+    script, start, verdict = multiprocessing.parent_process(), time.monotonic(), Verdict.CUT_SHORT
     paths = [str(ROOT / BUILD / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "MAKEFLAGS": ""}
     with report.open("a") as file:
         print(f"\n## {name}\n\n```", file=file, flush=True)
-        start, offset = time.monotonic(), file.tell()
         step = subprocess.Popen(
-            command,
-            shell=True,
-            cwd=ROOT,
-            env=os.environ | settings,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
+            command, shell=True, cwd=ROOT, env=os.environ | settings, stdout=file, stderr=file
         )
         try:
-            verdict = "passed" if step.wait(seconds) == 0 else "FAILED"
-        except subprocess.TimeoutExpired:
-            verdict = "TIMED OUT"
+            while (
+                verdict == Verdict.CUT_SHORT and script.is_alive() and time.monotonic() < deadline
+            ):
+                time.sleep(0.05)
+                if step.poll() is not None:
+                    verdict = Verdict.FAILED if step.returncode else Verdict.PASSED
+                elif time.monotonic() > start + limit:
+                    verdict = Verdict.TIMED_OUT
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(step.pid, signal.SIGKILL)
-        if verdict != "passed":
-            print(report.read_bytes()[offset:][-6000:].decode(errors="replace"))
-        summary = f"{name}: {verdict}, {time.monotonic() - start:.0f} s"
-        print(f"```\n\n**{summary}**", file=file)
-    print(summary, flush=True)
-    return verdict == "passed"
+            end_descendants()
+            print(f"\n```\n\n**{summary_of(name, verdict, start)}**", file=file)
+    sys.exit(verdict)
 
 
-def main():
+def summary_of(name: str, verdict: Verdict, start: float) -> str:
+    return f"{name}: {verdict.name.replace('_', ' ')}, {time.monotonic() - start:.0f} s"
+
+
+def run_step(report: Path, name: str, command: str, limit: float, deadline: float) -> Verdict:
+    """Its output goes straight into the report, and is also printed if it does not pass."""
+    start, offset = time.monotonic(), report.stat().st_size
+    supervisor = multiprocessing.get_context("fork").Process(
+        target=supervise, args=(report, name, command, limit, deadline), daemon=True
+    )
+    supervisor.start()
+    supervisor.join()
+    verdict = Verdict(supervisor.exitcode) if supervisor.exitcode >= 0 else Verdict.FAILED
+    if verdict != Verdict.PASSED:
+        print(report.read_bytes()[offset:][-6000:].decode(errors="replace"))
+    print(summary_of(name, verdict, start), flush=True)
+    return verdict
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of build, {', '.join(STEPS)}")
     parser.add_argument("--report", type=Path, default=ROOT / BUILD / "report.md")
+    parser.add_argument(
+        "--seconds", type=int, default=TOTAL_SECONDS, help="for the whole run (%(default)s)"
+    )
     options = parser.parse_args()
     if unknown := set(options.steps) - {"build", *STEPS}:
         parser.error(f"no step is called {min(unknown)}; the steps are build, {', '.join(STEPS)}")
-    command = build_command()
+    if options.seconds < 1:
+        parser.error(f"--seconds is {options.seconds}; expected 1 or more")
+    deadline = time.monotonic() + options.seconds
+    # The build has no limit of its own, and the next run carries on with one that was cut short.
+    steps = {"build": (float("inf"), build_command())} | STEPS
+    left, failed = list(dict.fromkeys(["build", *(options.steps or STEPS)])), []
     options.report.parent.mkdir(parents=True, exist_ok=True)
-    options.report.write_text("# Plait on a GPU\n")
-    if not run_step(options.report, "build", BUILD_SECONDS, command):
-        return 1
-    names = [name for name in options.steps or STEPS if name != "build"]
-    failed = [name for name in names if not run_step(options.report, name, *STEPS[name])]
-    print(f"{options.report}: {', '.join(failed) or 'none'} failed")
-    return 1 if failed else 0
+    with options.report.open("a") as file:
+        print(f"# Plait on a GPU, {time.strftime('%Y-%m-%d %H:%M:%S %Z')}", file=file)
+    while left and "build" not in failed and time.monotonic() < deadline:
+        limit, command = steps[left[0]]
+        verdict = run_step(options.report, left[0], command, limit, deadline)
+        if verdict == Verdict.CUT_SHORT:
+            break
+        name = left.pop(0)
+        if verdict != Verdict.PASSED:
+            failed.append(name)
+    ending = f"Failed: {' '.join(failed) or 'none'}. Still to run: {' '.join(left) or 'none'}."
+    with options.report.open("a") as file:
+        print(f"\n{ending}\n", file=file)
+    print(f"{ending} The report is {options.report}")
+    return 1 if failed or left else 0
 
 
 if __name__ == "__main__":
