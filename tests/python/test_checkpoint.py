@@ -221,7 +221,7 @@ def test_an_index_and_its_shards(folder):
 
     # A tensor that the index misplaces or leaves out is still found once, and so is not in doubt.
     assert with_index({UP: "a.safetensors", GATE: "b.safetensors"}).keys() == stored.keys()
-    with pytest.raises(ValueError, match=r"says that bias is in a\.safetensors, but it is not"):
+    with pytest.warns(UserWarning, match=r"says that bias is in a\.safetensors, but it is not"):
         with_index(shards | {"bias": "a.safetensors"})
     with pytest.raises(ValueError, match=r"has no c\.safetensors, though"):
         with_index(shards | {UP: "c.safetensors"})

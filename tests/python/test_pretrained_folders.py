@@ -29,7 +29,7 @@ def tensors_of(model):
 
 def assert_loads_alike(folder, loader=Auto, **options):
     ours, theirs = pt.from_pretrained(folder, **options), loader.from_pretrained(folder, **options)
-    assert type(ours) is type(theirs)
+    assert isinstance(ours, type(theirs))
     assert_close(tensors_of(ours), tensors_of(theirs), rtol=0, atol=0)
     assert len(list(ours.parameters())) == len(list(theirs.parameters()))
     assert getattr(ours, "generation_config", None) == getattr(theirs, "generation_config", None)
@@ -107,7 +107,7 @@ def test_experts_are_counted_and_numbered(tmp_path):
 @pytest.mark.filterwarnings("error:.*leaves out")
 def test_tensors_that_change_nothing_are_passed_over(folder):
     spare = (f"{LAYER}.2.eh_proj.weight", f"{LAYER}.2.mlp.up_proj.weight", "mtp.fc.weight")
-    for key in (*spare, f"{LAYER}.0.self_attn.rotary_emb.inv_freq"):
+    for key in (*spare, f"{LAYER}.0.self_attn.rotary_emb.inv_freq", f"{LAYER}.0.self_attn.k_scale"):
         edit(folder, add(key))
     assert_loads_alike(folder)
     edit(folder, add("v_head.summary.weight"))
@@ -121,6 +121,8 @@ def test_tensors_that_change_nothing_are_passed_over(folder):
         {"torch_dtype": "auto", "quantization_config": None, "device_map": {"": "cpu"}},
         {"torch_dtype": torch.float16, "device_map": torch.device("cpu")},
         {"dtype": "bfloat16", "torch_dtype": "float16", "use_safetensors": True},
+        {"dtype": "auto", "torch_dtype": torch.float16, "ignore_mismatched_sizes": True},
+        {"device_map": "cpu", "offload_folder": None, "offload_buffers": True, "tp_size": None},
         {"num_hidden_layers": 1, "pad_token_id": 5},
         {"generation_config": transformers.GenerationConfig(max_new_tokens=3)},
     ],
@@ -182,6 +184,20 @@ def test_the_class_is_the_one_that_the_config_names(head, tmp_path):
     model = model_class(tiny_llama("Llama", tie_word_embeddings=True).config).eval()
     model.save_pretrained(tmp_path)
     assert_close(assert_loads_alike(tmp_path, model_class)(token_ids())[0], model(token_ids())[0])
+    if head != "Model":  # the stored head also says which class it is
+        configure(tmp_path, architectures=...)
+        assert_loads_alike(tmp_path, model_class)
+
+
+@pytest.mark.filterwarnings("ignore:.*says that lm_head.weight is in")
+def test_an_index_may_list_a_tensor_that_is_absent_only_if_none_is_needed(tmp_path):
+    tiny_llama("Llama", tie_word_embeddings=True).save_pretrained(tmp_path, max_shard_size="100KB")
+    index = json.loads((file := tmp_path / "model.safetensors.index.json").read_text())
+    index["weight_map"][HEAD] = index["weight_map"][EMBEDDING]
+    file.write_text(json.dumps(index))
+    assert_loads_alike(tmp_path)
+    with pytest.raises(ValueError, match="lacks 1 of the model's tensors, such as lm_head"):
+        pt.from_pretrained(tmp_path, tie_word_embeddings=False)
 
 
 @pytest.mark.parametrize(
@@ -243,12 +259,55 @@ def test_an_adapters_folder(base, folder, tmp_path):
     assert_same_bits(pt.from_pretrained(adapter)(token_ids()).logits, model(token_ids()).logits)
 
 
+@pytest.mark.filterwarnings("ignore:.*leaves out the stored lm_head")
+@pytest.mark.parametrize(
+    ("stored", "head", "settings"),
+    [
+        ("ForCausalLM", "ForSequenceClassification", {"task_type": "SEQ_CLS"}),
+        ("ForCausalLM", "ForTokenClassification", {"task_type": "TOKEN_CLS"}),
+        ("ForCausalLM", "Model", {"task_type": "FEATURE_EXTRACTION"}),
+        ("Model", "ForCausalLM", {"task_type": "CAUSAL_LM"}),
+        ("ForCausalLM", "ForCausalLM", {"use_dora": True}),
+    ],
+    ids=str,
+)
+def test_an_adapter_gives_the_model_that_was_trained(stored, head, settings, tmp_path):
+    config = tiny_llama("Llama", tie_word_embeddings=True).config
+    getattr(transformers, f"Llama{stored}")(config).save_pretrained(tmp_path / "base")
+    base = getattr(transformers, f"Llama{head}").from_pretrained(tmp_path / "base", num_labels=3)
+    trained = peft.get_peft_model(base, peft.LoraConfig(r=2, **settings)).eval()
+    for parameter in trained.parameters():
+        parameter.data += 0.05 * parameter.requires_grad * torch.randn_like(parameter)
+    trained.save_pretrained(tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(file.read_text(), "utf-8-sig")  # as Notepad would save it
+    model = pt.from_pretrained(tmp_path)
+    assert isinstance(model, type(base))
+    assert_close(model(token_ids())[0], trained(token_ids())[0], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"r": 4}, r"and its base disagree on .*lora_[AB]"),
+        ({"alora_invocation_tokens": [5]}, "sets alora_invocation_tokens, which only a PeftModel"),
+        ({"num_virtual_tokens": 5}, "sets num_virtual_tokens"),
+        ({"peft_type": None}, "peft_type of None"),
+        ({"base_model_name_or_path": None}, "base_model_name_or_path of None"),
+    ],
+)
+def test_an_adapters_settings_that_cannot_be_honoured(folder, tmp_path, settings, message):
+    peft.get_peft_model(pt.from_pretrained(folder), peft.LoraConfig(r=2)).save_pretrained(tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    with pytest.raises(ValueError, match=message):
+        pt.from_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*leaves out the stored score")
 def test_an_adapter_that_does_not_fit(folder, tmp_path):
     config = peft.LoraConfig(r=2, target_modules=["q_proj"])
     peft.get_peft_model(pt.from_pretrained(folder), config).save_pretrained(tmp_path)
     edit(tmp_path, add("base_model.model.score.weight", 1, 64), "adapter_model.safetensors")
     with pytest.raises(ValueError, match=r"and its base disagree on .*score"):
-        pt.from_pretrained(tmp_path)
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": None}))
-    with pytest.raises(ValueError, match="base_model_name_or_path of None"):
         pt.from_pretrained(tmp_path)

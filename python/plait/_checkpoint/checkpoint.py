@@ -125,11 +125,14 @@ class Checkpoint:
         """The names that a model of this many layers may leave out and still be the same model.
 
         They are those of the layers that predict further tokens (MTP), of tables that a model works
-        out for itself, and of layers which config.json has but the caller has asked to leave out.
+        out for itself, of scales for activations and the KV cache, and of layers which config.json
+        has but the caller has asked to leave out.
         """
         numbers = {name: int(found[1]) for name in tensors if (found := _LAYER.search(name))}
         spare = {number for name, number in numbers.items() if _OF_MTP_LAYER.search(name)}
-        return {name for name in tensors if _SPARE.search(name)} | {
+        return {
+            name for name in tensors if _SPARE.search(name) or formats.PASSED_OVER.search(name)
+        } | {
             name
             for name, number in numbers.items()
             if number >= layers and (number in spare or number < self._stated_layers)
@@ -160,8 +163,12 @@ def fetch_settings(folder: Folder) -> set[str]:
     return set(folder.fetch(_CONFIG, _GENERATION, _MODELOPT, ADAPTER))
 
 
-def read_config(path: Any, hub: dict[str, Any]) -> dict[str, Any]:
-    """From a JSON file, or from the config.json of a folder or of a name on the hub."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"config is {path!r:.200}; expected a config, or a path to one")
-    return read_json(Path(path)) if os.path.isfile(path) else Checkpoint(Folder(path, **hub)).config
+def read_config(given: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """From a config object, a JSON file, or the config.json of a folder or of a name on the hub."""
+    if given is None or hasattr(given, "model_type"):
+        return None if given is None else dict(given.to_dict())
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"config is {given!r:.200}; expected a config, or a path to one")
+    if os.path.isfile(given):
+        return read_json(Path(given))
+    return Checkpoint(Folder(given, **hub)).config

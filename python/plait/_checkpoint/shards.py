@@ -40,7 +40,9 @@ def _list_shards(folder: Folder, index: Path) -> dict[str, Array]:
                 raise ValueError(f"{key} is both in {arrays[key].file} and in {name}, and differs")
             arrays[key] = array
     if absent := [key for key in listed if key not in arrays]:
-        raise ValueError(f"{index} says that {absent[0]} is in {listed[absent[0]]}, but it is not")
+        # Some writers list a tied head that they never store. A model that needs it is refused.
+        problem = f"{index} says that {absent[0]} is in {listed[absent[0]]}, but it is not"
+        warnings.warn(problem, stacklevel=1)
     return arrays
 
 

@@ -7,14 +7,8 @@ from typing import Any
 
 import torch
 
-from plait._checkpoint import (
-    HUB_OPTIONS,
-    Checkpoint,
-    Folder,
-    dtype_named,
-    find_adapter,
-    stored_dtype,
-)
+from plait import _checkpoint as reader
+from plait._checkpoint import tasks
 from plait._group import Group, counted, place_of
 from plait.torch._models.add_streams import restore_streams
 from plait.torch._models.patch import patch
@@ -40,28 +34,28 @@ def from_pretrained(
     from plait.torch._models.pretrained import agreement, blank, names, settings, split, weights
 
     # Whatever the options and the small files rule out is refused before any weights are fetched.
-    hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
-    folder = Folder(path, kwargs.pop("subfolder", None), **hub)
+    hub = {name: kwargs.pop(name) for name in reader.HUB_OPTIONS if name in kwargs}
+    folder = reader.Folder(path, kwargs.pop("subfolder", None), **hub)
     if group is not None:
         place_of(group, None)
         group = group if group.size > 1 else None
-    former = kwargs.pop("torch_dtype", None)
+    former = reader.dtype_named(kwargs.pop("torch_dtype", None))
     settings.drop_harmless(kwargs)
-    if (adapter := find_adapter(folder, hub)) and group:
+    if (adapter := reader.find_adapter(folder, hub)) and group:
         raise ValueError(f"{folder} has an adapter, which a model that is split over ranks refuses")
-    stated = settings.stated_in(kwargs.get("config"), hub)
-    checkpoint = Checkpoint(
-        adapter.base if adapter else folder, stated, kwargs.pop("variant", None)
-    )
-    dtype = dtype_named(former if dtype is None else dtype) or checkpoint.stated_dtype()
+    stated, variant = reader.read_config(kwargs.get("config"), hub), kwargs.pop("variant", None)
+    checkpoint = reader.Checkpoint(adapter.base if adapter else folder, stated, variant)
+    dtype = reader.dtype_named(dtype) or former or checkpoint.stated_dtype()
     generation = settings.generation_of(checkpoint, kwargs.pop("generation_config", None))
     config = settings.config_of(checkpoint, kwargs.pop("config", None), kwargs)
-    model_class = settings.class_of(config)
+    named = settings.class_of(config)
 
-    adapted = adapter.list_names() if adapter else None
-    tensors = checkpoint.list_tensors()
-    model_class = settings.text_class_of(config, list(tensors), adapted) or model_class
-    dtype = getattr(torch, dtype or stored_dtype(tensors))
+    adapted, tensors = adapter.list_tensors() if adapter else {}, checkpoint.list_tensors()
+    model_class = settings.class_for_files(config, named, tensors, adapter, adapted)
+    dtype = getattr(torch, dtype or reader.stored_dtype(tensors))
+    tensors |= (head := tasks.new_head(tensors, adapted))
+    if (labels := tasks.count_labels(head)) and not {"num_labels", "id2label"} & set(kwargs):
+        config.num_labels = labels
     model = blank.build(model_class, config, dtype, len(tensors))
     restore_streams(model)
     sources = names.match(model, checkpoint, tensors)
@@ -74,9 +68,7 @@ def from_pretrained(
     if model.can_generate():
         model.generation_config = generation
     if adapter:
-        report = model.load_adapter(str(folder.path))
-        if strays := sorted({*report.missing_keys, *report.unexpected_keys}):
-            raise ValueError(f"the adapter in {folder} and its base disagree on {strays[0]}")
+        weights.load_adapter(model, adapter, adapted)
         patch(model, whole=True)
     if group:
         agreement.guard(model, group, list(cuts), tensors)

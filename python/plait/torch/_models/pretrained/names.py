@@ -35,7 +35,7 @@ def as_numpy(tensor: torch.Tensor) -> Any:
     return tensor.view(-1).view(torch.uint8).numpy().view(dtype)
 
 
-def _values(piece: Tensor, device: str) -> torch.Tensor:
+def values_of(piece: Tensor, device: str) -> torch.Tensor:
     dtype = torch.float32 if piece.scales else getattr(torch, piece.format)
     values = torch.empty(piece.shape, dtype=dtype, device=device)
     if device != "meta":
@@ -59,11 +59,11 @@ def _sources(model: Any, name: str, converter: Any, found: dict[Any, list[Tensor
 
     def convert(device: str) -> Any:
         if converter is None:
-            return {name: _values(pieces[0], device)}
+            return {name: values_of(pieces[0], device)}
         own = copy.deepcopy(converter)
         for pattern, part in zip(patterns, parts, strict=True):
             for piece in part:
-                own.add_tensor(name, piece.name, pattern, _values(piece, device))
+                own.add_tensor(name, piece.name, pattern, values_of(piece, device))
         made = own.convert(name, model=model, config=model.config)
         return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
 

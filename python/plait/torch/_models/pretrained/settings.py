@@ -6,39 +6,34 @@ import copy
 import json
 import re
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import GenerationConfig, PreTrainedConfig
 
-from plait._checkpoint import Checkpoint, read_config
+from plait._checkpoint import Checkpoint, tasks
 from plait._checkpoint.checkpoint import require_limits
 
-# Model cards give these, and with these values, or None, they ask for nothing more than is done.
-_HARMLESS: dict[str, tuple[Any, ...]] = {
-    "device_map": ("cpu", "auto", "balanced", "balanced_low_0", "sequential"),
-    **dict.fromkeys(("low_cpu_mem_usage", "trust_remote_code", "weights_only"), (True, False)),
-    **dict.fromkeys(("ignore_mismatched_sizes", "output_loading_info", "use_kernels"), (False,)),
-    **dict.fromkeys(("quantization_config", "gguf_file", "max_memory", "proxies", "tp_plan"), ()),
-    "use_safetensors": (True,),
+# Model cards give these. With any value that matches, they ask for nothing more than is done.
+_HARMLESS = {
+    "device_map": "cpu|auto|balanced|balanced_low_0|sequential|None",
+    "low_cpu_mem_usage|offload_.*|ignore_mismatched_sizes|trust_remote_code|weights_only": ".*",
+    "output_loading_info|use_kernels": "False|None",
+    "quantization_config|gguf_file|max_memory|proxies|tp_plan": "None",
+    "use_safetensors": "True|None",
 }
 _GENERATORS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM")
 
 
 def drop_harmless(options: dict[str, Any]) -> None:
-    for name, harmless in _HARMLESS.items():
-        given = options.pop(name, None)
-        values = given.values() if name == "device_map" and isinstance(given, dict) else [given]
-        if not {str(each) for each in values} <= {"None", *map(str, harmless)}:
-            expected = " or ".join(map(repr, (*harmless, None)))
-            raise ValueError(f"{name} is {given!r}; Plait's from_pretrained takes only {expected}")
-
-
-def stated_in(config: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
-    if isinstance(config, PreTrainedConfig):
-        return dict(config.to_dict())
-    return None if config is None else read_config(config, hub)
+    for (names, harmless), name in product(_HARMLESS.items(), list(options)):
+        if re.fullmatch(names, name):
+            given = options.pop(name)
+            values = given.values() if name == "device_map" and type(given) is dict else [given]
+            if not all(re.fullmatch(harmless, str(each)) for each in values):
+                raise ValueError(f"{name} is {given!r}; Plait takes only {harmless.split('|')}")
 
 
 def _parse(owner: Any, settings: dict[str, Any], **options: Any) -> Any:
@@ -73,7 +68,7 @@ def config_of(checkpoint: Checkpoint, given: Any, changes: dict[str, Any]) -> An
         stated = checkpoint.config | {"dtype": None, "torch_dtype": None}  # the reader reads those
         options = changes | {"return_unused_kwargs": True, "trust_remote_code": False}
         config, unknown = _parse(transformers.AutoConfig, stated, **options)
-    for name in set(unknown) & set(changes):
+    for name in (name for name in unknown if changes.get(name) is not None):
         if hasattr(GenerationConfig(), name):  # it belongs there, and transformers says just this
             model = class_of(config).__name__
             raise TypeError(f"{model}.__init__() got an unexpected keyword argument {name!r}")
@@ -105,9 +100,11 @@ def class_of(config: Any) -> Any:
     )
 
 
-def text_class_of(config: Any, stored: list[str], adapted: list[str] | None) -> Any:
-    """For a model of text and images whose files, or whose adapter, know only its text model."""
-    lacks_images = not any(re.search("vis(ual|ion)", name) for name in stored)
-    is_text = lacks_images or (adapted and not any("language_model" in name for name in adapted))
-    is_both = "vision_config" in config.sub_configs and class_of(config).can_generate()
-    return is_text and is_both and transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+def class_for_files(config: Any, named: Any, stored: Any, adapter: Any, adapted: Any) -> Any:
+    """The stored tensors or an adapter may call for another class than the config's `named`."""
+    task = adapter and tasks.task_of_adapter(adapter.settings, named.can_generate())
+    task = task or (None if config.architectures else tasks.task_of_head(stored))
+    if not task and "vision_config" in config.sub_configs and named.can_generate():
+        task = "CAUSAL_LM" if tasks.knows_only_text(stored, adapted) else None
+    table = "MODEL_MAPPING" if task == "NO_HEAD" else f"MODEL_FOR_{task}_MAPPING"
+    return getattr(transformers, table).get(type(config), named) if task else named

@@ -51,12 +51,10 @@ class _Planner:
         self._group = group
         self._plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
         for module in model.modules():
-            origin = origin_of(type(module))
+            is_grouped = isinstance(getattr(module, "o_a_proj", None), parts.GroupedLinear)
             if isinstance(module, parts.Experts):
                 self._cut_experts(module)
-            elif origin is not None and isinstance(
-                getattr(module, "o_a_proj", None), parts.GroupedLinear
-            ):
+            elif is_grouped and origin_of(type(module)) is not None:
                 self._cut_grouped_attention(module)
             elif attention.is_on(module):
                 self._cut_attention(module)
@@ -100,10 +98,9 @@ class _Planner:
         is_plain = any(
             key.endswith("down_proj") and style == "rowwise" for key, style in self._plan.items()
         )
-        if (is_plain or origin_of(type(mlp))) and self._has_a_run_for_each(
-            mlp.down_proj.in_features
-        ):
-            own = self._group.columns(mlp.down_proj.in_features)
+        inner = mlp.down_proj.in_features
+        if (is_plain or origin_of(type(mlp))) and self._has_a_run_for_each(inner):
+            own = self._group.columns(inner)
             self._cut_outputs(mlp.gate_proj, own)
             self._cut_outputs(mlp.up_proj, own)
             self._cut_inputs(mlp.down_proj, mlp.down_proj.weight)
@@ -166,8 +163,5 @@ class _Planner:
 
 def plan(model: Any, group: Group) -> dict[str, Cut]:
     """For a patched model that has no weights yet. Returns the cuts, by the state dict's names."""
-    planner = _Planner(model, group)
-    state = model.state_dict(keep_vars=True)
-    return {
-        name: planner.cuts[id(each)] for name, each in state.items() if id(each) in planner.cuts
-    }
+    cuts, state = _Planner(model, group).cuts, model.state_dict(keep_vars=True)
+    return {name: cuts[id(each)] for name, each in state.items() if id(each) in cuts}

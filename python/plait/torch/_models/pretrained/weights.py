@@ -16,7 +16,7 @@ from plait.torch._models.fp8_table import Fp8Table
 from plait.torch._models.patch import parts
 from plait.torch._models.patch.parts import SCALES
 from plait.torch._models.pretrained.blank import put
-from plait.torch._models.pretrained.names import Converted, Source, as_numpy
+from plait.torch._models.pretrained.names import Converted, Source, as_numpy, values_of
 from plait.torch._models.pretrained.split import Cut
 from plait.torch._operators.library import empty_weight
 
@@ -98,6 +98,19 @@ def load(model: Any, sources: dict[str, Source], cuts: dict[str, Cut]) -> None:
     if widened:
         what = f"{len(widened)} quantised weights, such as {widened[0]},"
         warnings.warn(f"{what} are widened, as their modules cannot take codes", stacklevel=1)
+
+
+def load_adapter(model: Any, adapter: Any, tensors: dict[str, Any]) -> None:
+    """It is given what the reader found, so that peft does not read the folder in its own way."""
+    import peft  # only a folder with an adapter needs it
+
+    report = model.load_adapter(
+        peft_config=peft.PeftConfig.from_peft_type(**adapter.settings),
+        adapter_state_dict={name: values_of(each, "cpu") for name, each in tensors.items()},
+        ignore_mismatched_sizes=True,  # so that the error below can name the tensor
+    )
+    if strays := [*report.missing_keys, *report.unexpected_keys, *report.mismatched_keys]:
+        raise ValueError(f"the adapter in {adapter.folder} and its base disagree on {strays[0]}")
 
 
 def describe_quantisation(model: Any, settings: dict[str, Any]) -> None:
