@@ -22,6 +22,12 @@ def _seed_and_restore_threads():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="rewrite the lists in tests/interface")
     parser.addoption(

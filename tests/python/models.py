@@ -2,11 +2,13 @@
 
 import huggingface_hub
 import pytest
+import tokenizers
 import torch
 import transformers
 
 LAYERS = 4  # GLM-5 has its other kind of attention in every fourth
 FAMILIES = ["deepseek_v4", "glm5", "hy4"]
+SPARSE = ["HYV4", "GlmMoeDsa", "DeepseekV32", "MiniMaxM3VLText"]
 
 _COMMON = {
     "vocab_size": 96,
@@ -78,6 +80,29 @@ def tiny_llama(name, layers=2, **settings):
     )
     config = getattr(transformers, f"{name}Config")(**_COMMON | sizes | settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def tiny_sparse(name):
+    """A model of `SPARSE`, in which each token attends to 16 others."""
+    sizes = _COMMON | {"hidden_size": 64, "num_hidden_layers": 2, "index_topk": 16}
+    if name == "MiniMaxM3VLText":
+        sizes |= {"num_key_value_heads": 2, "head_dim": 32, "rotary_dim": 16, "index_head_dim": 32}
+        sizes |= {f"{kind}intermediate_size": 32 for kind in ("", "dense_", "shared_")}
+        sizes |= {"index_block_size": 4, "index_topk_blocks": 4, "num_local_experts": 4}
+        sizes |= {"layer_types": ["minimax_m3_sparse"] * 2}
+    else:  # With few heads, many of the indexer's scores would tie at zero.
+        sizes |= _LATENT | {"qk_rope_head_dim": 8, "n_group": 1, "topk_group": 1}
+        sizes |= {"index_n_heads": 16, "first_k_dense_replace": 1}
+    config = getattr(transformers, f"{name}Config")(**sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def word_tokenizer():
+    """For the tiny models: the words "w0" to "w95", of which the first three are special."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(96)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
 def download(name):

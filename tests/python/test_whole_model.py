@@ -1,21 +1,27 @@
 """`patch(model, whole=True)`: the original's numbers, and the same bits however a token comes."""
 
 import copy
+import functools
 import pickle
 
+import peft
 import plait.torch as pt
 import pytest
 import torch
 import transformers
-from models import FAMILIES, decode, smollm2, tiny_llama, tiny_model, token_ids
+from models import FAMILIES, decode, smollm2, tiny_llama, tiny_model, tiny_sparse, token_ids
 from support import assert_same_bits
 
 LLAMA_LIKE = ["Llama", "Qwen3", "Mistral", "Qwen3Moe", "Gemma2"]
+EXACT = ["deepseek_v4", "hy4", "DeepseekV3", "DeepseekV32", "GlmMoeDsa"]
+EXACT += ["Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe"]
 # 150 tokens pass the window, both kinds of compression step, and index_topk.
 LONG_V4 = {"sliding_window": 16, "index_topk": 6}
 
 
 def build(name, **settings):
+    if name in ("DeepseekV3", "DeepseekV32", "GlmMoeDsa"):
+        return tiny_sparse(name)
     return tiny_model(name, **settings) if name in FAMILIES else tiny_llama(name, **settings)
 
 
@@ -63,16 +69,43 @@ def assert_same_bits_however_it_comes(model, length):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["deepseek_v4", "hy4", "Llama", "Qwen3", "Mistral", "Qwen3Moe"])
+@pytest.mark.parametrize("name", EXACT)
 def test_a_token_has_the_same_bits_however_it_comes(name, dtype):
     model = build(name, **LONG_V4 if name == "deepseek_v4" else {})
     assert_same_bits_however_it_comes(pt.patch(model.to(dtype), whole=True), 150)
+    assert not pt.left_to_torch(model)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_smollm2_has_the_same_bits_however_a_token_comes(dtype):
     assert_same_bits_however_it_comes(pt.from_pretrained(smollm2(), dtype=dtype), 40)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules="all-linear", init_lora_weights=False),
+        peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], init_lora_weights=False),
+        peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, use_dora=True),
+        peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[], init_ia3_weights=False),
+    ],
+    ids=["LoRA", "LoRA on the embedding", "DoRA", "IA3"],
+)
+def test_an_adapter_that_is_added_after_patching_keeps_the_same_bits(config):
+    model = peft.get_peft_model(pt.patch(build("Llama"), whole=True), config).eval()
+    assert_same_bits_however_it_comes(model, 40)
+    assert all("Dora" in kind for kind in pt.left_to_torch(model).values())
+
+
+def test_experts_that_transformers_changed_are_left_to_torch(monkeypatch):
+    experts = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeExperts
+    model, before = build("Qwen3Moe"), experts.forward
+    doubled = functools.wraps(before)(lambda *args, **kwargs: 2 * before(*args, **kwargs))
+    monkeypatch.setattr(experts, "forward", doubled)
+    expected = model(token_ids()).logits
+    torch.testing.assert_close(pt.patch(model, whole=True)(token_ids()).logits, expected)
+    assert set(pt.left_to_torch(model).values()) == {"Qwen3MoeExperts"}
 
 
 def test_indexer_ties_go_to_the_lowest_index():
@@ -109,6 +142,20 @@ def test_what_is_left_to_torch_is_listed():
     assert "Gemma2RMSNorm" in left  # which adds 1 to its weight
     left = set(pt.left_to_torch(pt.patch(tiny_model("deepseek_v4"), whole=True)).values())
     assert not left
+
+
+def test_a_module_that_computes_beside_its_children_is_listed():
+    class Gate(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.inner(x).logsumexp(-1)
+
+    model = pt.patch(torch.nn.Sequential(Gate()), whole=True).train()
+    assert pt.left_to_torch(model, torch.ones(2, 8)) == {"0": "Gate"}
+    assert model.training
 
 
 def test_plain_patch_takes_only_the_hyper_connections_again():

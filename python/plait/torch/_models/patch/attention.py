@@ -123,7 +123,8 @@ def _is_for_us(theirs: Any, operands: Any, options: dict[str, Any]) -> bool:
         return False
     for name, value in options.items():
         if name not in _IGNORED and name not in _READ and value is not None:
-            if module.config.model_type in EXACT_FAMILIES and not torch.compiler.is_compiling():
+            is_promised = getattr(module.config, "model_type", None) in EXACT_FAMILIES
+            if is_promised and not torch.compiler.is_compiling():
                 message = f"attention with the argument {name} is left to torch, and has its bits"
                 warnings.warn(message, stacklevel=1)
             return False
