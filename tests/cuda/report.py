@@ -5,7 +5,8 @@ time for. Each step adds to the report as it runs, and ends when this script doe
 killed loses nothing and leaves nothing running.
 
 It needs no network, and installs nothing. It needs nvcc, CMake, Ninja, and a Python with torch,
-NumPy, ml_dtypes, psutil, rich, charset-normalizer, nanobind, pytest, pytest-xdist and hypothesis.
+NumPy, ml_dtypes, psutil, rich, charset-normalizer, pytest, pytest-xdist, hypothesis, and nanobind
+2.15 or later.
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """Runs the manual's examples. Each page's Python blocks are one program."""
 
 import re
-import shlex
 import shutil
 import sys
 
@@ -44,13 +43,12 @@ def test_python(page, tmp_path):
 
 @pages_with("cpp")
 def test_cpp(page, tmp_path):
-    flags = shlex.split(plait("config --acl --cflags --libs"))
+    """With just the command that the page gives, or else the one that Interfaces does."""
+    commands = "".join(blocks_of(page, "sh") + blocks_of(ROOT / "docs" / "interfaces.md", "sh"))
+    command, name = re.search(r"^[cg]\+\+ .*?(\w+\.cpp).*", commands, re.MULTILINE).group(0, 1)
     for source in blocks_of(page, "cpp"):
-        (tmp_path / "page.cpp").write_text(source)
-        is_whole = "int main" in source
-        run("c++", "-std=c++20", "page.cpp", *flags, *["-c"] * (not is_whole))
-        if is_whole:
-            run("./a.out")
+        (tmp_path / name).write_text(source if "int main" in source else source + "int main() {}")
+        run("sh", "-ec", command)
 
 
 def test_cpp_in_a_cmake_project_that_sets_no_standard(tmp_path):
