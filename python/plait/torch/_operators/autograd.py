@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,16 +23,9 @@ from plait.torch._operators.library import (
 )
 
 
-class Gradient(Protocol):
-    """An autograd formula: what to keep of a forward call, and how to go back through it."""
-
-    def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None: ...
-    def run(self, ctx: Any, *gradients: Any) -> Results: ...
-
-
-def _keep(ctx: Any, values: Sequence[Any]) -> None:
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
-    ctx.settings = [None if isinstance(value, Tensor) else value for value in values]
+def keep_inputs(ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
     ctx.set_materialize_grads(False)  # an unused result costs no array of zeros
 
 
@@ -70,17 +63,9 @@ def _pull_back(
     return tuple(next(found) if want else None for want in wanted)
 
 
-class ByDefinition:
+def by_definition(definition: Definition, ctx: Any, *gradients: Tensor | None) -> Results:
     """The gradient of an operator that has no backward kernel: its plain definition's."""
-
-    def __init__(self, definition: Definition) -> None:
-        self._definition = definition
-
-    def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _keep(ctx, inputs)
-
-    def run(self, ctx: Any, *gradients: Tensor | None) -> Results:
-        return _pull_back(self._definition.run, _kept(ctx), ctx.needs_input_grad, gradients)
+    return _pull_back(definition.run, _kept(ctx), ctx.needs_input_grad, gradients)
 
 
 class Backward:
@@ -111,10 +96,7 @@ class Backward:
             schema.torch_name, schema.parameters, len(gives), kernel, self._describe
         )
         torch.library.register_autograd(
-            self._op,
-            self._run_second,
-            setup_context=lambda ctx, inputs, output: _keep(ctx, inputs),
-            lib=LIBRARY,
+            self._op, self._run_second, setup_context=keep_inputs, lib=LIBRARY
         )
 
     def _describe(self, *arguments: Any) -> Results:
@@ -130,7 +112,7 @@ class Backward:
 
     def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         outputs = as_tuple(output)
-        _keep(ctx, [*inputs, *(self._present(outputs)[index] for index in self._keeps)])
+        keep_inputs(ctx, [*inputs, *(self._present(outputs)[index] for index in self._keeps)])
         ctx.mark_non_differentiable(*outputs[len(self._forward.returned) :])
 
     def run(self, ctx: Any, *gradients: Tensor | None) -> Results:

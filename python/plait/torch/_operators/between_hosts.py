@@ -51,39 +51,21 @@ def _rows(matrix: Tensor, rows: range) -> Tensor:
     return matrix[rows.start : rows.start + len(rows)]
 
 
-def _swap(group: Group, sent: Tensor, sizes: list[int], taken: int) -> Callable[[], Tensor]:
-    """Starts sending each rank its rows of `sent`. The result waits for everyone's to this one."""
-    received = sent.new_empty((group.size * taken, sent.shape[1]))
-    work: Any = distributed.all_to_all_single(
-        received, sent, [taken] * group.size, sizes, group._process_group, async_op=True
-    )
-
-    def finish() -> Tensor:
-        work.wait()
-        return received.view(group.size, taken, sent.shape[1])
-
-    return finish
-
-
 def _scatter(
-    group: Group,
-    shares: Sequence[range],
-    plan: Sequence[int],
-    values: _Rows,
-    bias: Tensor | None,
-    out: Tensor,
-) -> Tensor:
-    """Fills `out` with this rank's share of the sum of all ranks' `values`."""
-    waits = [
-        _swap(group, values(part), [len(rows) for rows in part], len(part[group.rank]))
-        for part in _parts(shares, plan)
-    ]
-    top = 0
-    for wait in waits:
-        total = tree_sum(wait())
-        out[top : top + len(total)] = total if bias is None else total + bias
-        top += len(total)
-    return out
+    group: Group, shares: Sequence[range], plan: Sequence[int], values: _Rows
+) -> Iterator[Tensor]:
+    """Yields each part of this rank's share of the sum of all ranks' `values`."""
+    started: list[tuple[Any, Tensor]] = []
+    for part in _parts(shares, plan):
+        sent, sizes, taken = values(part), [len(rows) for rows in part], len(part[group.rank])
+        received = sent.new_empty((group.size * taken, sent.shape[1]))
+        work = distributed.all_to_all_single(
+            received, sent, [taken] * group.size, sizes, group._process_group, async_op=True
+        )
+        started.append((work, received.view(group.size, taken, sent.shape[1])))
+    for transfer, received in started:
+        transfer.wait()
+        yield tree_sum(received)
 
 
 def _gather(
@@ -150,7 +132,10 @@ def _reduce(
 
     shares = _shares(group, first_axis, unit)
     own = x.new_empty((len(shares[group.rank]), like.shape[1]), dtype=dtype)
-    _scatter(group, shares, plan, values, bias, own)
+    top = 0
+    for total in _scatter(group, shares, plan, values):
+        own[top : top + len(total)] = total if bias is None else total + bias
+        top += len(total)
     if is_scattered:
         return _result(name, own, [len(_shares(group, first_axis, 1)[group.rank]), *shape[1:]], out)
     whole = own.new_empty((len(matrix), like.shape[1]))

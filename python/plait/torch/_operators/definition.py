@@ -54,11 +54,13 @@ class Definition:
         return self._run_unpacked(self._unpacked(arguments))
 
     def _run_unpacked(self, arguments: Sequence[Any]) -> Results:
-        named = {
-            name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value
-            for name, value in zip(self._schema.names, arguments, strict=True)
-            if name not in ("plan", "slices", "split_k")
-        }
+        named = dict(zip(self._schema.names, arguments, strict=True))
+        for name in ("plan", "slices", "split_k"):  # which only say how a kernel cuts up its work
+            named.pop(name, None)
+        if "variant" in named:
+            named["variant"] = variant_of(named["variant"])
+        if "out_dtype" in named:
+            named["out_dtype"] = DTYPES[named["out_dtype"]]
         device = arguments[0].device.type
         is_cast = _private.autocast_dtype(device) is not None
         with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
@@ -111,9 +113,3 @@ class Definition:
         if fn is None:
             return *results, None
         return *results, x.new_empty((*x.shape[:-2], fn.shape[0] + 1), dtype=torch.float32)
-
-
-_CONVERSIONS: dict[str, Any] = {
-    "variant": variant_of,
-    "out_dtype": lambda code: DTYPES[code],
-}

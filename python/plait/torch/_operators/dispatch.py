@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from plait import _core
 from plait._schema import Parameter, Schema
 from plait.torch import _private
 from plait.torch._operators import routes
-from plait.torch._operators.autograd import Backward, ByDefinition, Gradient
+from plait.torch._operators.autograd import Backward, by_definition, keep_inputs
 from plait.torch._operators.between_hosts import routed
 from plait.torch._operators.definition import Definition, require_out
 from plait.torch._operators.library import (
@@ -74,9 +75,10 @@ class Operator:
         )
         self._call = _private.in_order(LIBRARY, self._op) if self._is_collective else self._op
         if f"{name}_backward" in _core.OPERANDS:
-            self.differentiate_by(Backward(schema, self._definition))
+            backward = Backward(schema, self._definition)
+            self.differentiate_by(backward.keep, backward.run)
         elif not self._is_collective and "b" not in schema.names:  # gradients.py has the others
-            self.differentiate_by(ByDefinition(self._definition))
+            self.differentiate_by(keep_inputs, functools.partial(by_definition, self._definition))
         if self._takes_out:
             # torch cannot order an operator that writes to an argument, so it sees two steps.
             self._out_op = register(
@@ -89,14 +91,20 @@ class Operator:
             if self._call is not self._op:
                 self._out_op = torch.compiler.disable(self._out_op)
 
-    def differentiate_by(self, formula: Gradient) -> None:
-        def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def differentiate_by(self, keep: Callable[..., None], back: Callable[..., Results]) -> None:
+        """As autograd's `setup_context` and `backward`, but `back` may omit the last Nones."""
+
+        def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             if self._is_collective:
                 _private.forbid_recomputing(self._op)
             ctx.takes_panels = self._schema.takes_panels
-            formula.keep(ctx, inputs, output)
+            keep(ctx, inputs, output)
 
-        torch.library.register_autograd(self._op, formula.run, setup_context=keep, lib=LIBRARY)
+        def backward(ctx: Any, *gradients: Tensor | None) -> Results:
+            found = back(ctx, *gradients)
+            return found + (None,) * (len(self._schema.names) - len(found))
+
+        torch.library.register_autograd(self._op, backward, setup_context=setup, lib=LIBRARY)
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes the schema's arguments, and last `out` if it has one."""

@@ -30,8 +30,8 @@ class Factors:
     """
 
     @staticmethod
-    def keep(ctx: Any, inputs: Sequence[Any]) -> None:
-        a, b, bias = inputs[:3]
+    def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        a, b, bias, ctx.group = inputs[:4]  # a plain matmul has no group, and never reads it
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
         ctx.a_shape, ctx.b_shape, ctx.dtype = a.shape, b.shape, a.dtype
         ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
@@ -70,43 +70,18 @@ def _own(shared: Any, group: int) -> Any:
     return plain_collectives.shared(shared, group) if is_recorded else shared
 
 
-class _OfCollective:
-    """`back` takes the result's gradient, the group, and the rows of x."""
-
-    def __init__(self, back: Callable[[Tensor, int, int], Tensor]) -> None:
-        self._back = back
-
-    def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.group, ctx.others = inputs[1], len(inputs) - 1
-        ctx.rows = inputs[0].shape[0] if inputs[0].dim() else 0
-
-    def run(self, ctx: Any, *gradients: Tensor) -> Results:
-        return self._back(gradients[0], ctx.group, ctx.rows), *[None] * ctx.others
+def _exchange(name: str, operands: Sequence[Any], group: int, *settings: Any) -> Any:
+    """Calls a collective. `settings` are the arguments that follow its plan."""
+    return OPERATORS[name](*operands, group, AUTOMATIC_PLAN, *settings, None)
 
 
-class _OfProduct:
-    """`back` takes the factors, any group and the results' gradients, and returns the inputs'."""
-
-    def __init__(self, back: Callable[..., Results]) -> None:
-        self._back = back
-
-    def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        Factors.keep(ctx, inputs)
-        ctx.group, ctx.others = inputs[3], len(inputs) - 3
-
-    def run(self, ctx: Any, *gradients: Tensor) -> Results:
-        return *self._back(Factors(ctx), ctx.group, *gradients), *[None] * ctx.others
+def _keep_rows(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    x, ctx.group = inputs[:2]
+    ctx.rows = x.shape[0] if x.dim() else 0
 
 
-def _gather(x: Tensor, group: int, rows: int) -> Any:
-    return OPERATORS["all_gather"](x, group, AUTOMATIC_PLAN, rows, None)
-
-
-def _scatter(x: Tensor, group: int, *_: int) -> Any:
-    return OPERATORS["reduce_scatter"](x, group, AUTOMATIC_PLAN, None)
-
-
-def _matmul_back(factors: Factors, _: int, gradient: Tensor) -> Results:
+def _matmul_back(ctx: Any, gradient: Tensor) -> Results:
+    factors = Factors(ctx)
     if factors.is_batch:
         return *_batch_back(factors, gradient), factors.grad_bias(gradient)
     grad_b = factors.grad_b(factors.a, gradient)
@@ -129,82 +104,70 @@ def _batch_back(factors: Factors, gradient: Tensor) -> Results:
     )
 
 
-def _all_reduce_back(factors: Factors, group: int, gradient: Tensor) -> Results:
-    own = _own(gradient, group)
+def _all_reduce_back(ctx: Any, gradient: Tensor) -> Results:
+    factors, own = Factors(ctx), _own(gradient, ctx.group)
     return factors.grad_a(own), factors.grad_b(factors.a, own), factors.grad_bias(gradient)
 
 
-def _reduce_scatter_back(factors: Factors, group: int, gradient: Tensor) -> Results:
-    rows, grad_a = factors.a_shape[0], None
+def _reduce_scatter_back(ctx: Any, gradient: Tensor) -> Results:
+    factors, rows, grad_a = Factors(ctx), ctx.a_shape[0], None
     if factors.b is None:
-        whole = _gather(gradient, group, rows)
+        whole = _exchange("all_gather", [gradient], ctx.group, rows)
     else:
-        weights = factors.b.T.to(gradient.dtype)
-        grad_a, whole = OPERATORS["all_gather_matmul"](
-            gradient, weights, None, group, AUTOMATIC_PLAN, 0, rows, True, None
-        )
+        operands = gradient, factors.b.T.to(gradient.dtype), None
+        grad_a, whole = _exchange("all_gather_matmul", operands, ctx.group, 0, rows, True)
         grad_a = grad_a.to(factors.dtype)
     if factors.bias_dtype is not None and whole.requires_grad:  # once, and not on each rank
-        grad_bias = OPERATORS["all_reduce"](
-            factors.grad_bias(gradient), group, AUTOMATIC_PLAN, None
-        )
+        grad_bias = _exchange("all_reduce", [factors.grad_bias(gradient)], ctx.group)
     else:
         grad_bias = factors.grad_bias(whole)
     return grad_a, factors.grad_b(factors.a, whole), grad_bias
 
 
-def _all_gather_back(
-    factors: Factors, group: int, gradient: Tensor, grad_gathered: Tensor
-) -> Results:
-    grad_a = None
+def _all_gather_back(ctx: Any, gradient: Tensor, grad_gathered: Tensor) -> Results:
+    factors, group, grad_a = Factors(ctx), ctx.group, None
     if factors.b is not None:
         weights = factors.b.T.to(gradient.dtype)
         if or_none(grad_gathered) is None:
-            grad_a = OPERATORS["matmul_reduce_scatter"](
-                gradient, weights, None, group, AUTOMATIC_PLAN, 0, 0, None
-            )
+            grad_a = _exchange("matmul_reduce_scatter", (gradient, weights, None), group, 0, 0)
         else:
             whole = matmul(gradient, weights, out_dtype=torch.float32) + grad_gathered
-            grad_a = _scatter(whole, group)
+            grad_a = _exchange("reduce_scatter", [whole], group)
         grad_a = grad_a.to(factors.dtype)
     # Gathered again, as keeping it would undo the saving of sharing it out.
-    gathered = None if factors.a is None else _gather(factors.a, group, gradient.shape[0])
-    return grad_a, factors.grad_b(gathered, gradient), factors.grad_bias(gradient)
+    a = (
+        None
+        if factors.a is None
+        else _exchange("all_gather", [factors.a], group, gradient.shape[0])
+    )
+    return grad_a, factors.grad_b(a, gradient), factors.grad_bias(gradient)
 
 
-def _shared_back(factors: Factors, group: int, gradient: Tensor) -> Results:
-    grad_a = None
+def _shared_back(ctx: Any, gradient: Tensor) -> Results:
+    factors, group, grad_a = Factors(ctx), ctx.group, None
     if factors.b is not None:
-        grad_a = OPERATORS["matmul_all_reduce"](
-            gradient, factors.b.T, None, group, AUTOMATIC_PLAN, 0, 0, None
-        )
+        grad_a = _exchange("matmul_all_reduce", (gradient, factors.b.T, None), group, 0, 0)
     return grad_a, factors.grad_b(_own(factors.a, group), gradient), factors.grad_bias(gradient)
 
 
-class _OfLinear:
-    """A fused reduction on `linear`, whose result is whole or else scattered."""
+def _keep_linear(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.layout, ctx.group = inputs[4], inputs[6]
 
-    def __init__(self, is_scattered: bool) -> None:
-        self._is_scattered = is_scattered
 
-    def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:4])
-        ctx.layout, ctx.group = inputs[4], inputs[6]
-
-    def run(self, ctx: Any, *gradients: Tensor) -> Results:
-        x, weight, bias, scales = ctx.saved_tensors
-        gradient, wanted = gradients[0], [*ctx.needs_input_grad[:3], False]
-        if torch.is_grad_enabled():
-            raise RuntimeError("a fused reduction on linear has no second derivative")
-        if self._is_scattered:
-            gradient = _gather(gradient, ctx.group, x.shape[0])
-        weight = unpack(weight) if ctx.takes_panels else weight
-        found = torch.ops.plait.linear_backward(
-            gradient, x, weight, bias, scales, ctx.layout, 0, wanted
-        )
-        return *(each if want else None for each, want in zip(found, wanted, strict=True)), *[
-            None
-        ] * 4
+def _linear_back(ctx: Any, gradient: Tensor, is_scattered: bool = False) -> Results:
+    """Of a fused reduction on `linear`, whose result is whole or else scattered."""
+    x, weight, bias, scales = ctx.saved_tensors
+    wanted = [*ctx.needs_input_grad[:3], False]
+    if torch.is_grad_enabled():
+        raise RuntimeError("a fused reduction on linear has no second derivative")
+    if is_scattered:
+        gradient = _exchange("all_gather", [gradient], ctx.group, x.shape[0])
+    weight = unpack(weight) if ctx.takes_panels else weight
+    found = torch.ops.plait.linear_backward(
+        gradient, x, weight, bias, scales, ctx.layout, 0, wanted
+    )
+    return tuple(each if want else None for each, want in zip(found, wanted, strict=True))
 
 
 # A product of an `a` that every rank holds, whose gradient is therefore the sum of theirs.
@@ -213,18 +176,22 @@ MATMUL_OF_SHARED = Operator(
     kernel=lambda a, b, bias, group: OPERATORS["matmul"].kernel(a, b, bias),
 )
 
-MATMUL_OF_SHARED.differentiate_by(_OfProduct(_shared_back))
-_FORMULAS = {
-    "matmul": _OfProduct(_matmul_back),
-    "all_reduce": _OfCollective(lambda gradient, group, _: _own(gradient, group)),
-    "reduce_scatter": _OfCollective(_gather),
-    "all_gather": _OfCollective(_scatter),
-    "matmul_all_reduce": _OfProduct(_all_reduce_back),
-    "matmul_reduce_scatter": _OfProduct(_reduce_scatter_back),
-    "all_gather_matmul": _OfProduct(_all_gather_back),
-    "linear_all_reduce": _OfLinear(False),
-    "linear_reduce_scatter": _OfLinear(True),
+MATMUL_OF_SHARED.differentiate_by(Factors.keep, _shared_back)
+# What each operator keeps of a call, and how it goes back from its result's gradient.
+_FORMULAS: dict[str, tuple[Callable[..., None], Callable[..., Results]]] = {
+    "matmul": (Factors.keep, _matmul_back),
+    "all_reduce": (_keep_rows, lambda ctx, grad: (_own(grad, ctx.group),)),
+    "reduce_scatter": (
+        _keep_rows,
+        lambda ctx, grad: (_exchange("all_gather", [grad], ctx.group, ctx.rows),),
+    ),
+    "all_gather": (_keep_rows, lambda ctx, grad: (_exchange("reduce_scatter", [grad], ctx.group),)),
+    "matmul_all_reduce": (Factors.keep, _all_reduce_back),
+    "matmul_reduce_scatter": (Factors.keep, _reduce_scatter_back),
+    "all_gather_matmul": (Factors.keep, _all_gather_back),
+    "linear_all_reduce": (_keep_linear, _linear_back),
+    "linear_reduce_scatter": (_keep_linear, lambda ctx, grad: _linear_back(ctx, grad, True)),
 }
 for _name, _formula in _FORMULAS.items():
     for _operator in filter(None, (OPERATORS[_name], OPERATORS[_name].on_panels)):
-        _operator.differentiate_by(_formula)
+        _operator.differentiate_by(*_formula)

@@ -6,6 +6,8 @@ is the tests' reference. Like the kernels, it computes in at least fp32 and roun
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -66,10 +68,8 @@ def _projection(x: Tensor, fn: Tensor, variant: Variant) -> Tensor:
     if not variant.rms_eps_is_outside:
         return (flat @ wide(fn, x).T) * _inverse_rms(flat, variant.rms_eps)
     # The norm's gradient at 0 is 0, where a square root's is not finite.
-    divisor = (
-        torch.linalg.vector_norm(flat, dim=-1, keepdim=True) / flat.shape[-1] ** 0.5
-        + variant.rms_eps
-    )
+    rms = torch.linalg.vector_norm(flat, dim=-1, keepdim=True) / flat.shape[-1] ** 0.5
+    divisor = rms + variant.rms_eps
     is_zero = divisor < torch.finfo(flat.dtype).tiny
     factor: Tensor = divisor.masked_fill(is_zero, 1).reciprocal().masked_fill(is_zero, 0)
     return (flat @ wide(fn, x).T) * factor.masked_fill(divisor.isinf(), torch.nan)
@@ -122,19 +122,10 @@ def mhc_post(y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
 
 
 def mhc_post_pre(
-    y: Tensor,
-    x: Tensor,
-    post: Tensor,
-    comb: Tensor | None,
-    fn: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    variant: Variant = DEEPSEEK_V4,
-    norm_weight: Tensor | None = None,
-    norm_eps: float | None = None,
+    y: Tensor, x: Tensor, post: Tensor, comb: Tensor | None, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     streams = mhc_post(y, x, post, comb)
-    return streams, *mhc_pre(streams, fn, scale, base, variant, norm_weight, norm_eps)
+    return streams, *mhc_pre(streams, *args, **kwargs)
 
 
 def mhc_delayed_post_pre(

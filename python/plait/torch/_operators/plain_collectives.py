@@ -5,7 +5,7 @@ A tensor is either each rank's own, or one value that every rank holds, whose gr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -122,30 +122,17 @@ def matmul_reduce_scatter(
 
 
 def linear_all_reduce(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    scales: Tensor | None,
-    layout: Sequence[int],
-    out_dtype: torch.dtype | None,
-    group: int,
+    x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, group: int, **stored: Any
 ) -> Tensor:
-    own = linear(wide(x), weight, None, scales, layout)
-    return epilogue(all_reduce(own, group), bias, out_dtype or x.dtype)
+    """`stored` has the weight, its scales and their layout."""
+    return epilogue(all_reduce(linear(wide(x), **stored), group), bias, out_dtype or x.dtype)
 
 
 def linear_reduce_scatter(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    scales: Tensor | None,
-    layout: Sequence[int],
-    out_dtype: torch.dtype | None,
-    group: int,
+    x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, group: int, **stored: Any
 ) -> Tensor:
     _rows_of(x, "x", 2)
-    own = linear(wide(x), weight, None, scales, layout)
-    return _scatter_product(own, bias, group, out_dtype or x.dtype)
+    return _scatter_product(linear(wide(x), **stored), bias, group, out_dtype or x.dtype)
 
 
 def all_gather_matmul(

@@ -95,38 +95,23 @@ def attention(
     scale: float = 1.0,
 ) -> Tensor:
     (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
-    after = (
-        torch.arange(keys, device=q.device)
-        - torch.arange(keys - queries, keys, device=q.device)[:, None]
-    )
+    by_head, by_group = (batch, heads, queries), (batch, groups, heads // groups * queries)
+    query_positions = torch.arange(keys - queries, keys, device=q.device)
+    after = torch.arange(keys, device=q.device) - query_positions[:, None]
     is_hidden = ((after > 0) & bool(causal)) | ((after.abs() >= window) & (window > 0))
     if mask is not None:
-        is_hidden = is_hidden | (
-            ~mask if mask.dtype == torch.bool else mask <= torch.finfo(mask.dtype).min
-        )
+        is_masked = ~mask if mask.dtype == torch.bool else mask <= torch.finfo(mask.dtype).min
+        is_hidden = is_hidden | is_masked
     # Padding may hold anything, and must not reach a result or a gradient.
-    by_group = (batch, groups, heads // groups * queries)
-    is_unused = (
-        is_hidden.expand(batch, heads, queries, keys).reshape(*by_group, keys).all(2).unsqueeze(-1)
-    )
+    is_unused = is_hidden.expand(*by_head, keys).reshape(*by_group, keys).all(2).unsqueeze(-1)
     used_k, used_v = (wide(each).masked_fill(is_unused, 0) for each in (k, v))
-    scores = (wide(q).reshape(*by_group, width) @ used_k.mT).view(
-        batch, heads, queries, keys
-    ) * scale
+    scores = (wide(q).reshape(*by_group, width) @ used_k.mT).view(*by_head, keys) * scale
     if mask is not None and mask.dtype != torch.bool:
         scores = scores + mask
     sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.to(scores.dtype)
-    sink = (
-        sink.clamp(min=torch.finfo(scores.dtype).min)
-        .view(heads, 1, 1)
-        .expand(batch, heads, queries, 1)
-    )
+    sink = sink.clamp(min=torch.finfo(scores.dtype).min).view(heads, 1, 1).expand(*by_head, 1)
     weights = torch.cat([scores.masked_fill(is_hidden, -torch.inf), sink], -1).softmax(-1)[..., :-1]
-    return (
-        (weights.reshape(*by_group, keys) @ used_v)
-        .view(batch, heads, queries, v.shape[-1])
-        .to(q.dtype)
-    )
+    return (weights.reshape(*by_group, keys) @ used_v).view(*by_head, v.shape[-1]).to(q.dtype)
 
 
 def activation(x: Tensor, function: int) -> Tensor:
