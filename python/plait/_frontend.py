@@ -22,7 +22,8 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from plait._arguments import (
-    function_of,
+    FUNCTIONS,
+    index_of,
     layout_of,
     real_number,
     slices_of,
@@ -320,13 +321,8 @@ class Frontend(ABC):
             out_dtype: The default is `out`'s, or else x's.
         """
         call, weight = self._choose_product("linear", weight)
-        return call(
-            x,
-            *self._weights(weight, bias, scales),
-            layout_of(block, part),
-            self._code_of(out_dtype),
-            out,
-        )
+        weight, bias, scales = self._weights(weight, bias, scales)
+        return call(x, weight, bias, scales, layout_of(block, part), self._code_of(out_dtype), out)
 
     def grouped_linear(
         self,
@@ -396,7 +392,7 @@ class Frontend(ABC):
         An element has the same bits wherever it lies, which torch's own functions do not promise.
         `out` may be x.
         """
-        return self.calls["activation"](x, function_of(function), out)
+        return self.calls["activation"](x, index_of("function", function, FUNCTIONS), out)
 
     def all_reduce(
         self, x: Array, group: Group, *, out: Array | None = None, plan: Plan | None = None

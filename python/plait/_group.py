@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import numbers
 import weakref
 import zlib
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast, get_args
 
 import numpy as np
 
 from plait import _core
-from plait._arguments import whole_number
+from plait._arguments import index_of, real_number, whole_number
 from plait._engines import MpiEngine, TorchEngine, process_group_of
 from plait._schema import Schema
 
@@ -41,20 +40,18 @@ class Plan(NamedTuple):
 AUTOMATIC_PLAN = (0, 0, 0)
 RUN = 32  # columns of `linear`, which no slice cuts through
 _HEADER_BYTES = 512
+_GATHER = Schema("all_gather(Tensor x, int group, int[] plan, int total_rows) -> out")
+_gather_headers = _GATHER.bind(_core.NumpyFrontend())
 
 
 def _seconds(timeout: float) -> float:
-    if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout is {timeout!r}; expected a number of seconds")
-    if not timeout > 0:
+    if not real_number("timeout", timeout) > 0:
         raise ValueError(f"timeout is {timeout}; expected more than 0 seconds")
     return float(timeout)
 
 
 def _is_forced(link: Link) -> bool:
-    if link not in ("auto", "engine"):
-        raise ValueError(f"link is {link!r}; expected 'auto' or 'engine'")
-    return link == "engine"
+    return bool(index_of("link", link, get_args(Link)))
 
 
 class Group:
@@ -188,7 +185,7 @@ def agree(group: Group, name: str, *facts: object) -> None:
         header = header[: _HEADER_BYTES - 20] + b"... (%08x)" % zlib.crc32(header)
     header = header.ljust(_HEADER_BYTES)
     own = np.frombuffer(header, np.float32)[None]
-    headers = _gather_bytes()(own, group._number, AUTOMATIC_PLAN, -1)
+    headers = _gather_headers(own, group._number, AUTOMATIC_PLAN, -1)
     if headers.tobytes() == header * group.size:
         return
     texts = [row.tobytes().decode(errors="replace").strip() for row in headers]
@@ -198,12 +195,6 @@ def agree(group: Group, name: str, *facts: object) -> None:
                 f"{name}: the ranks disagree: rank 0 calls {texts[0]}, "
                 f"but rank {rank} calls {theirs}"
             )
-
-
-@functools.cache
-def _gather_bytes() -> Callable[..., Any]:
-    schema = Schema("all_gather(Tensor x, int group, int[] plan, int total_rows) -> out")
-    return schema.bind(_core.NumpyFrontend())
 
 
 def counted(function: Function, is_traced: Callable[[], bool] = bool) -> Function:

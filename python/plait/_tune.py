@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from plait import _core
-from plait._arguments import whole_number
+from plait._arguments import index_of, whole_number
 from plait._group import Group, counted, place_of
 from plait._types import TYPES
 
@@ -130,8 +130,6 @@ def tune(
     """
     if not isinstance(op, str) or not op.isascii():
         raise TypeError(f"op is {op!r}; expected an operator's name")
-    if search not in _SEARCHES:
-        raise ValueError(f"search is {search!r}; expected one of {_SEARCHES}")
     found = _core.tune(
         op,
         _dtype_of(dtype),
@@ -139,7 +137,7 @@ def tune(
         bool(transpose_a),
         bool(transpose_b),
         sizes_of(op.lower(), shape),
-        _SEARCHES.index(search),
+        index_of("search", search, _SEARCHES),
         bool(save),
         None if candidates is None else [_text_of(knobs) for knobs in candidates],
         0 if group is None else place_of(group, None)[0],

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from plait import _core
-from plait._arguments import real_number
-
-Comb = Literal["sinkhorn", "sinkhorn_transposed", "identity", "sinkhorn_by_target"]
-Head = Literal["gated", "mean"]
+from plait._arguments import index_of, real_number
 
 # In the order of the C enumerations.
-_COMBS: tuple[Comb, ...] = ("sinkhorn", "sinkhorn_transposed", "identity", "sinkhorn_by_target")
-_HEADS: tuple[Head, ...] = ("gated", "mean")
+Comb = Literal["sinkhorn", "sinkhorn_transposed", "identity", "sinkhorn_by_target"]
+Head = Literal["gated", "mean"]
+_COMBS, _HEADS = get_args(Comb), get_args(Head)
 
 # A variant as the extension and torch's schemas carry it: the fields of plait_variant, in order.
 Fields = tuple[float, ...]
@@ -61,9 +59,8 @@ class Variant:
         for name in ("pre_omits_eps", "rms_eps_is_outside"):
             if getattr(self, name) not in (False, True):
                 raise TypeError(f"{name} is {getattr(self, name)!r}; expected True or False")
-        for name, choices in (("comb", _COMBS), ("head", _HEADS)):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; expected one of {choices}")
+        index_of("comb", self.comb, _COMBS)
+        index_of("head", self.head, _HEADS)
 
     @property
     def pre_eps(self) -> float:

@@ -29,14 +29,11 @@ def _mark(optimiser: Any, state: dict[str, Any]) -> None:
     for key, parameter in zip(keys, parameters, strict=True):
         if id(parameter) not in extents or key not in state["state"]:
             continue
-        state["state"][key] = {
-            name: Shard.of(
-                value, extents[id(parameter)] if value.shape == parameter.shape else None
-            )
-            if type(value) is Tensor and value.dim() > 0
-            else value
-            for name, value in state["state"][key].items()
-        }
+        own = state["state"][key] = dict(state["state"][key])  # the optimiser keeps the original
+        for name, value in own.items():
+            if type(value) is Tensor and value.dim() > 0:
+                is_alike = value.shape == parameter.shape
+                own[name] = Shard.of(value, extents[id(parameter)] if is_alike else None)
 
 
 def _unmark(optimiser: Any) -> None:

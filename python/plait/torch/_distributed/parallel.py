@@ -56,11 +56,9 @@ class _ParallelLinear(nn.Module):
 
         self.weight = own(linear.weight, rows, columns)
         self.register_parameter("bias", None if linear.bias is None else own(linear.bias, rows))
+        offsets = (share.start, 0) if axis == 0 else (0, share.start)
         self.extents = {
-            name: Extent(
-                tuple(share.start * (each == axis) for each in range(whole.dim())),
-                tuple(whole.shape),
-            )
+            name: Extent(offsets[: whole.dim()], tuple(whole.shape))
             for name, whole in (("weight", linear.weight), ("bias", linear.bias))
             if group.size > 1 and whole is not None and whole.dim() > axis
         }
@@ -120,12 +118,8 @@ class RowParallelLinear(_ParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         x, weights, bias = autocast(x, self.weight.T, self.bias)
         reduce = matmul_reduce_scatter if self.sequence_parallel else matmul_all_reduce
-        return cast(
-            Tensor,
-            reduce(
-                x, weights, self.group, bias=bias, slices=self._slices if weights.is_cpu else None
-            ),
-        )
+        slices = self._slices if weights.is_cpu else None
+        return cast(Tensor, reduce(x, weights, self.group, bias=bias, slices=slices))
 
 
 class ColumnParallelLinear(_ParallelLinear):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from plait import _core
+from plait._arguments import whole_number
 from plait._variant import Variant, epsilon_of, fields_of
 from plait.torch import _private
 from plait.torch._operators import mhc_head, mhc_post, mhc_post_pre, mhc_pre
@@ -31,18 +32,9 @@ class Streams(NamedTuple):
         return mhc_post(*self)
 
 
-def _count(name: str, value: Any, most: float = math.inf) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}; expected a whole number")
-    if not 1 <= value <= most:
-        limit = "at least 1" if most == math.inf else f"1 to {most}"
-        raise ValueError(f"{name} is {value}; expected {limit}")
-    return int(value)
-
-
 def expand_streams(hidden: Tensor, streams: int = 4) -> Tensor:
     """Views an embedding [..., D] as `streams` equal streams [..., n, D], without copying it."""
-    streams = _count("streams", streams, _core.MAX_STREAMS)
+    streams = whole_number("streams", streams, _core.MAX_STREAMS, 1)
     if not isinstance(hidden, Tensor):
         raise TypeError(f"hidden is of type {type(hidden).__name__}; expected a torch.Tensor")
     if hidden.dim() == 0:
@@ -87,8 +79,8 @@ class HyperConnection(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        dim = _count("dim", dim)
-        streams = _count("streams", streams, _core.MAX_STREAMS)
+        dim = whole_number("dim", dim, least=1)
+        streams = whole_number("streams", streams, _core.MAX_STREAMS, 1)
         fields_of(variant)  # raises for anything else
         self.variant = Variant.named(variant) if isinstance(variant, str) else variant
         if not 0 < 1 - self.variant.post_eps < self.variant.post_gain:
