@@ -19,6 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON in place of text")
         command.set_defaults(run=module.run)
     return parser
 
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if getattr(options, "device", None) == "cuda":
             info.kernels_of("cuda")  # raises if there is no GPU
-        return int(options.run(options))
+        return options.run(options) or 0  # only `check` has a status of its own
     except FAILURES as error:
         print(f"plait: {error}", file=sys.stderr)
         return 1

@@ -9,14 +9,12 @@ from collections import defaultdict
 
 from plait import _core
 from plait.cli.info import kernels_of
-from plait.cli.output import add_json_flag, print_json, print_table
+from plait.cli.options import add_device_flag
+from plait.cli.output import print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda", "npu"], default="cpu", help="default: cpu"
-    )
-    add_json_flag(parser)
+    add_device_flag(parser, "where to run", "npu")
 
 
 def run(options: argparse.Namespace) -> int:

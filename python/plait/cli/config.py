@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from plait import _core
-from plait.cli.output import add_json_flag, print_json
+from plait.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,10 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--libs", action="store_true", help="linker flags, run path included")
     parser.add_argument("--acl", action="store_true", help="for the Ascend-style runtime")
     parser.add_argument("--cmake-dir", action="store_true", help="the value for plait_DIR")
-    add_json_flag(parser)
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     root = Path(_core.__file__).resolve().parent
     include, lib = root / "include", root / "lib"
     cflags = [f"-I{include}", *([f"-I{include}/plait/ascend"] if options.acl else [])]
@@ -31,4 +30,3 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("config needs either --cmake-dir, or one or both of --cflags and --libs")
     else:
         print(cmake_dir if options.cmake_dir else shlex.join(flags))
-    return 0

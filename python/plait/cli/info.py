@@ -7,13 +7,8 @@ from typing import Any
 
 import plait
 from plait import _core
-from plait.cli.output import add_json_flag, print_json
-
-
-def add_device_flag(parser: argparse.ArgumentParser, meaning: str = "where to run") -> None:
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cpu", help=f"{meaning} (default: cpu)"
-    )
+from plait.cli.options import add_device_flag
+from plait.cli.output import print_json
 
 
 def kernels_of(device: str) -> str:
@@ -38,7 +33,7 @@ def name_machine(device: str, group: plait.Group | None = None) -> str:
     return f"{model}, {kernels_of(device)}{threads}{ranks}"
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine(group: plait.Group | None = None) -> dict[str, Any]:
     cpu, cuda = _core.cpu_info(), _core.cuda_info()
     return {
         "version": plait.__version__,
@@ -50,19 +45,19 @@ def describe_machine() -> dict[str, Any]:
         "cuda_architectures": cuda["architectures"],
         "gpus": cuda["gpus"],
         "tuning": plait.tuning_info()._asdict(),
+        **({"ranks": group.size, "hosts": group.hosts} if group else {}),
     }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_flag(parser, "fail unless this device can be used")
-    add_json_flag(parser)
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     machine = describe_machine()
     if options.json:
         print_json(machine)
-        return 0
+        return
     print(f"Plait     {machine['version']}")
     print(f"CPU       {machine['cpu']}")
     print(f"features  {' '.join(machine['features']) or 'none that Plait uses'}")
@@ -81,4 +76,3 @@ def run(options: argparse.Namespace) -> int:
     print(f"tuning    {tuning['path'] or 'no file'}, entries for this machine: {tuning['entries']}")
     if tuning["problem"]:
         print(f"          {tuning['problem']}")
-    return 0

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import plait
 from plait.cli import array_files
 from plait.cli.array_files import DTYPES, dtype_of, name_of
-from plait.cli.output import add_json_flag, print_json
+from plait.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out-dtype", **dtype, help="default: fp32 for a raw result, the inputs' type for .npy"
     )
     parser.add_argument("--split-k", type=int, help="the most shares of K (default: automatic)")
-    add_json_flag(parser)
 
 
 def _read_matrix(
@@ -64,7 +63,7 @@ def _read_bias(path: Path, columns: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     return array_files.read_raw(path, [columns], dtype if is_narrow else np.dtype(np.float32))
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     shapes: Sequence[Sequence[int] | None] = (None, None)
     if options.mnk:
         if min(options.mnk) < 0:
@@ -82,4 +81,3 @@ def run(options: argparse.Namespace) -> int:
         print_json({"output": str(options.output), "shape": result.shape, "dtype": out_dtype})
     else:
         print(f"{options.output}: {list(result.shape)} in {out_dtype}")
-    return 0

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from plait.cli.plots import picture_path
+
 
 def positive(kind: Callable[[str], Any], most: int) -> Callable[[str], Any]:
     def number(text: str) -> Any:
@@ -32,5 +34,19 @@ def sizes_between(least: int, most: int, factor: int) -> list[int]:
     return [size for power in range(most.bit_length()) if (size := least * factor**power) <= most]
 
 
-def add_threads_flag(parser: argparse.ArgumentParser, default: str = "all usable cores") -> None:
-    parser.add_argument("--threads", type=positive(int, 1024), help=f"default: {default}")
+def add_device_flag(parser: argparse.ArgumentParser, meaning: str, *others: str) -> None:
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda", *others],
+        default="cpu",
+        help=f"{meaning} (default: cpu)",
+    )
+
+
+def add_timing_flags(parser: argparse.ArgumentParser, *, plot: str) -> None:
+    """The flags of every command that measures something. `plot` says what its picture shows."""
+    parser.add_argument(
+        "--threads", type=positive(int, 1024), help="default: each rank's share of the usable cores"
+    )
+    add_device_flag(parser, "where to run")
+    parser.add_argument("--plot", type=picture_path, metavar="FILE", help=f"draw {plot}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
 import time
@@ -22,8 +21,9 @@ FAILURES = (ValueError, TypeError, RuntimeError, MemoryError, OSError)
 _Case = TypeVar("_Case")
 
 
-def add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+def print_note(text: str) -> None:
+    """On standard error, so that it is no part of a report."""
+    print(text, file=sys.stderr)
 
 
 def print_json(report: object) -> None:

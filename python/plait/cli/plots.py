@@ -17,7 +17,7 @@ MOST_PANELS = 24
 MAIN, FAINT = "tab:blue", "0.55"
 
 
-def _picture(text: str) -> Path:
+def picture_path(text: str) -> Path:
     if not importlib.util.find_spec("matplotlib"):
         raise argparse.ArgumentTypeError("drawing needs matplotlib: pip install 'plait[plot]'")
     if Path(text).suffix.lower() not in _SUFFIXES:
@@ -27,10 +27,6 @@ def _picture(text: str) -> Path:
     except (OSError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return Path(text)
-
-
-def add_plot_flag(parser: argparse.ArgumentParser, subject: str) -> None:
-    parser.add_argument("--plot", type=_picture, metavar="FILE", help=f"draw {subject}")
 
 
 @contextmanager

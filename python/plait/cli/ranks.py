@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import multiprocessing
 import os
@@ -79,11 +80,10 @@ def _start_gloo(**arguments: Any) -> Any:
     return distributed
 
 
-def run(work: Work, options: argparse.Namespace, default_ranks: int = 2) -> int:
+def run(work: Work, options: argparse.Namespace, default_ranks: int = 2) -> None:
     if launcher() is None:
-        return _start_local_ranks(
-            work, options, default_ranks if options.ranks is None else options.ranks
-        )
+        size = default_ranks if options.ranks is None else options.ranks
+        return _start_local_ranks(work, options, size)
     if launcher() == "mpi":
         group = Group.from_mpi(importlib.import_module("mpi4py.MPI").COMM_WORLD, link=options.link)
     else:
@@ -93,7 +93,6 @@ def run(work: Work, options: argparse.Namespace, default_ranks: int = 2) -> int:
         if options.ranks not in (None, group.size):
             raise ValueError(f"--ranks is {options.ranks}, but the launcher started {group.size}")
         _run_on(group, work, options)
-    return 0
 
 
 def _run_on(group: Group, work: Work, options: argparse.Namespace) -> None:
@@ -101,19 +100,15 @@ def _run_on(group: Group, work: Work, options: argparse.Namespace) -> None:
     work(group, options)
 
 
-def _start_local_ranks(work: Work, options: argparse.Namespace, size: int) -> int:
+def _start_local_ranks(work: Work, options: argparse.Namespace, size: int) -> None:
     if not 1 <= size <= 1024:
         raise ValueError(f"--ranks is {size}; expected 1 to 1024")
     if options.link == "engine":
         raise ValueError("--link is engine, which needs mpiexec or torchrun")
     name, spawn = secrets.token_hex(16), multiprocessing.get_context("spawn")
     failures, report = spawn.Pipe(duplex=False)
-    ranks = [
-        spawn.Process(
-            target=_local_rank, args=(work, options, (name, rank, size), report), daemon=True
-        )
-        for rank in range(size)
-    ]
+    start = functools.partial(spawn.Process, target=_local_rank, daemon=True)
+    ranks = [start(args=(work, options, (name, rank, size), report)) for rank in range(size)]
     try:
         for process in ranks:
             process.start()
@@ -126,7 +121,8 @@ def _start_local_ranks(work: Work, options: argparse.Namespace, size: int) -> in
                 raise RuntimeError(f"rank {rank} was ended by signal {-(process.exitcode or 0)}")
         if failures.poll():  # the first is the cause of any others
             raise RuntimeError(failures.recv())
-        return 1 if any(process.exitcode for process in ranks) else 0
+        if any(process.exitcode for process in ranks):
+            raise RuntimeError("a rank has failed, with the traceback above")
     finally:
         for process in ranks:
             if process.is_alive():

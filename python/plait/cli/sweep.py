@@ -18,9 +18,9 @@ from plait.cli import plots
 from plait.cli.array_files import DTYPES, ITEM_BYTES
 from plait.cli.bench import harness_for
 from plait.cli.bench.static import SHAPES
-from plait.cli.info import add_device_flag, describe_machine, name_machine
-from plait.cli.options import add_threads_flag
-from plait.cli.output import add_json_flag, print_json, print_table, with_progress
+from plait.cli.info import describe_machine, name_machine
+from plait.cli.options import add_timing_flags
+from plait.cli.output import print_json, print_table, with_progress
 
 Sweep = dict[str, Any]
 
@@ -53,16 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the first three are static (default: post)",
     )
     parser.add_argument("--save", action="store_true", help="keep each best in the tuning file")
-    add_threads_flag(parser)
-    add_device_flag(parser)
-    plots.add_plot_flag(parser, "time by block count")
-    add_json_flag(parser)
+    add_timing_flags(parser, plot="time by block count")
 
 
 def _cases(words: Sequence[str]) -> list[tuple[Sequence[int], str]]:
-    sizes, dtype = list(words), "all"
-    if len(words) in (1, 5):
-        dtype = sizes.pop().lower()
+    *sizes, dtype = words if len(words) in (1, 5) else (*words, "all")
+    dtype = dtype.lower()
     if len(sizes) not in (0, 4) or not all(
         size.isascii() and size.isdigit() and len(size) < 20 for size in sizes
     ):
@@ -195,13 +191,12 @@ def _plot(path: Path, sweeps: Sequence[Sweep], title: str) -> None:
         panels[0].legend(frameon=False, fontsize=9)
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     cases = _cases(options.words)
     for shape, dtype in cases:  # refuses what cannot fit
         _tune(shape, dtype, options, search="list", save=options.save)
-    bandwidth = harness_for(
-        options.device, options.threads, 0.1, with_torch=options.device == "cuda"
-    ).limits["copy"]
+    options.seconds, options.no_torch = 0.1, options.device == "cpu"
+    bandwidth = harness_for(options).limits["copy"]
     title = f"{_name_of(options.op)} by block count\n{name_machine(options.device)}"
     if not options.json:
         print(f"{title}; copy bandwidth {bandwidth / 1e9:.1f} GB/s, which data in cache can beat")
@@ -211,7 +206,6 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         facts = {"operator": options.op, "copy_bandwidth": bandwidth}
         print_json({**describe_machine(), **facts, "sweeps": sweeps})
-        return 0
+        return
     for sweep in sweeps:
         _show(sweep)
-    return 0

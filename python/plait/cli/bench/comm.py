@@ -10,7 +10,7 @@ from plait import Group
 from plait.cli import plots, ranks
 from plait.cli.bench import collectives, fused
 from plait.cli.bench.harness import Row
-from plait.cli.bench.ranks import GpuRankHarness, RankHarness
+from plait.cli.bench.ranks import RankHarness
 from plait.cli.info import describe_machine, name_machine
 from plait.cli.options import byte_count, positive, sizes_between
 from plait.cli.output import print_json
@@ -30,11 +30,11 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     )
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     if options.stepfactor < 2:
         raise ValueError(f"--stepfactor is {options.stepfactor}; expected at least 2")
     options.sizes = sizes_between(options.minbytes, options.maxbytes, options.stepfactor)
-    return ranks.run(_measure, options)
+    ranks.run(_measure, options)
 
 
 def _plot(path: Path, plain: list[Row], products: list[Row], machine: str) -> None:
@@ -48,8 +48,7 @@ def _plot(path: Path, plain: list[Row], products: list[Row], machine: str) -> No
 
 
 def _measure(group: Group, options: argparse.Namespace) -> None:
-    kind = GpuRankHarness if options.device == "cuda" else RankHarness
-    harness = kind(group, options.threads, options.seconds, with_torch=not options.no_torch)
+    harness = RankHarness(group, options)
     harness.require_memory(
         f"{options.maxbytes} bytes", 16 * options.maxbytes * group.size * group.host_ranks
     )
@@ -67,8 +66,7 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
         harness.gloo.destroy_process_group()
     if group.rank > 0:
         return
-    place = {"ranks": group.size, "hosts": group.hosts}
-    machine = {**describe_machine(), "torch": harness.torch_version, **place}
+    machine = {**describe_machine(group), "torch": harness.torch_version}
     if options.plot:
         _plot(options.plot, plain, products, name_machine(options.device, group))
     if options.json:

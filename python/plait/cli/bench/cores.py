@@ -13,14 +13,9 @@ import plait
 from plait import _core
 from plait.cli.bench.harness import ROUNDS, WEIGHT_SETS, Harness, Row
 from plait.cli.bench.mhc import Problem, training_step
-from plait.cli.options import positive
 from plait.cli.output import format_time, print_table
 
 Call = Callable[[], object]
-
-
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--workers", type=positive(int, 1024), default=64, help="default: 64")
 
 
 def _mhc_calls(harness: Harness, dim: int, dtype: str) -> Iterator[tuple[str, Call]]:

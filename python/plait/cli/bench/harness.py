@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import ctypes
 import importlib
 import importlib.util
-import math
-import os
 import re
 import statistics
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 import plait
@@ -43,23 +43,22 @@ def relative_error(got: NDArray[np.float64], expected: Sequence[float]) -> float
 class Harness:
     """Runs plait.torch where there is a torch, so that both sides share tensors and threads."""
 
-    device = "cpu"
-
-    def __init__(self, threads: int | None, seconds: float, *, with_torch: bool) -> None:
-        plait.set_num_threads(threads or plait.get_num_threads())
-        self._seconds = seconds
+    def __init__(self, options: argparse.Namespace) -> None:
+        plait.set_num_threads(options.threads or plait.get_num_threads())
+        self.device, self._seconds = options.device, options.seconds
         self._random = np.random.default_rng(0)
         self.torch: Any = None
         self.torch_version: str | None = None
         self.plait: Any = plait
-        frontend: Any = FRONTEND
-        if with_torch and importlib.util.find_spec("torch"):
+        self._frontend: Any = FRONTEND
+        if not options.no_torch and importlib.util.find_spec("torch"):
             self.torch = importlib.import_module("torch")
             self.torch.set_num_threads(plait.get_num_threads())
             self.torch_version = str(self.torch.__version__)
             self.plait = importlib.import_module("plait.torch")
-            frontend = importlib.import_module("plait.torch._operators.library").FRONTEND
-        self._frontend = frontend
+            self._frontend = importlib.import_module("plait.torch._operators.library").FRONTEND
+        if self.device == "cuda" and not (self.torch and self.torch.cuda.is_available()):
+            raise ValueError("--device is cuda, which needs a CUDA build of PyTorch")
         self.limits, self._limits_time = self.measure_limits(), time.monotonic()
 
     def measure_limits(self) -> dict[str, float]:
@@ -78,14 +77,14 @@ class Harness:
             f"copy {limits['copy'] / 1e9:.1f} GB/s, fp32 peak {limits['fp32'] / 1e9:.0f} GFLOP/s"
         )
 
-    def memory_bytes(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
     def require_memory(self, what: str, needed: int) -> None:
-        if needed > self.memory_bytes():
+        total = psutil.virtual_memory().total
+        if self.device == "cuda":
+            total = self.torch.cuda.get_device_properties().total_memory
+        if needed > total:
             raise ValueError(
                 f"{what} needs about {needed / 1e9:.0f} GB; "
-                f"the {self.device} device has {self.memory_bytes() / 1e9:.0f} GB"
+                f"the {self.device} device has {total / 1e9:.0f} GB"
             )
 
     def torch_dtype(self, dtype: str) -> Any:
@@ -94,14 +93,14 @@ class Harness:
     def array(self, values: NDArray[Any], dtype: str = "fp32") -> Any:
         if self.torch is None:
             return values.astype(dtype_of(dtype))
-        return self.torch.from_numpy(values).to(self.torch_dtype(dtype), copy=True)
+        return self.torch.from_numpy(values).to(self.device, self.torch_dtype(dtype), copy=True)
 
     def normal(self, shape: Sequence[int], dtype: str = "fp32", deviation: float = 1) -> Any:
         values = self._random.standard_normal(shape, dtype=np.float32)
         return self.array(values * np.float32(deviation), dtype)
 
     def float64(self, array: Any) -> NDArray[np.float64]:
-        return np.asarray(array.detach().double() if self.torch else array, dtype=np.float64)
+        return np.asarray(array.detach().cpu().double() if self.torch else array, dtype=np.float64)
 
     def values(self, array: Any) -> list[float]:
         return list(self.float64(array).ravel().tolist())
@@ -134,21 +133,32 @@ class Harness:
             thread.submit(step).result()
         return resident("VmHWM") - before
 
+    def _stopwatch(self, function: Callable[[], object]) -> tuple[Callable[[], float], int]:
+        """Returns a function that times a batch of calls, and the number of calls in a batch."""
+        function()  # compiles, and touches fresh memory
+
+        def run() -> float:
+            start = time.perf_counter()
+            function()
+            return time.perf_counter() - start
+
+        return run, 1
+
     def time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-        """Each one's median seconds a call. They take turns, so that noise falls on all alike."""
+        """Each one's median seconds a call. They take turns, so that noise falls on all alike.
+
+        Only the stopwatches' seconds decide when to stop, so all ranks make the same calls.
+        """
+        stopwatches = {name: self._stopwatch(function) for name, function in contenders.items()}
         samples: dict[str, list[float]] = {name: [] for name in contenders}
-        for function in contenders.values():
-            function()  # compiles, and touches fresh memory
-        late = time.perf_counter() + 3 * self._seconds * len(contenders)
+        spent = 0.0
         for done in range(ROUNDS):
-            if done >= FEWEST_ROUNDS and time.perf_counter() > late:
+            if done >= FEWEST_ROUNDS and spent > 3 * self._seconds * len(contenders):
                 break
-            for name, function in contenders.items():
-                deadline = time.perf_counter() + self._seconds / ROUNDS
-                end = -math.inf
-                while end < deadline:
-                    start = time.perf_counter()
-                    function()
-                    end = time.perf_counter()
-                    samples[name].append(end - start)
+            for name, (run, calls) in stopwatches.items():
+                start = spent
+                while spent - start < self._seconds / ROUNDS:
+                    seconds = run()
+                    samples[name].append(seconds / calls)
+                    spent += seconds
         return {name: statistics.median(times) for name, times in samples.items()}

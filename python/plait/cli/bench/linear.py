@@ -10,16 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.cli.bench.harness import Harness, Row, format_ratio, relative_error
-from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
 
 SIZE = 4096  # N and K
 # Each format cycles through this many bytes of copies, so that none is in a cache.
 COLD_BYTES = 512 << 20
-
-
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--rows", nargs="+", type=positive(int, 1 << 16), default=[1, 16, 512])
 
 
 def _weights(harness: Harness) -> dict[str, tuple[Any, Any]]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from plait.cli.array_files import DTYPES, ITEM_BYTES
 from plait.cli.bench.harness import Harness, Row, format_ratio, relative_error
-from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
 
 # M, N, K.
@@ -24,17 +23,6 @@ SHAPES = {
 LAYOUTS = ("[K,N]", "[N,K]")
 # On some CPUs torch's 16-bit matmul is a plain loop, which takes minutes for a large shape.
 PEER_PATIENCE_SECONDS = 1.0
-
-
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--mnk",
-        nargs=3,
-        action="append",
-        type=positive(int, 1 << 30),
-        metavar=("M", "N", "K"),
-        help="may be repeated; also for comm",
-    )
 
 
 def peer_seconds(harness: Harness, a: Any, b: Any) -> float:

@@ -13,19 +13,11 @@ import numpy as np
 from plait import _core
 from plait.cli.array_files import ITEM_BYTES
 from plait.cli.bench.harness import WEIGHT_SETS, Harness, Row, format_ratio, relative_error
-from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
 
 # Nobody trains on fewer.
 TRAINING_TOKENS = 64
 TOKENS = {"cpu": [1, 16, 256, 2048], "cuda": [1, 16, 256, 2048, 8192]}
-
-
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    size = positive(int, 1 << 24)
-    group.add_argument("--tokens", nargs="+", type=size, help="default: 1 to 2048, on cuda to 8192")
-    group.add_argument("--dim", nargs="+", type=size, default=[4096, 7168])
-    group.add_argument("--streams", type=positive(int, 16), default=4)
 
 
 class Problem:

@@ -8,11 +8,12 @@ import importlib.util
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from plait.cli.bench.harness import Harness, Row, format_ratio
-from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
 
 ROUNDS = 5
@@ -22,25 +23,18 @@ DECODED_TOKENS = 16
 DEFAULT_MODEL = "DeepSeek-V4, 2 layers, 16 experts"
 
 
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--model", help="a folder or a hub name (default: two random layers of DeepSeek-V4)"
-    )
-    group.add_argument(
-        "--prompt", type=positive(int, 1 << 20), default=512, help="tokens (default: 512)"
-    )
-
-
-def require_transformers(options: argparse.Namespace) -> None:
+@contextmanager
+def model_path(options: argparse.Namespace) -> Iterator[str]:
+    """Yields --model, or else a temporary folder that has the default model."""
     has_packages = all(map(importlib.util.find_spec, ("torch", "transformers")))
     if options.device != "cpu" or options.no_torch or not has_packages:
         raise ValueError(f"the {options.suite} suite needs the CPU, torch and transformers")
-
-
-def write_default(folder: Path) -> str:
-    importlib.import_module("torch").manual_seed(0)
-    importlib.import_module("plait.cli.bench.checkpoint").write(folder)
-    return str(folder)
+    importlib.import_module("transformers").logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.model:
+            importlib.import_module("torch").manual_seed(0)
+            importlib.import_module("plait.cli.bench.checkpoint").write(Path(folder))
+        yield options.model or folder
 
 
 def _load(harness: Harness, path: str, dtype: Any) -> dict[str, Any]:
@@ -102,14 +96,9 @@ def _measure(harness: Harness, path: str, label: str, dtype: str, prompt: int) -
 
 
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
-    require_transformers(options)
-    importlib.import_module("transformers").logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        path, label = options.model or write_default(Path(folder)), options.model or DEFAULT_MODEL
-        return [
-            _measure(harness, path, label, dtype, options.prompt)
-            for dtype in options.dtype or ["bf16"]
-        ]
+    label, dtypes = options.model or DEFAULT_MODEL, options.dtype or ["bf16"]
+    with model_path(options) as path:
+        return [_measure(harness, path, label, dtype, options.prompt) for dtype in dtypes]
 
 
 def show(rows: list[Row]) -> None:

@@ -8,14 +8,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-import plait
 from plait import Group
 from plait.cli import ranks
 from plait.cli.bench import model as whole
@@ -29,12 +24,10 @@ _SHORT_PROMPT = 16  # for transformers, of which only decoding is compared
 Run = Callable[[], Any]  # returns what `generate` does, or None on a rank that takes no part
 
 
-def run(options: argparse.Namespace) -> int:
-    whole.require_transformers(options)
+def run(options: argparse.Namespace) -> None:
     options.cores = os.sched_getaffinity(0)
-    with tempfile.TemporaryDirectory() as folder:
-        options.path = options.model or whole.write_default(Path(folder))
-        return ranks.run(_measure, options)
+    with whole.model_path(options) as options.path:
+        ranks.run(_measure, options)
 
 
 def _in_one_process(harness: RankHarness, options: argparse.Namespace, ids: Any, dtype: Any) -> Run:
@@ -77,7 +70,7 @@ def _under_dtensor(harness: RankHarness, path: str, backend: str, ids: Any, dtyp
 
 
 def _measure(group: Group, options: argparse.Namespace) -> None:
-    harness = RankHarness(group, options.threads, options.seconds, with_torch=True)
+    harness = RankHarness(group, options)
     torch, dtype = harness.torch, harness.torch_dtype((options.dtype or ["bf16"])[0])
     importlib.import_module("transformers").logging.disable_progress_bar()
     model = harness.plait.from_pretrained(options.path, dtype=dtype, group=group)
@@ -101,7 +94,7 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
         for _ in range(1 + ROUNDS):  # the first warms up
             for name, contender in contenders.items():
                 runs[name].append(contender())
-                plait.all_reduce(np.zeros(1, np.float32), group)
+                harness.gather(0)  # the others wait while one process runs
     harness.gloo.destroy_process_group()
     if group.rank > 0:
         return
@@ -116,9 +109,7 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
         },
     }
     if options.json:
-        print_json(
-            {**describe_machine(), "ranks": group.size, "hosts": group.hosts, "split": report}
-        )
+        print_json({**describe_machine(group), "split": report})
         return
     print(name_machine("cpu", group))
     show(report)

@@ -11,7 +11,6 @@ from typing import Any
 from plait import _core
 from plait.cli.array_files import DTYPES
 from plait.cli.bench.harness import Harness, Row, format_ratio, relative_error
-from plait.cli.options import positive
 from plait.cli.output import format_time, print_table, with_progress
 
 # B, S, D, N. The last is beyond the caches.
@@ -22,17 +21,6 @@ SHAPES = [
     (16, 64, 4096, 4),
     (16, 512, 4096, 4),
 ]
-
-
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--shape",
-        nargs=4,
-        action="append",
-        type=positive(int, 1 << 31),
-        metavar=("B", "S", "D", "N"),
-        help="may be repeated",
-    )
 
 
 def _error(harness: Harness, operator: str, data: Any, h: Any, out: Any) -> float:

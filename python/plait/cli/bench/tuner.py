@@ -137,11 +137,11 @@ def _measure_all(group: Group, options: argparse.Namespace) -> None:
     if options.plot:
         _plot(options.plot, rows, heading)
     if options.json:
-        print_json({**describe_machine(), "ranks": group.size, "tune": rows, **summarise(rows)})
+        print_json({**describe_machine(group), "tune": rows, **summarise(rows)})
     else:
         print(f"{heading}\n")
         _show(rows)
 
 
-def run(options: argparse.Namespace) -> int:
-    return ranks.run(_measure_all, options, 1)
+def run(options: argparse.Namespace) -> None:
+    ranks.run(_measure_all, options, 1)

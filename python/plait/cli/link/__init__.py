@@ -15,12 +15,11 @@ import plait
 from plait import Group, _core
 from plait.cli import ranks
 from plait.cli.files import make_room
-from plait.cli.info import add_device_flag, describe_machine, name_machine
+from plait.cli.info import describe_machine, name_machine
 from plait.cli.link import report
 from plait.cli.link.probes import BOTH, ENGINE, Frame, Prober
-from plait.cli.options import add_threads_flag, byte_count, positive, sizes_between
-from plait.cli.output import add_json_flag, print_json, with_progress
-from plait.cli.plots import add_plot_flag
+from plait.cli.options import add_timing_flags, byte_count, positive, sizes_between
+from plait.cli.output import print_json, with_progress
 
 _MOST_BYTES = 1 << 30
 
@@ -72,18 +71,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-torch", action="store_true", help="do not give local ranks Gloo as their engine"
     )
     parser.add_argument("--tables", action="store_true", help="also print each size's blocks")
-    add_threads_flag(parser, "each rank's share of the cores")
-    add_device_flag(parser)
-    add_plot_flag(parser, "bandwidth by size, with the blocks' spread")
-    add_json_flag(parser)
+    add_timing_flags(parser, plot="bandwidth by size, with the blocks' spread")
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     options.sizes = sizes_between(options.minbytes, options.maxbytes, 2)
     for name in ("maxbytes", "staging"):
         if getattr(options, name) > _MOST_BYTES:
             raise ValueError(f"--{name} is {getattr(options, name)}; the limit is {_MOST_BYTES}")
-    return ranks.run(_profile, options)
+    ranks.run(_profile, options)
 
 
 def _profile(group: Group, options: argparse.Namespace) -> None:
@@ -123,15 +119,13 @@ def _profile_links(group: Group, options: argparse.Namespace) -> None:
     if group.rank > 0:
         return
 
-    heading = "{}; rank {} with rank {}, {} blocks".format(
-        name_machine(options.device), *pair, blocks
-    )
+    heading = f"{name_machine(options.device)}; rank {pair[0]} with rank {pair[1]}, {blocks} blocks"
     report.write_files(options.out, series, matrix)
     if options.plot:
         report.plot(options.plot, series, heading)
     if options.json:
-        facts = {"ranks": group.size, "hosts": group.hosts, "pair": pair, "blocks": blocks}
-        print_json({**describe_machine(), **facts, **report.as_json(series, matrix)})
+        facts = {"pair": pair, "blocks": blocks, **report.as_json(series, matrix)}
+        print_json(describe_machine(group) | facts)
         return
     print(heading)
     if options.tables:

@@ -6,8 +6,6 @@ import argparse
 import functools
 import importlib
 import itertools
-import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +16,9 @@ from plait import Candidate, Group, _core
 from plait._tune import DYNAMIC_AXES, PRODUCT_AXES, STATIC_AXES, axes_of
 from plait.cli import ranks
 from plait.cli.array_files import DTYPES
-from plait.cli.info import add_device_flag, describe_machine, device_of, name_machine
-from plait.cli.options import add_threads_flag, positive
-from plait.cli.output import add_json_flag, print_json, progress_bar
-from plait.cli.plots import add_plot_flag
+from plait.cli.info import describe_machine, device_of, name_machine
+from plait.cli.options import add_timing_flags, positive
+from plait.cli.output import print_json, print_note, progress_bar
 from plait.cli.tune import report, shapes
 from plait.cli.tune.results import FILES, JOURNAL, Results, Task, title_of
 
@@ -74,10 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--restart", action="store_true", help="time finished shapes again")
     parser.add_argument("--no-save", action="store_true", help="leave the tuning file as it is")
     ranks.add_arguments(parser, "2 for a fused operator, else 1")
-    add_threads_flag(parser, "each rank's share of the cores")
-    add_device_flag(parser)
-    add_plot_flag(parser, "how much each knob matters")
-    add_json_flag(parser)
+    add_timing_flags(parser, plot="how much each knob matters")
 
 
 def _default_operators(axes: tuple[str, ...], has_ranks: bool) -> list[str]:
@@ -121,7 +115,7 @@ def _tasks_of_model(options: argparse.Namespace) -> dict[Task, str]:
     return {task: f"{options.model}, {task}" for task in tasks if task.op in wanted}
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     kinds = {axes_of(op) for op in options.op or []}
     if len(kinds) > 1:
         raise ValueError(f"--op has {', '.join(options.op)}, whose shapes have different columns")
@@ -133,12 +127,9 @@ def run(options: argparse.Namespace) -> int:
     )
     is_fused = any("matmul" in op and op != "matmul" for op, _ in options.tasks)
     try:
-        return ranks.run(_search_all, options, 2 if is_fused else 1)
+        ranks.run(_search_all, options, 2 if is_fused else 1)
     except KeyboardInterrupt:
-        print(
-            "plait: interrupted; the same command resumes after the finished shapes",
-            file=sys.stderr,
-        )
+        print_note("plait: interrupted; the same command resumes after the finished shapes")
         raise
 
 
@@ -167,14 +158,14 @@ def _finished(group: Group, options: argparse.Namespace, results: Results | None
 
 def _search_all(group: Group, options: argparse.Namespace) -> None:
     for warning in options.warnings if group.rank == 0 else []:
-        print(f"plait: warning: {warning}", file=sys.stderr)
+        print_note(f"plait: warning: {warning}")
     search = functools.partial(_search, group, options)
     tasks = list(options.tasks)
     # Before any timing, these refuse a shape that cannot fit and a file that cannot be written.
     plans = None if options.search == "list" else ()
     lists = {task: search(task, search="list", candidates=plans, save=False) for task in tasks}
     if options.search != "list":
-        search = functools.partial(search, save=not options.no_save)
+        search = functools.partial(search, search=options.search, save=not options.no_save)
         search(tasks[0], search="list")
     settings = {
         "machine": name_machine(options.device),
@@ -197,34 +188,17 @@ def _search_all(group: Group, options: argparse.Namespace) -> None:
     waiting = [task for task in tasks if task not in finished]
     if results is None:
         for task in waiting:
-            search(task, search=options.search)
+            search(task)
         return
     results.start(finished)
     if finished:
-        print(
-            f"{len(finished)} of {len(tasks)} are already done; --restart times them again",
-            file=sys.stderr,
-        )
-    _search_with_progress(waiting, search, results, options)
-    _finish({task: results.found[task] for task in tasks}, settings, options)
-
-
-def _search_with_progress(
-    tasks: Sequence[Task],
-    search: Callable[..., list[Candidate]],
-    results: Results,
-    options: argparse.Namespace,
-) -> None:
-    for number, task in enumerate(tasks, 1):
-        label = f"[{number}/{len(tasks)}] {task}"
+        print_note(f"{len(finished)} of {len(tasks)} are already done; --restart times them again")
+    for number, task in enumerate(waiting, 1):
+        label = f"[{number}/{len(waiting)}] {task}"
         with progress_bar(label) as progress:
-            candidates = search(task, search=options.search, progress=progress)
-        results.add(task, candidates)
-        outcome = "{time}, {over untuned} untuned, with {fastest plan}"
-        print(f"{label}: {outcome.format_map(report.summary_of(candidates))}", file=sys.stderr)
-        for candidate in candidates:
-            if "WRONG" in (candidate.dropped or ""):
-                print(f"plait: {report.knobs_of(candidate)}: {candidate.dropped}", file=sys.stderr)
+            results.add(task, search(task, progress=progress))
+        report.show_outcome(label, results.found[task])
+    _finish({task: results.found[task] for task in tasks}, settings, options)
 
 
 def _print_json(settings: dict[str, Any], found: report.Found) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from plait import Candidate
 from plait.cli import plots
-from plait.cli.output import format_time, print_table
+from plait.cli.output import format_time, print_note, print_table
 from plait.cli.tune.results import Task
 
 Found = Mapping[Task, Sequence[Candidate]]
@@ -28,6 +28,14 @@ def summary_of(candidates: Sequence[Candidate]) -> dict[str, object]:
         "timed": len(candidates) - dropped,
         "dropped": dropped,
     }
+
+
+def show_outcome(label: str, candidates: Sequence[Candidate]) -> None:
+    outcome = "{time}, {over untuned} untuned, with {fastest plan}"
+    print_note(f"{label}: {outcome.format_map(summary_of(candidates))}")
+    for candidate in candidates:
+        if "WRONG" in (candidate.dropped or ""):
+            print_note(f"plait: {knobs_of(candidate)}: {candidate.dropped}")
 
 
 def show(found: Found) -> None:
