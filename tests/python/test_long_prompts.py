@@ -59,7 +59,8 @@ _PEAK_OF_A_PROMPT = """
 import pathlib, re, torch, plait.torch as pt
 
 def megabytes(key):
-    return int(re.search(key + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) >> 10
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(key + r":\\s*(\\d+)", status)[1]) >> 10
 
 model = pt.from_pretrained(".")
 model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2)

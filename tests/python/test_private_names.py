@@ -17,6 +17,7 @@ SOURCES = sorted((ROOT / "python" / "plait").rglob("*.py"))
 NOT_TORCHS = {"_asdict", "_fields", "_replace", "_exit", "_ArgumentGroup", "_ActionsContainer"}
 # And transformers' own, which its models define or its converters hold.
 NOT_TORCHS |= {"_apply_gate", "_keys_to_ignore_on_load_unexpected"}
+NOT_TORCHS |= {"_keys_to_ignore_on_load_missing", "_attn_implementation", "_from_config"}
 NOT_TORCHS |= {"_original_source_patterns", "_original_target_patterns"}
 
 

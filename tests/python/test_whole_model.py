@@ -35,8 +35,9 @@ def loss_gradients(model):
 def test_logits_and_gradients_are_the_originals(name):
     model = build(name)
     expected, keys = loss_gradients(model), list(model.state_dict())
+    pt.patch(model, whole=True)
     with pt.count_routes() as routes:
-        got = loss_gradients(pt.patch(model, whole=True))
+        got = loss_gradients(model)
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=2e-5)
     assert routes["linear", "kernel"] > 0
     assert (routes["attention", "kernel"] > 0) == (name != "Gemma2")  # which caps its logits
@@ -195,7 +196,8 @@ def test_autocast_float64_dropout_and_attention_weights(name):
         *both(lambda each: each.train()(token_ids()).logits), rtol=0, atol=2e-5
     )
     if name == "Llama":  # transformers' experts have no float64
-        torch.testing.assert_close(*both(lambda each: each.eval().double()(token_ids()).logits))
+        got, expected = both(lambda each: each.eval().double()(token_ids()).logits)
+        torch.testing.assert_close(got, expected, rtol=0, atol=2e-6)  # rotary tables stay fp32
 
 
 @pytest.mark.slow
