@@ -67,7 +67,7 @@ def test_the_published_format_stays_quantised_and_gives_transformers_logits(publ
     layer = model.model.layers[0]
     assert layer.self_attn.o_a_proj.weight.dtype == torch.float8_e4m3fn
     assert layer.mlp.experts.gate_up_proj.dtype == torch.int8
-    assert set(pt.left_to_torch(model).values()) == {"DeepseekV4RotaryEmbedding"}
+    assert pt.left_to_torch(model) == {}
     assert not model.training
 
 

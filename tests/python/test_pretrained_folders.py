@@ -268,6 +268,7 @@ def test_an_adapters_folder(base, folder, tmp_path):
         ("ForCausalLM", "Model", {"task_type": "FEATURE_EXTRACTION"}),
         ("Model", "ForCausalLM", {"task_type": "CAUSAL_LM"}),
         ("ForCausalLM", "ForCausalLM", {"use_dora": True}),
+        ("ForCausalLM", "ForCausalLM", {"modules_to_save": ["norm"]}),
     ],
     ids=str,
 )
@@ -292,6 +293,8 @@ def test_an_adapter_gives_the_model_that_was_trained(stored, head, settings, tmp
         ({"r": 4}, r"and its base disagree on .*lora_[AB]"),
         ({"alora_invocation_tokens": [5]}, "sets alora_invocation_tokens, which only a PeftModel"),
         ({"num_virtual_tokens": 5}, "sets num_virtual_tokens"),
+        ({"peft_type": "lora"}, r"peft cannot read the adapter_config\.json in .*: 'lora'"),
+        ({"lora_dropout": "n/a"}, "the adapter in .* cannot be loaded"),
         ({"peft_type": None}, "peft_type of None"),
         ({"base_model_name_or_path": None}, "base_model_name_or_path of None"),
     ],

@@ -12,6 +12,7 @@ from plait._checkpoint.adapters import find_adapter
 from plait._checkpoint.checkpoint import Checkpoint, dtype_named, read_config, stored_dtype
 from plait._checkpoint.folder import HUB_OPTIONS, Folder
 from plait._checkpoint.joined import Joined
+from plait._checkpoint.tasks import count_labels, new_head
 from plait._checkpoint.tensor import Tensor
 
 __all__ = [
@@ -20,8 +21,10 @@ __all__ = [
     "Folder",
     "Joined",
     "Tensor",
+    "count_labels",
     "dtype_named",
     "find_adapter",
+    "new_head",
     "read_config",
     "stored_dtype",
 ]

@@ -8,14 +8,15 @@ from typing import Any
 
 from plait._checkpoint.tensor import Tensor
 
-# peft's names for tasks, and transformers' names for the same ones.
+# A task goes by the name of transformers' table of classes for it. The keys are peft's names.
+CAUSAL_LM = "MODEL_FOR_CAUSAL_LM_MAPPING"
+_GENERATING = {"CAUSAL_LM": CAUSAL_LM, "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"}
 _TASKS = {
-    "SEQ_CLS": "SEQUENCE_CLASSIFICATION",
-    "TOKEN_CLS": "TOKEN_CLASSIFICATION",
-    "QUESTION_ANS": "QUESTION_ANSWERING",
-    "FEATURE_EXTRACTION": "NO_HEAD",
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+    "FEATURE_EXTRACTION": "MODEL_MAPPING",
 }
-_GENERATING = {"CAUSAL_LM": "CAUSAL_LM", "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM"}
 _HEAD = re.compile(r"(score|classifier|qa_outputs)(\.dense|\.out_proj)?\.(weight|bias)")
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from plait import _checkpoint as reader
-from plait._checkpoint import tasks
 from plait._group import Group, counted, place_of
 from plait.torch._models.add_streams import restore_streams
 from plait.torch._models.patch import patch
@@ -49,12 +48,13 @@ def from_pretrained(
     generation = settings.generation_of(checkpoint, kwargs.pop("generation_config", None))
     config = settings.config_of(checkpoint, kwargs.pop("config", None), kwargs)
     named = settings.class_of(config)
+    adapter_config = adapter and settings.adapter_config_of(adapter)
 
     adapted, tensors = adapter.list_tensors() if adapter else {}, checkpoint.list_tensors()
     model_class = settings.class_for_files(config, named, tensors, adapter, adapted)
     dtype = getattr(torch, dtype or reader.stored_dtype(tensors))
-    tensors |= (head := tasks.new_head(tensors, adapted))
-    if (labels := tasks.count_labels(head)) and not {"num_labels", "id2label"} & set(kwargs):
+    tensors |= (head := reader.new_head(tensors, adapted))
+    if (labels := reader.count_labels(head)) and not {"num_labels", "id2label"} & {*kwargs}:
         config.num_labels = labels
     model = blank.build(model_class, config, dtype, len(tensors))
     restore_streams(model)
@@ -68,7 +68,8 @@ def from_pretrained(
     if model.can_generate():
         model.generation_config = generation
     if adapter:
-        weights.load_adapter(model, adapter, adapted)
+        with settings.refusing(f"the adapter in {folder} cannot be loaded"):
+            weights.load_adapter(model, adapter_config, adapted)
         patch(model, whole=True)
     if group:
         agreement.guard(model, group, list(cuts), tensors)

@@ -24,9 +24,8 @@ _ADVICE = ". All must call the model alike; to sample, give every rank the same 
 def _describe(value: Any) -> Any:
     if isinstance(value, Tensor):
         data = value.detach().flatten().clone(memory_format=torch.contiguous_format)
-        return (
-            f"{list(value.shape)} with checksum {zlib.crc32(data.view(torch.uint8).numpy().data)}"
-        )
+        checksum = zlib.crc32(data.view(torch.uint8).numpy().data)
+        return f"{list(value.shape)} with checksum {checksum}"
     if isinstance(value, Cache):  # each rank's has other heads
         layers = [each for each in getattr(value, "layers", ()) if hasattr(each, "get_seq_length")]
         return f"a cache of {int(layers[0].get_seq_length()) if layers else 0} tokens"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
 import warnings
@@ -14,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import initialization
 
 from plait.torch._models.pretrained.names import Source
+from plait.torch._models.pretrained.settings import refusing
 
 
 def put(model: Any, name: str, tensor: torch.Tensor) -> None:
@@ -33,14 +33,10 @@ def build(model_class: Any, config: Any, dtype: torch.dtype, stored: int) -> Any
     if not isinstance(config, model_class.config_class):  # the text part of a larger model
         config.get_text_config().name_or_path = config.name_or_path
         config = config.get_text_config()
-    with contextlib.ExitStack() as contexts:
-        contexts.enter_context(register_module_parameter_registration_hook(note_parameter))
-        contexts.enter_context(torch.device("meta"))
-        contexts.enter_context(initialization.meta_device_safe_creation_ops())
-        try:
-            return model_class._from_config(config, dtype=dtype)
-        except Exception as error:  # each family fails on bad sizes in its own way
-            raise ValueError(f"the config makes no {model_class.__name__}: {error}") from error
+    hook = register_module_parameter_registration_hook(note_parameter)
+    refusal = refusing(f"the config makes no {model_class.__name__}")
+    with hook, refusal, torch.device("meta"), initialization.meta_device_safe_creation_ops():
+        return model_class._from_config(config, dtype=dtype)
 
 
 def untie_what_differs(model: Any, sources: dict[str, Source]) -> None:

@@ -48,9 +48,8 @@ def _sources(model: Any, name: str, converter: Any, found: dict[Any, list[Tensor
     patterns = converter.source_patterns if converter else [None]
     parts = in_order(name, [found[pattern] for pattern in patterns])
     pieces = [piece for part in parts for piece in part]
-    steps = [
-        (type(op).__name__, vars(op).get("dim")) for op in getattr(converter, "operations", ())
-    ]
+    operations = converter.operations if converter else ()
+    steps = [(type(each).__name__, vars(each).get("dim")) for each in operations]
     if not any(piece.is_transposed or (steps and len(piece.shape) != 2) for piece in pieces):
         if steps in ([], [("Concatenate", 0)]):
             return {name: Joined.of([pieces])}
@@ -78,9 +77,8 @@ def _refuse_strays(model: Any, strays: dict[str, str]) -> None:
     modules = {name for name, _ in model.named_modules() if name}
     body = {model.base_model_prefix, *dict(model.base_model.named_children())}
     ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)pooler\."]
-    keys = [
-        key for key in strays if not re.search("|".join(ignored), f"{key}\n{strays[key]}", re.M)
-    ]
+    is_ignored = re.compile("|".join(ignored)).search
+    keys = [key for key, name in strays.items() if not is_ignored(key) and not is_ignored(name)]
     for key in keys:
         if strays[key].split(".")[0] in body or strays[key].rpartition(".")[0] in modules:
             raise ValueError(

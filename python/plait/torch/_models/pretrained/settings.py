@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import re
 import tempfile
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -36,22 +38,35 @@ def drop_harmless(options: dict[str, Any]) -> None:
                 raise ValueError(f"{name} is {given!r}; Plait takes only {harmless.split('|')}")
 
 
+@contextlib.contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """Each family, and each kind of adapter, fails on bad settings in its own way."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{problem}: {error}") from error
+
+
+def adapter_config_of(adapter: Any) -> Any:
+    import peft  # only a folder with an adapter needs it
+
+    with refusing(f"peft cannot read the adapter_config.json in {adapter.folder}"):
+        return peft.PeftConfig.from_peft_type(**adapter.settings)
+
+
 def _parse(owner: Any, settings: dict[str, Any], **options: Any) -> Any:
     """Through a file, as transformers mends older configs only when it reads one."""
     name = "generation_config.json" if owner is GenerationConfig else "config.json"
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, refusing(f"transformers cannot read {name}"):
         Path(folder, name).write_text(json.dumps(settings))
-        try:
-            return owner.from_pretrained(folder, **options)
-        except Exception as error:  # each family checks its settings in its own way
-            raise ValueError(f"transformers cannot read {name}: {error}") from error
+        return owner.from_pretrained(folder, **options)
 
 
 def generation_of(checkpoint: Checkpoint, given: Any) -> Any:
-    if not isinstance(given, GenerationConfig | None):
-        raise TypeError(f"generation_config is {given!r}; expected a GenerationConfig")
-    if given is not None:
+    if isinstance(given, GenerationConfig):
         return copy.deepcopy(given)
+    if given is not None:
+        raise TypeError(f"generation_config is {given!r}; expected a GenerationConfig")
     if checkpoint.generation is None:  # older checkpoints have these settings in config.json
         return _parse(GenerationConfig, checkpoint.config, _from_model_config=True)
     return _parse(GenerationConfig, checkpoint.generation)
@@ -105,6 +120,5 @@ def class_for_files(config: Any, named: Any, stored: Any, adapter: Any, adapted:
     task = adapter and tasks.task_of_adapter(adapter.settings, named.can_generate())
     task = task or (None if config.architectures else tasks.task_of_head(stored))
     if not task and "vision_config" in config.sub_configs and named.can_generate():
-        task = "CAUSAL_LM" if tasks.knows_only_text(stored, adapted) else None
-    table = "MODEL_MAPPING" if task == "NO_HEAD" else f"MODEL_FOR_{task}_MAPPING"
-    return getattr(transformers, table).get(type(config), named) if task else named
+        task = tasks.CAUSAL_LM if tasks.knows_only_text(stored, adapted) else None
+    return getattr(transformers, task).get(type(config), named) if task else named

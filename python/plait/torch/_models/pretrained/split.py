@@ -33,9 +33,8 @@ def _are_linears(module: nn.Module, *names: str) -> bool:
 
 
 def _weights_besides(module: nn.Module, *children: str) -> dict[str, Tensor]:
-    return {
-        name: each for name, each in module.named_parameters() if name.split(".")[0] not in children
-    }
+    weights = module.named_parameters()
+    return {name: each for name, each in weights if name.split(".")[0] not in children}
 
 
 def _gather_heads(group: Group, _attention: nn.Module, _args: Any, result: Any) -> Any:
@@ -95,9 +94,7 @@ class _Planner:
         if not _are_linears(mlp, *names) or _weights_besides(mlp, *names):
             return
         # Another kind of MLP may do more between its products than apply a function to each value.
-        is_plain = any(
-            key.endswith("down_proj") and style == "rowwise" for key, style in self._plan.items()
-        )
+        is_plain = "rowwise" in (self._plan[key] for key in self._plan if key.endswith("down_proj"))
         inner = mlp.down_proj.in_features
         if (is_plain or origin_of(type(mlp))) and self._has_a_run_for_each(inner):
             own = self._group.columns(inner)

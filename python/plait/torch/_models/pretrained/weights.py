@@ -100,17 +100,16 @@ def load(model: Any, sources: dict[str, Source], cuts: dict[str, Cut]) -> None:
         warnings.warn(f"{what} are widened, as their modules cannot take codes", stacklevel=1)
 
 
-def load_adapter(model: Any, adapter: Any, tensors: dict[str, Any]) -> None:
-    """It is given what the reader found, so that peft does not read the folder in its own way."""
-    import peft  # only a folder with an adapter needs it
-
-    report = model.load_adapter(
-        peft_config=peft.PeftConfig.from_peft_type(**adapter.settings),
-        adapter_state_dict={name: values_of(each, "cpu") for name, each in tensors.items()},
-        ignore_mismatched_sizes=True,  # so that the error below can name the tensor
-    )
-    if strays := [*report.missing_keys, *report.unexpected_keys, *report.mismatched_keys]:
-        raise ValueError(f"the adapter in {adapter.folder} and its base disagree on {strays[0]}")
+def load_adapter(model: Any, config: Any, tensors: dict[str, Any]) -> None:
+    state = {name: values_of(each, "cpu") for name, each in tensors.items()}
+    options = {"ignore_mismatched_sizes": True}  # so that our own error can name the tensor
+    report = model.load_adapter(peft_config=config, adapter_state_dict=state, **options)
+    # transformers 5.17 does not place the modules that an adapter holds whole, such as a head.
+    keys = {key.replace(".modules_to_save.default", ""): key for key in report.missing_keys}
+    unplaced = {*report.unexpected_keys}
+    model.load_state_dict({keys[name]: state[name] for name in keys.keys() & unplaced}, False)
+    if strays := [*sorted(keys.keys() ^ unplaced), *report.mismatched_keys]:
+        raise ValueError(f"the adapter and its base disagree on {strays[0]}")
 
 
 def describe_quantisation(model: Any, settings: dict[str, Any]) -> None:
