@@ -1,7 +1,5 @@
 """Checks of the arguments that are not arrays."""
 
-from __future__ import annotations
-
 import math
 import operator
 from numbers import Real

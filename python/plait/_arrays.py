@@ -1,7 +1,5 @@
 """The front end for NumPy and DLPack arrays."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

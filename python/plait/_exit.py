@@ -1,7 +1,5 @@
 """What happens as Python ends: after every exit handler, so that any of them can use a group."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 from collections.abc import Callable

@@ -14,8 +14,6 @@ up, and no bit.
 
 # mypy: disable-error-code="no-any-return"
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import MethodType

@@ -4,8 +4,6 @@ A pickle names each class and function by the module that it was in. This table 
 each former module are now. A patched model is also brought up to date as it loads.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from types import ModuleType

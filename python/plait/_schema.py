@@ -1,7 +1,5 @@
 """An operator's parameters and results, as the extension and torch both need them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The search for a problem's fastest plan."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple

@@ -1,7 +1,5 @@
 """The storage types, from the library's table of them."""
 
-from __future__ import annotations
-
 import importlib
 from typing import Any, NamedTuple
 

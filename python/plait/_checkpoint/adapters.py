@@ -1,7 +1,5 @@
 """A folder that holds a peft adapter, and names the model that the adapter is for."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from plait._checkpoint.checkpoint import ADAPTER, fetch_settings

@@ -1,7 +1,5 @@
 """A model's settings and tensors."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

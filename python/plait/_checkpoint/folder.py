@@ -1,7 +1,5 @@
 """A folder of files, on this machine or on the Hugging Face hub."""
 
-from __future__ import annotations
-
 import glob
 import importlib
 import json

@@ -5,8 +5,6 @@ four bits first), with one scale for each block of codes. A value is its code ti
 where the scale's name ends in `_inv`.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Checks that the ranks of a group have the same settings and the same weights."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Pairs each quantised weight with its scales, and works out the block that a scale covers."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -1,7 +1,5 @@
 """Finds a checkpoint's weights: one safetensors file, or the shards that an index names."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 from typing import Any

@@ -4,8 +4,6 @@ Its config.json has `KEY` as its model_type, so that transformers' Auto classes 
 same key are the format's number, the original model_type, the number of streams and the variant.
 """
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a model is for, where its tensors or its adapter say more than its config does."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from typing import Any

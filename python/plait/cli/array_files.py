@@ -1,7 +1,5 @@
 """Arrays in files: `.npy`, or raw, which is row-major and little-endian with no header."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Run every operator's edge cases against the float64 reference, on this machine."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import math

@@ -1,7 +1,5 @@
 """Print the flags that build a C or C++ program against this installation."""
 
-from __future__ import annotations
-
 import argparse
 import shlex
 from pathlib import Path

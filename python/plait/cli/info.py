@@ -1,7 +1,5 @@
 """Show the CPU, the kernels chosen for it, the threads, the GPUs and the tuning file."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Multiply two matrices in .npy or raw files: C = A B + bias."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Kinds of option that several commands have."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """How the commands print: a table for people, or JSON for programs."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time

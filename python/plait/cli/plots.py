@@ -1,7 +1,5 @@
 """What the commands' `--plot` pictures share. matplotlib is optional, so only they load it."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import math

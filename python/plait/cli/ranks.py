@@ -1,7 +1,5 @@
 """Runs a command on several ranks: those of mpiexec or torchrun, or else local ones."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """Time an mHC operator by its number of work blocks."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import math

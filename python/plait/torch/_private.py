@@ -3,8 +3,6 @@
 Each function has a safe answer for a torch that lacks one: the slower route, with the same result.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 from collections.abc import Callable

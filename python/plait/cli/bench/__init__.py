@@ -1,7 +1,5 @@
 """Time the kernels against this machine's limits, and beside PyTorch where it is installed."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable
 

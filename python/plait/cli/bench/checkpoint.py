@@ -1,7 +1,5 @@
 """Writes a DeepSeek-V4 with random weights in the published format, with FP8 and MXFP4."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """`plait bench comm`, the plain collectives: nccl-tests' sizes and columns."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable

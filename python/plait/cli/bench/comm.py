@@ -1,7 +1,5 @@
 """`plait bench comm`: the collectives, on several ranks."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`plait bench cores`: how well calls divide among more workers than this machine has."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import statistics

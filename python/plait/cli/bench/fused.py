@@ -1,7 +1,5 @@
 """`plait bench comm`, the matmuls that are fused with a collective."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The harness for `--device cuda`. It needs torch, for the GPU's memory, graphs and clock."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the benchmark suites share: the library under test, data, timing and the limits."""
 
-from __future__ import annotations
-
 import argparse
 import ctypes
 import importlib

@@ -1,7 +1,5 @@
 """`plait bench linear`: each format of weights, out of the caches."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """`plait bench matmul`."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import statistics

@@ -1,7 +1,5 @@
 """`plait bench mhc`: the dynamic operators."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import itertools

@@ -1,7 +1,5 @@
 """`plait bench model`: a whole model from `from_pretrained`, beside transformers' own load."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import importlib.util

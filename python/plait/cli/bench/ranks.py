@@ -1,7 +1,5 @@
 """What `plait bench comm` needs of several ranks: a common clock, and the peers' connections."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import math

@@ -1,7 +1,5 @@
 """`plait bench --plot`: each call's rate against the machine's limits."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path

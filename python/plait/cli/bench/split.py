@@ -3,8 +3,6 @@
 An unquantised model is also run by transformers, with its MLPs under DTensor, on both back ends.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

@@ -1,7 +1,5 @@
 """`plait bench static`: the static operators."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import math

@@ -1,7 +1,5 @@
 """`plait bench tune`: how near the quick search and the heuristics come to the exhaustive best."""
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import time

@@ -1,7 +1,5 @@
 """Profile puts and gets between ranks: over shared memory, the engine's link, and both at once."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import itertools

@@ -1,7 +1,5 @@
 """The link profile's measurements."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import statistics

@@ -1,7 +1,5 @@
 """The link profile as tables, CSV files and a picture. Its GB is 2**30 bytes, as in Ascend's."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Find the fastest plan for each shape in a CSV file or a model, and keep it for later calls."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib

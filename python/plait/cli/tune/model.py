@@ -1,7 +1,5 @@
 """Takes the shapes to tune from the calls that a model really makes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

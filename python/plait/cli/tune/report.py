@@ -1,7 +1,5 @@
 """A search's results, as a table, as JSON and as a picture."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """What a search leaves in its folder: three CSV files, and the journal by which it resumes."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Reads a shapes file, as people type it and as spreadsheets save it."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """Gives torch as many threads as this rank has cores, unless the user has chosen a number."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 

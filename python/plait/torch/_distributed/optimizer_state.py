@@ -3,8 +3,6 @@
 A distributed checkpoint would otherwise keep one rank's moments for all.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from typing import Any

@@ -4,8 +4,6 @@ A column-parallel layer and then a row-parallel one make an MLP with no exchange
 With `sequence_parallel`, each rank holds only its share of the first axis outside that pair.
 """
 
-from __future__ import annotations
-
 from typing import Any, cast
 
 import torch

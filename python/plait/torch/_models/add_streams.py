@@ -1,7 +1,5 @@
 """Turns an ordinary transformers decoder into an mHC model."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

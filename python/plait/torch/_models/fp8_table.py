@@ -1,7 +1,5 @@
 """An embedding table in FP8, as Qwen4's n-gram table is published. It is too large to widen."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

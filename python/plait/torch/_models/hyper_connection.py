@@ -1,7 +1,5 @@
 """mHC for any model: a module to put around each sublayer, and the helpers at either end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

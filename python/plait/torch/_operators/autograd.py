@@ -1,7 +1,5 @@
 """Joins an operator to its backward kernel, and that to the plain definition's derivatives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ The bits are those of one host. Rows go in a few parts, so that one travels whil
 multiplied. Each function takes what its namesake in the extension does.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

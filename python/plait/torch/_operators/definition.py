@@ -1,7 +1,5 @@
 """Joins an operator's schema to its plain definition, which also gives its results' shapes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """One operator in all its forms, and for each call the quickest route that is right."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

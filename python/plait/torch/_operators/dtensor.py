@@ -4,8 +4,6 @@ For each axis of the mesh it takes the first way of cutting the work that an ope
 follows, and redistributes the others to match. Ordinary tensors count as replicated.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 

@@ -5,8 +5,6 @@ computes the same loss from it, which counts once. A gather's result feeds diffe
 rank, so its gradients add up. Every rank gets the whole gradient of a fused reduction's bias.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

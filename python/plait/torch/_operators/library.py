@@ -1,7 +1,5 @@
 """Registers functions as `torch.ops.plait`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

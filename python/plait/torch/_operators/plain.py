@@ -4,8 +4,6 @@ It runs wherever there is no kernel, it is what the benchmarks time Plait beside
 is the tests' reference. Like the kernels, it computes in at least fp32 and rounds once.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

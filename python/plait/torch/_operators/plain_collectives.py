@@ -3,8 +3,6 @@
 A tensor is either each rank's own, or one value that every rank holds, whose gradient counts once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The plain definitions of the operators inside a sublayer. plain.py says what they are for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

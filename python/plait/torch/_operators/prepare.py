@@ -1,7 +1,5 @@
 """Prepared weights, as torch sees them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

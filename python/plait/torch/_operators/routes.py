@@ -1,7 +1,5 @@
 """Whether a call runs on a kernel or on its plain definition, and a way to see which."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections import Counter

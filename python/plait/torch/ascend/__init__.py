@@ -1,7 +1,5 @@
 """Kernels for Ascend NPUs, in Triton. They have never run on an NPU, so they start turned off."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from typing import Any

@@ -1,7 +1,5 @@
 """The cases that `plait check --device npu` runs, against the plain definitions in float64."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

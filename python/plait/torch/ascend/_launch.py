@@ -1,7 +1,5 @@
 """Lays checked arguments out for the kernels, and chooses tiles that fit the on-chip buffer."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

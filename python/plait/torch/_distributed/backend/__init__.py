@@ -1,7 +1,5 @@
 """Registers "plait" as a back end of torch.distributed."""
 
-from __future__ import annotations
-
 from torch import distributed
 
 if distributed.is_available():

@@ -4,8 +4,6 @@ Gloo takes a tensor for one run of memory, whatever its strides. So any other te
 of tensors, travels through a buffer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ Plait compares the ranks' calls in a plain sum or gather of floats. Before any o
 compare a description of it, as Gloo would hang, abort or give wrong values where they disagree.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

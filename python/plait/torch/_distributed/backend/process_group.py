@@ -2,8 +2,6 @@
 
 # mypy: disable-error-code="override"
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """What a call on a process group asks for, in whichever of torch's forms it was written."""
 
-from __future__ import annotations
-
 from datetime import timedelta
 from typing import Any
 

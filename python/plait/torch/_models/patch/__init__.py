@@ -1,7 +1,5 @@
 """Moves transformers' models onto Plait's kernels, and back."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 from torch import nn

@@ -4,8 +4,6 @@ A model's code tests the name of its attention implementation, so the name must 
 stand behind transformers' lookup of that name, and take only the calls of patched modules.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

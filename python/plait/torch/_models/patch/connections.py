@@ -1,7 +1,5 @@
 """The patched hyper-connection and head modules."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor

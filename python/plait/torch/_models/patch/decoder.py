@@ -1,7 +1,5 @@
 """The module that holds a model's layers. It sees a whole call before any layer does."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ DeepSeek computes its router, its compressors and its logits in fp32, whatever t
 With 16-bit scores, several tokens in a hundred would go to other experts in every layer.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

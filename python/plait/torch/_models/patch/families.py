@@ -3,8 +3,6 @@
 A name only nominates a module. Whether Plait runs it is decided by comparing numbers.
 """
 
-from __future__ import annotations
-
 import inspect
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Qwen4's gated residual, and the decoder layer around it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

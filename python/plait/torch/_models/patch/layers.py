@@ -1,7 +1,5 @@
 """The decoder layer of an mHC model. It fuses its attention's post with its MLP's pre."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ A mask, and an indexer's scores, have an entry for each pair of tokens. Where a 
 bits in prefill and in decoding, it has them in any chunk too.
 """
 
-from __future__ import annotations
-
 import importlib
 import itertools
 from collections.abc import Callable

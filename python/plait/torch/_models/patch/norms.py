@@ -1,7 +1,5 @@
 """The norms in front of a layer's sublayers, which the pre kernels can do in their own pass."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

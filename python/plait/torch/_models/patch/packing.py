@@ -4,8 +4,6 @@ A mask keeps packed documents apart in ordinary attention. It cannot in a layer 
 earlier tokens, or that makes a mask of its own.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The patched modules inside a sublayer. Off the CPU each runs as it did, unless quantised."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, ClassVar

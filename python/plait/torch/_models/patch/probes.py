@@ -3,8 +3,6 @@
 The real weights are never touched, so they may be offloaded, sharded or not yet loaded.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

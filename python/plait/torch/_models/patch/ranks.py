@@ -1,7 +1,5 @@
 """What the modules of a model that is split over ranks do between them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Watches a forward pass, to say which modules' arithmetic is still torch's."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from typing import Any

@@ -4,8 +4,6 @@ Routers, compressors and indexers are small, and change with each version of tra
 code stays theirs, and runs under `SameBits`, which makes its sums, products and ties ours.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

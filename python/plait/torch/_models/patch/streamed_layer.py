@@ -1,7 +1,5 @@
 """An ordinary decoder layer, with a hyper-connection in place of each residual connection."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

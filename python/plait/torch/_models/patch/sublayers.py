@@ -3,8 +3,6 @@
 That changes from one version of transformers to the next, and hooks on the two depend on it.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple

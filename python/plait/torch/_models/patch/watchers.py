@@ -1,7 +1,5 @@
 """Whether anyone is watching a module, and so might see or change what fusing would skip."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import nn

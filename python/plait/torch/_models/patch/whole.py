@@ -1,7 +1,5 @@
 """Chooses what `patch(model, whole=True)` does with each module, and with any added later."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook

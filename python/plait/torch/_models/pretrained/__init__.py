@@ -1,7 +1,5 @@
 """Loads a transformers model onto Plait, with its weights left as they are stored."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Ranks that differ in model or input would add up sums that do not belong together."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import zlib

@@ -1,7 +1,5 @@
 """A model whose tensors have shapes but no memory, until the files have been found to fit it."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 import warnings

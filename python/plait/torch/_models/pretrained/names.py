@@ -1,7 +1,5 @@
 """Where each stored tensor belongs in a model, by transformers' own tables of names."""
 
-from __future__ import annotations
-
 import copy
 import re
 import warnings

@@ -1,7 +1,5 @@
 """From a checkpoint's settings and the caller's options: the config, and the model's class."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import json

@@ -5,8 +5,6 @@ sum between the ranks. Cuts of K fall between `linear`'s slices, which keeps its
 large product is cut by its outputs, which are gathered. The rest is held by every rank.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Gives a blank model the weights of a checkpoint, each read straight into its place."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections import defaultdict
