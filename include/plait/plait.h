@@ -20,6 +20,7 @@
 #define PLAIT_MAX_POSITIONS (1 << 21) /* of attention's queries, and of its keys */
 #define PLAIT_MAX_RANKS 1024
 #define PLAIT_PANEL_COLUMNS 32
+#define PLAIT_PACKED (-1)
 
 #define PLAIT_API __attribute__((visibility("default")))
 
@@ -78,7 +79,8 @@ typedef struct plait_tensor {
   int64_t shape[PLAIT_MAX_RANK];
   int64_t strides[PLAIT_MAX_RANK]; /* in elements */
   /* 0, except in prepared weights. Otherwise the matrix's axis of stride 1 is cut into panels of
-   * PLAIT_PANEL_COLUMNS, which start this many elements apart. */
+   * PLAIT_PANEL_COLUMNS, which start this many elements apart. PLAIT_PACKED marks the bytes of a
+   * weight from plait_prepare_linear. */
   int64_t panel_stride;
 } plait_tensor;
 
@@ -334,6 +336,19 @@ PLAIT_API plait_status plait_grouped_linear(const plait_tensor* x, const plait_t
                                             const plait_tensor* scales,
                                             const plait_linear_options* options,
                                             const plait_tensor* out, const plait_context* context);
+
+/* Packs a weight [N, K] or experts' weights [E, N, K], with their scales, in the order in which the
+ * kernels read them. Pass plait_prepared_tensor(*prepared) as the weight of any linear, with no
+ * scales and no block. It gives the same bits. A part in `options` is the default for those calls.
+ */
+PLAIT_API plait_status plait_prepare_linear(const plait_tensor* weight, const plait_tensor* scales,
+                                            const plait_linear_options* options,
+                                            plait_prepared** prepared,
+                                            const plait_context* context);
+/* Writes back what was packed, into row-major arrays of the shapes and types that it had. */
+PLAIT_API plait_status plait_unpack_linear(const plait_tensor* packed, const plait_tensor* weight,
+                                           const plait_tensor* scales,
+                                           const plait_context* context);
 
 /* ---- Attention and activations, on the CPU only ---------------------------------------------- */
 

@@ -143,6 +143,9 @@ class Prepared {
     throw_on_error(plait_prepare(&w, &prepared, &context));
     handle_.reset(prepared, plait_prepared_free);
   }
+  // Takes over one that was made in C.
+  explicit Prepared(plait_prepared* prepared) : handle_(prepared, plait_prepared_free) {}
+
   [[nodiscard]] Tensor tensor() const { return *plait_prepared_tensor(handle_.get()); }
 
  private:
@@ -307,6 +310,19 @@ inline plait_linear_options options_of(const Scales& scales, const Part& part) {
           part.whole_columns};
 }
 }  // namespace detail
+
+inline Prepared prepare_linear(const Tensor& weight, const Scales& scales = {},
+                               const Context& context = {}, const Part& part = {}) {
+  plait_prepared* prepared = nullptr;
+  detail::call(plait_prepare_linear, weight, scales.values, detail::options_of(scales, part),
+               &prepared, context);
+  return Prepared(prepared);
+}
+
+inline void unpack_linear(const Prepared& packed, const Tensor& weight,
+                          const OptionalTensor& scales = {}, const Context& context = {}) {
+  detail::call(plait_unpack_linear, packed.tensor(), weight, scales, context);
+}
 
 inline void linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                    const Tensor& out, const Scales& scales = {}, const Context& context = {},

@@ -10,7 +10,12 @@ namespace plait::python {
 namespace {
 
 // Turns the array [panel, K, column], which `Snapshot.to_dlpack` made, back into its matrix.
+// The bytes of a packed weight only need their mark.
 void join_panels(const char* name, plait_tensor& view) {
+  if (view.rank == 1 && view.dtype == PLAIT_UINT8) {
+    view.panel_stride = PLAIT_PACKED;
+    return;
+  }
   if (view.rank != 3 || view.shape[2] != PLAIT_PANEL_COLUMNS) {
     refuse("{} has shape {}; expected the panels of a prepared matrix", name,
            nb::list(to_tuple({view.shape, std::min(view.rank, PLAIT_MAX_RANK)})));
@@ -40,7 +45,9 @@ Signature::Signature(const char* operand_names, const Parameters& parameters,
   };
   std::istringstream names(operand_names);
   for (std::string name; names >> name;) operands.push_back(find(name));
-  const char* const weights = find("scales").argument >= 0 ? "weight" : "b";
+  const char* const weights = find("experts").argument >= 0  ? "weights"
+                              : find("scales").argument >= 0 ? "weight"
+                                                             : "b";
   for (Slot& slot : operands) {
     slot.may_be_prepared = slot.name == weights;
     slot.is_in_panels = slot.may_be_prepared && takes_panels;

@@ -5,7 +5,7 @@ NumPy arrays. `plait.torch` has the same functions for tensors.
 """
 
 from plait import _core, _exit, _frontend, _pickles
-from plait._arrays import get_num_threads, prepare, set_num_threads
+from plait._arrays import get_num_threads, prepare, prepare_linear, set_num_threads
 from plait._group import Group, Plan
 from plait._memory import release_memory, set_result_cache_size
 from plait._operators import *  # noqa: F403
@@ -26,6 +26,7 @@ __all__ = [
     "Variant",
     "get_num_threads",
     "prepare",
+    "prepare_linear",
     "release_memory",
     "set_num_threads",
     "set_result_cache_size",

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from plait import _core
-from plait._arguments import whole_number
+from plait._arguments import layout_of, whole_number
 from plait._frontend import Call, Frontend
-from plait._prepared import Prepared
+from plait._prepared import PackedWeight, Prepared
 from plait._types import TYPES
 
 FRONTEND = _core.NumpyFrontend()
@@ -43,6 +43,20 @@ ARRAYS = ArrayFrontend(lambda schema: schema.bind(FRONTEND))
 def prepare(w: Any) -> Prepared:
     """Copies the matrix `w` into the kernels' own layout, to be passed in its place."""
     return Prepared(FRONTEND.prepare(w))
+
+
+def prepare_linear(
+    weight: Any,
+    *,
+    scales: Any = None,
+    block: tuple[int, int] | None = None,
+    part: tuple[int, int] | None = None,
+) -> PackedWeight:
+    """Packs a weight of `linear` or `grouped_linear`, to be passed in its place with no scales.
+
+    It gives the same bits, and is read faster. The arguments are those of `linear`.
+    """
+    return PackedWeight(FRONTEND, weight, scales, layout_of(block, part))
 
 
 # So that pickles name the public path.

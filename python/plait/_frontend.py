@@ -309,7 +309,7 @@ class Frontend(ABC):
         Args:
             weight: [N, K] of 32 or 16 bits, or float8_e4m3fn. Or MXFP4, as [N, K / 2] of uint8 or
                 int8 with the low four bits first. No gradient reaches a quantised weight, or its
-                scales.
+                scales. Or the result of `prepare_linear`, which has its scales and block.
             scales: Of a quantised weight, one for each block: float32, float8_e8m0fnu or its bytes.
             block: The rows and columns that a scale covers. By default, the powers of two that fit
                 the shapes, or else an exact division. Columns are a multiple of 32, or all.
@@ -325,7 +325,7 @@ class Frontend(ABC):
     def grouped_linear(
         self,
         x: Array,
-        weights: Array,
+        weights: Array | Prepared,
         experts: Array,
         bias: Array | None = None,
         *,
@@ -343,9 +343,10 @@ class Frontend(ABC):
             x: [..., k, K], or [..., 1, K] if a token's experts share its row.
             experts: [..., k], of int32 or int64. -1 gives a row of zeros.
         """
+        call, weights = self._choose_product("grouped_linear", weights)
         weights, bias, scales = self._weights(weights, bias, scales)
         settings = (layout_of(block, part), self._code_of(out_dtype))
-        return self.calls["grouped_linear"](x, weights, experts, bias, scales, *settings, out)
+        return call(x, weights, experts, bias, scales, *settings, out)
 
     def attention(
         self,

@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+import numpy as np
+
 from plait import _core
-from plait._types import TYPES
+from plait._types import ALL_TYPES, TYPES
 
 
 class Prepared:
@@ -35,6 +37,47 @@ class Prepared:
     def _matrix_of(self, array: Any) -> Any:
         """`array` shares the snapshot's memory."""
         return unpack(array) if self._is_in_panels else array
+
+
+class PackedWeight(Prepared):
+    """A weight of `linear` or `grouped_linear` with its scales, from `prepare_linear`.
+
+    Attributes:
+        shape: The weight's, as it was stored.
+        nbytes: The memory that it takes.
+    """
+
+    def __init__(
+        self, frontend: _core.Frontend, weight: Any, scales: Any, layout: tuple[int, ...]
+    ) -> None:
+        self._packed, *self._arrays = frontend.prepare_linear(weight, scales, layout)
+        super().__init__(self._packed)
+        self._layout = layout
+        self.shape: tuple[int, ...] = self._arrays[0][0]
+        self.nbytes: int = self._packed.to_bits()[0].nbytes
+
+    def unpack(self) -> tuple[Any, Any]:
+        """The weight and its scales, or None, as they were stored. They are NumPy arrays."""
+        weight, scales = (
+            each and np.empty(each[0], ALL_TYPES[each[1] - 1].numpy()) for each in self._arrays
+        )
+        _core.NumpyFrontend().unpack_linear(self._packed, weight, scales)
+        return weight, scales
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As it was stored, since a later release may pack it in another way."""
+        return _pack_again, (*self.unpack(), self._layout, self._tensor is not None)
+
+    def _matrix_of(self, array: Any) -> Any:
+        raise ValueError("a weight from prepare_linear is only for a linear")
+
+
+def _pack_again(weight: Any, scales: Any, layout: tuple[int, ...], for_torch: bool) -> Prepared:
+    """Pickles name this function."""
+    packed = PackedWeight(_core.NumpyFrontend(), weight, scales, layout)
+    if for_torch:
+        importlib.import_module("plait.torch._operators.prepare").tensor_of(packed)
+    return packed
 
 
 def unpack(panels: Any) -> Any:

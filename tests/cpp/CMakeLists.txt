@@ -27,7 +27,7 @@ target_link_libraries(plait_without_cuda PUBLIC Threads::Threads)
 
 plait_test_program(run_checks run_checks.cpp plait_check plait_devices plait::plait)
 get_target_property(levels plait PLAIT_LEVELS)
-list(REMOVE_ITEM levels avx512_vbmi) # it is part of avx512_bf16
+list(REMOVE_ITEM levels avx512_vbmi) # it is part of avx512
 foreach(level ${levels})
   add_test(NAME checks_${level} COMMAND run_checks ${level})
   set_tests_properties(checks_${level} PROPERTIES SKIP_RETURN_CODE 77)
@@ -89,12 +89,31 @@ if(CMAKE_CROSSCOMPILING OR PLAIT_SANITIZE)
   return()
 endif()
 
+# The kernels of AVX-512 and AMX, on a software model of their instructions.
+plait_test_program(wide_levels model/wide_levels.cpp plait_check plait_without_cuda)
+set(defines_avx512 MODEL_ATTENTION)
+set(defines_dot MODEL_PAIRS)
+set(defines_amx MODEL_PAIRS MODEL_TILES)
+foreach(level avx512 dot amx)
+  add_library(model_${level} OBJECT model/kernels.cpp)
+  plait_configure(model_${level})
+  target_compile_definitions(
+    model_${level} PRIVATE PLAIT_SANITIZE PLAIT_ISA=model_${level} ${defines_${level}}
+                           PLAIT_ISA_HEADER="${CMAKE_CURRENT_SOURCE_DIR}/model/vectors.h")
+  target_compile_options(model_${level} PRIVATE -O1 -fno-strict-aliasing -Wno-psabi)
+  target_sources(wide_levels PRIVATE $<TARGET_OBJECTS:model_${level}>)
+  add_test(NAME model_of_${level} COMMAND wide_levels ${level})
+  set_tests_properties(model_of_${level} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
+                                                    PLAIT_TUNING=/dev/null)
+endforeach()
+
 plait_test_program(rendezvous rendezvous.cpp plait_without_cuda)
 add_test(NAME rendezvous COMMAND rendezvous)
 
 # The whole library under ThreadSanitizer, on the portable kernels. A part left as it is could lend
 # the others its copy of an inline function, whose atomics the sanitizer would not see.
-set(sources library/cpu/kernels/table.cpp library/cuda/absent.cpp tools/common/device.cpp)
+set(sources library/cpu/kernels/table.cpp library/cpu/kernels/products.cpp library/cuda/absent.cpp
+            tools/common/device.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 get_target_property(parts plait PLAIT_PARTS)
 foreach(part ${parts})

@@ -17,7 +17,8 @@ LevelChoice choose(size_t allowed, bool is_granted) {
   requests = 0;
   const auto grant = +[] { return ++requests > 0; };
   const auto refuse = +[] { return ++requests < 0; };
-  return {{{"low", {}}, {"middle", {}}, {"tiles", {}, is_granted ? grant : refuse}}, allowed};
+  return {{{"low", {}}, {"middle", {}}, {"tiles", {}, {}, {}, is_granted ? grant : refuse}},
+          allowed};
 }
 
 bool is(const plait::cpu::Level& level, std::string_view name) { return level.name == name; }

@@ -44,8 +44,7 @@ def run(options: argparse.Namespace) -> int:
     )
     for subject, case, error in failures:
         print(f"FAILED {subject}, {case}: {error:.3g} times the tolerance")
-    if isa in ("portable", "amx"):
-        which = "bf16 products" if isa == "amx" else "results"
-        print(f"{isa} has bits of its own, so its {which} were not compared with other CPUs'.")
+    if isa == "portable":
+        print("portable has bits of its own, so its results were not compared with other CPUs'.")
     print(f"{isa}: {len(results) - len(failures)} passed, {len(failures)} failed")
     return 1 if failures else 0

@@ -26,7 +26,7 @@ from plait.torch._models.patch.report import left_to_torch
 from plait.torch._models.pretrained import from_pretrained
 from plait.torch._operators import *  # noqa: F403
 from plait.torch._operators import gradients as _gradients  # noqa: F401
-from plait.torch._operators.prepare import prepare
+from plait.torch._operators.prepare import prepare, prepare_linear
 from plait.torch._operators.routes import count_routes
 
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "left_to_torch",
     "patch",
     "prepare",
+    "prepare_linear",
     "unpatch",
 ]
 __all__ += _operators.__all__

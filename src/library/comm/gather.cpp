@@ -37,7 +37,7 @@ class Gathering {
     context_.record(&core::Plan::tile_rows, core::min(height, tallest_) * group_.size());
     context_.record(&core::Plan::lag, height < tallest_ ? plan_.lag : 1);
     // A few rows are multiplied all at once, so that b is read only once.
-    const bool is_short = height >= tallest_ && tallest_ < cpu::kBlockRows / 4;
+    const bool is_short = height >= tallest_ && tallest_ < cpu::kMostTaskRows / 4;
     if (is_short || height == 0 || columns_ == 0) {
       multiply_copies(out, std::max<int64_t>(height, 1));
     } else {

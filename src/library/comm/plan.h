@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "comm/collectives.h"
-#include "cpu/matmul_plan.h"
+#include "cpu/product_job.h"
 #include "cuda/peers.h"
 
 namespace plait::comm {
@@ -35,15 +35,13 @@ inline core::Plan cpu_plan_for(const Call& call, const Group& group, int threads
     // Each tile packs all of b again, so tall ones are worth a great deal.
     plan.tile_rows = group.size() * (is_remote ? std::max<int64_t>(rows / 8, 96) : rows);
   } else if (call.b) {
-    // `linear` packs its rows again for each tile.
-    const int64_t most = call.weight.codes ? kSlotBytes : tile_bytes;
     const int64_t bytes =
-        is_remote ? std::clamp(rows * columns * 4 / kRemoteTiles, kLeastRemoteTileBytes, most)
-                  : most;
-    const int64_t blocks = core::divide_up(rows, 2 * cpu::kBlockRows);
+        is_remote ? std::clamp(rows * columns * 4 / kRemoteTiles, kLeastRemoteTileBytes, tile_bytes)
+                  : tile_bytes;
+    const int64_t blocks = core::divide_up(rows, 2 * cpu::kMostTaskRows);
     plan.tile_rows = core::round_up(core::divide_up(rows, blocks), group.size());
     plan.tile_columns =
-        core::round_up(core::divide_up(bytes / 4, plan.tile_rows), cpu::kMostBlockColumns);
+        core::round_up(core::divide_up(bytes / 4, plan.tile_rows), cpu::kBlockColumns);
   } else {
     const int64_t values =
         std::max<int64_t>(tile_bytes, is_remote ? 2 << 20 : 0) / core::size_of(call.x.dtype);

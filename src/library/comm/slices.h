@@ -5,7 +5,7 @@
 
 #include "comm/group.h"
 #include "core/executor.h"
-#include "cpu/matmul_job.h"
+#include "cpu/product_job.h"
 
 namespace plait::comm {
 
@@ -18,11 +18,11 @@ void for_each_slice(Group& group, int64_t rows, int64_t depth, core::Range colum
   constexpr int64_t kWorkPerThread = int64_t{1} << 32;
   const int64_t work_per_column = (rows + 16) * std::max<int64_t>(depth, 1024);
   const int64_t width =
-      core::round_up(core::divide_up(kWorkPerThread, work_per_column), cpu::kMostBlockColumns) *
+      core::round_up(core::divide_up(kWorkPerThread, work_per_column), cpu::kBlockColumns) *
       executor.threads();
   const int64_t slices = core::divide_up(length(columns), width);
   for (int64_t index = 0; index < slices; ++index) {
-    const core::Range share = core::share_of(length(columns), slices, index, cpu::kPanelUnit);
+    const core::Range share = core::share_of(length(columns), slices, index, cpu::kGroupColumns);
     multiply(core::Range{columns.begin + share.begin, columns.begin + share.end});
     group.poll();
   }

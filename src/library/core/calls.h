@@ -101,7 +101,16 @@ struct MatmulCall {
 inline constexpr int64_t kMostSlices = 64;
 
 enum class WeightFormat : uint8_t { kFp32, kFp16, kBf16, kFp8, kFp4 };
-inline constexpr size_t kWeightFormats = 5;
+
+PLAIT_INLINE constexpr WeightFormat format_of(plait_dtype dtype) {
+  return dtype <= PLAIT_FP8_E4M3 ? static_cast<WeightFormat>(index_of(dtype)) : WeightFormat::kFp4;
+}
+
+PLAIT_INLINE constexpr plait_dtype dtype_of(WeightFormat format) {
+  return format == WeightFormat::kFp4
+             ? PLAIT_UINT8
+             : static_cast<plait_dtype>(PLAIT_FP32 + static_cast<int>(format));
+}
 
 PLAIT_INLINE constexpr int bits_of(WeightFormat format) {
   using enum WeightFormat;
@@ -119,7 +128,9 @@ struct Weight {
   int64_t depth = 0;  // K
   int64_t block_rows = INT32_MAX, block_columns = INT32_MAX;
   // Where it lies in a larger matrix, of which it has the scales that it touches.
-  int64_t first_row = 0, first_column = 0, whole_depth = 0;
+  int64_t first_column = 0, whole_depth = 0;
+  // Unless this is null, the views have no data, and the CPU's packed matrices are here.
+  const std::byte* packed = nullptr;
 };
 
 // out = x * weight^T + bias [E, N]. Without `experts` there is one, which has every row.
@@ -127,6 +138,7 @@ struct LinearCall {
   View x;
   Weight weight;
   View experts, bias, out;
+  int64_t first_row = 0;  // of the weight, where a collective asks for a tile of the result
 };
 
 struct LinearGradCall {

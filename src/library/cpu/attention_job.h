@@ -20,11 +20,19 @@ struct AttentionJob {
   float scale;
   // Query i sees keys from i + first_offset, and before i + end_offset.
   int64_t first_offset, end_offset;
+  const int32_t* slots = nullptr;  // unless null, where in k and v each key is
 };
 
 // Queries that share a head of k and v, and go through the kernel together.
 struct QueryBlock {
   Range positions, heads;
 };
+
+// Scores can be shared out by key, their exponentials by row, and the values by so many columns.
+enum class AttentionStage : uint8_t { kListKeys, kScore, kExponentiate, kWeigh };
+inline constexpr AttentionStage kAttentionStages[] = {
+    AttentionStage::kListKeys, AttentionStage::kScore, AttentionStage::kExponentiate,
+    AttentionStage::kWeigh};
+inline constexpr int64_t kAttentionColumns = 32;
 
 }  // namespace plait::cpu

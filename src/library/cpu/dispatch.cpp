@@ -14,6 +14,7 @@
 #endif
 
 #include "core/error.h"
+#include "cpu/trial_product.h"
 
 namespace plait::cpu {
 namespace {
@@ -92,7 +93,7 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
       !has("f16c", (extensions & bit_F16C) != 0)) {
     return;
   }
-  levels.push_back({"avx2", avx2::kKernels});
+  levels.push_back({"avx2", avx2::kKernels, avx2::kProducts});
 #ifdef PLAIT_AVX512
   if (!has("avx512f", __builtin_cpu_supports("avx512f")) ||
       !has("avx512bw", __builtin_cpu_supports("avx512bw")) ||
@@ -100,20 +101,18 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
       !has("avx512vl", __builtin_cpu_supports("avx512vl"))) {
     return;
   }
-  levels.push_back({"avx512", avx512::kKernels});
-  const auto add_bf16_level = [&](const char* name, const MatmulKernels& matmul,
-                                  const LinearKernelTable& linear) {
-    levels.push_back({name, avx512::kKernels});
-    levels.back().kernels.matmul[core::index_of(PLAIT_BF16)] = matmul;
-    if (__builtin_cpu_supports("avx512vbmi")) levels.back().kernels.bf16_linear = linear;
-  };
-  if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16"))) return;
-  add_bf16_level("avx512_bf16", avx512_bf16::kBFloat16Matmul, avx512_vbmi::kBFloat16Linear);
+  const bool has_vbmi = has("avx512vbmi", __builtin_cpu_supports("avx512vbmi"));
+  const ProductKernels& products = has_vbmi ? avx512_vbmi::kProducts : avx512::kProducts;
+  levels.push_back({"avx512", avx512::kKernels, products});
+  if (!has("avx512_bf16", __builtin_cpu_supports("avx512bf16") && has_vbmi)) return;
+  levels.push_back({"avx512_bf16", avx512::kKernels, products, avx512_bf16::kBFloat16Product});
 #endif
 #ifdef PLAIT_AMX
-  if (has("amx_bf16", __builtin_cpu_supports("avx512vbmi") && has_amx())) {
-    add_bf16_level("amx", amx::kBFloat16Matmul, amx::kBFloat16Linear);
-    levels.back().ask_permission = ask_for_tiles;
+  if (has("amx_bf16", has_amx())) {
+    levels.push_back({"amx", avx512::kKernels, products, amx::kBFloat16Product, [] {
+                        return ask_for_tiles() &&
+                               has_the_same_bits(amx::kBFloat16Product, avx512_vbmi::kProducts);
+                      }});
   }
 #endif
 }
@@ -124,7 +123,7 @@ std::string model_name() { return "64-bit Arm"; }
 
 void add_levels(std::vector<Level>& levels, std::string& features) {
   features = "neon";
-  levels.push_back({"neon", neon::kKernels});
+  levels.push_back({"neon", neon::kKernels, neon::kProducts});
 }
 
 #else
@@ -148,7 +147,7 @@ auto read_cap() {
 }
 
 Machine inspect() {
-  std::vector<Level> levels = {{"portable", portable::kKernels}};
+  std::vector<Level> levels = {{"portable", portable::kKernels, portable::kProducts}};
   std::string features;
   add_levels(levels, features);
   const auto* const cap = read_cap();

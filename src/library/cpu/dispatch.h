@@ -23,8 +23,8 @@ inline const char* isa() { return machine().choice.expected().name; }
 inline const Kernels& kernels() { return machine().choice.expected().kernels; }
 
 // For a matmul or a linear that is about to run on activations of `dtype`.
-inline const Kernels& product_kernels(plait_dtype dtype) {
-  return dtype == PLAIT_BF16 ? machine().choice.permitted().kernels : kernels();
+inline const Level& level_for_products(plait_dtype dtype) {
+  return dtype == PLAIT_BF16 ? machine().choice.permitted() : machine().choice.expected();
 }
 
 }  // namespace plait::cpu

@@ -4,15 +4,18 @@
 #include <span>
 #include <vector>
 
-#include "cpu/linear_job.h"
+#include "cpu/product_job.h"
 #include "cpu/staging.h"
 
 namespace plait::cpu {
 
+// Throws unless each of these rows of the result names an expert, or none.
+void require_experts(const core::LinearCall& call, Range rows);
+
 // A plain `linear` has one expert, with every row.
 class ExpertRows {
  public:
-  explicit ExpertRows(const core::LinearCall& call);
+  ExpertRows(const core::LinearCall& call, Range rows);
 
   [[nodiscard]] int64_t experts() const { return std::ssize(ends_) - 1; }
   // The numbers of the result's rows, in order. Those of expert -1 are zero.
@@ -30,9 +33,11 @@ class ExpertRows {
 class ExpertWeights {
  public:
   ExpertWeights(const core::Weight& weight, const core::Executor& executor)
-      : weight_(weight), codes_(weight.codes, executor), scales_(weight.scales, executor) {}
+      : weight_(weight),
+        codes_(weight.packed == nullptr ? weight.codes : core::View{}, executor),
+        scales_(weight.packed == nullptr ? weight.scales : core::View{}, executor) {}
 
-  [[nodiscard]] StoredWeight of(int64_t expert) const;
+  [[nodiscard]] WeightMatrix of(int64_t expert) const;
 
  private:
   const core::Weight& weight_;

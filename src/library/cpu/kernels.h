@@ -5,8 +5,7 @@
 
 #include "cpu/attention_job.h"
 #include "cpu/jobs.h"
-#include "cpu/linear_job.h"
-#include "cpu/matmul_job.h"
+#include "cpu/product_job.h"
 
 namespace plait::cpu {
 
@@ -72,12 +71,12 @@ struct Kernels {
   // Adds the first `tokens` rows of terms to `total`.
   void (*add_terms)(const Rows& terms, int64_t tokens, Range columns, float* total);
 
-  std::array<MatmulKernels, core::kTypes.size()> matmul;
-  LinearKernelTable linear;
-  LinearKernelTable bf16_linear;  // for bf16 activations, where there are faster ones
-
-  void (*attend)(const AttentionJob& job, const QueryBlock& block, float* workspace);
-  int64_t (*attention_floats)(const AttentionJob& job, int64_t rows);
+  void (*attend)(const AttentionJob& job, const QueryBlock& block, float* shared, float* own);
+  // One of `shares` parts of a stage. Returns false if `attend` must do the block again.
+  bool (*attend_in_stages)(const AttentionJob& job, const QueryBlock& block, AttentionStage stage,
+                           int64_t share, int64_t shares, float* shared, float* own);
+  int64_t (*attention_shared_floats)(const AttentionJob& job, int64_t rows);
+  int64_t (*attention_own_floats)(const AttentionJob& job, int64_t rows);
   void (*activate)(const Rows& x, const Rows& out, plait_activation_function function, Range tokens,
                    Range columns);
 
@@ -97,34 +96,33 @@ struct Kernels {
   float (*probe_arithmetic)(int64_t multiply_adds);
 };
 
-// kernels/table.cpp, compiled once for each level that the target has.
+// kernels/table.cpp and kernels/products.cpp, compiled once for each level that the target has.
 namespace portable {
 extern const Kernels kKernels;
-}
+extern const ProductKernels kProducts;
+}  // namespace portable
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const ProductKernels kProducts;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const ProductKernels kProducts;
+}  // namespace avx512
 namespace neon {
 extern const Kernels kKernels;
-}
+extern const ProductKernels kProducts;
+}  // namespace neon
 
-// kernels/bf16_matmul.cpp.
-namespace avx512_bf16 {
-extern const MatmulKernels kBFloat16Matmul;
-}
-
-// kernels/bf16_linear.cpp.
+// kernels/products.cpp alone, for the extensions of AVX-512. Byte permutes decode FP8 faster.
 namespace avx512_vbmi {
-extern const LinearKernelTable kBFloat16Linear;
+extern const ProductKernels kProducts;
 }
-
-// kernels/amx.cpp.
+namespace avx512_bf16 {
+extern const BFloat16Product kBFloat16Product;
+}
 namespace amx {
-extern const MatmulKernels kBFloat16Matmul;
-extern const LinearKernelTable kBFloat16Linear;
-}  // namespace amx
+extern const BFloat16Product kBFloat16Product;
+}
 
 }  // namespace plait::cpu

@@ -17,6 +17,8 @@ namespace plait::cpu {
 struct Level {
   const char* name;
   Kernels kernels;
+  ProductKernels products{};
+  BFloat16Product bf16_product{};
   // Returns whether its bf16 products may run. Only the highest level can need one.
   bool (*ask_permission)() = nullptr;
 };

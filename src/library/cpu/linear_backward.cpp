@@ -48,13 +48,17 @@ Matrix widened(const core::Weight& weight, const ExpertWeights& stored, int64_t 
                plait_dtype dtype, const core::Context& context) {
   const int64_t rows = weight.codes.shape[1];
   Matrix slab(rows, length(k), dtype);
-  if (!weight.scales) {
+  if (!weight.scales && weight.packed == nullptr) {
     copy_array(weight.codes.item(expert).part(k), slab.view(), context.executor);
   } else if (rows > 0) {
-    const auto widen = kernels().linear[static_cast<size_t>(weight.format)].widen;
+    const ProductKernels& kernel = level_for_products(PLAIT_FP32).products;
+    const WeightMatrix matrix = stored.of(expert);
     const Rows to = {slab.view().data, dtype, length(k)};
-    for_each_share(rows, 1, bytes_of(slab.view()), length(k) + kWidenedSpare, context,
-                   [&](Range share, float* row) { widen(stored.of(expert), share, k, to, row); });
+    for_each_share(rows, kGroupColumns, bytes_of(slab.view()), kernel.workspace_floats(matrix, 1),
+                   context, [&](Range share, float* workspace) {
+                     for (int64_t row = share.begin; row < share.end; row += kGroupColumns)
+                       kernel.widen(matrix, row, {k.begin / kRun, runs_of(k.end)}, to, workspace);
+                   });
   }
   return slab;
 }
@@ -73,7 +77,7 @@ void find_grad_x(const core::LinearGradCall& call, const ExpertRows& dealt,
   const plait_dtype dtype = common_type(weight, call.grad_out.dtype);
   const Matrix total(call.grad_x.count() / weight.depth, weight.depth, PLAIT_FP32);
   std::fill_n(total.row(0), call.grad_x.count(), 0.0F);
-  const int64_t width = kMostBlockColumns * core::min(context.executor.threads(), 8);
+  const int64_t width = kBlockColumns * core::min(context.executor.threads(), 8);
   for (int64_t expert = 0; expert < dealt.experts(); ++expert) {
     const std::span<const int64_t> rows = dealt.of(expert);
     const Matrix incoming =
@@ -81,7 +85,7 @@ void find_grad_x(const core::LinearGradCall& call, const ExpertRows& dealt,
     for (int64_t first = 0; first < weight.depth && !rows.empty(); first += width) {
       const Range k = core::up_to(first, width, weight.depth);
       const Matrix product(std::ssize(rows), length(k), PLAIT_FP32);
-      if (weight.codes.dtype == dtype) {
+      if (weight.codes.dtype == dtype && weight.packed == nullptr) {
         matmul({incoming.view(), weight.codes.item(expert).part(k), {}, product.view()}, context);
       } else {
         matmul({incoming.view(),
@@ -105,7 +109,8 @@ void find_grad_x(const core::LinearGradCall& call, const ExpertRows& dealt,
 void linear_backward(const core::LinearGradCall& call, const core::Context& context) {
   const View& x = call.forward.x;
   if (bytes_of(call.grad_x) + bytes_of(call.grad_weight) + bytes_of(call.grad_bias) == 0) return;
-  const ExpertRows dealt(call.forward);
+  const ExpertRows dealt(call.forward,
+                         {0, call.grad_out.shape.first(call.grad_out.rank() - 1).product()});
   if (bytes_of(call.grad_x) > 0) find_grad_x(call, dealt, context);
   const plait_dtype dtype = x.dtype == call.grad_out.dtype ? x.dtype : PLAIT_FP32;
   for (int64_t expert = 0; expert < dealt.experts() && (call.grad_weight || call.grad_bias);

@@ -1,6 +1,6 @@
 // The layouts in which the kernels like a weight matrix.
 #include "cpu/backend.h"
-#include "cpu/matmul_job.h"
+#include "cpu/product_job.h"
 #include "cpu/staging.h"
 
 namespace plait::cpu {
@@ -48,19 +48,19 @@ View weights_for(const View& weights, int64_t tokens, core::Workspace& workspace
 core::Prepared prepare(const View& weights, const core::Context& context) {
   constexpr int64_t kMostRowsOfFn = PLAIT_MAX_STREAMS * (PLAIT_MAX_STREAMS + 2);
   const auto [rows, columns] = std::pair(weights.shape[0], weights.shape[1]);
-  if (rows <= kMostRowsOfFn || columns == 0 || columns % kPanelUnit != 0) {
+  if (rows <= kMostRowsOfFn || columns == 0 || columns % kGroupColumns != 0) {
     core::Buffer memory = core::allocate(padded_bytes(weights, weights.dtype));
     const View copy = copy_padded(weights, weights.dtype, memory.get(), context.executor);
     return {std::move(memory), copy};
   }
   core::Buffer memory = core::allocate(weights.count() * core::size_of(weights.dtype));
   View by_panel = weights;
-  by_panel.shape = {columns / kPanelUnit, rows, kPanelUnit};
-  by_panel.strides = {kPanelUnit * weights.strides[1], weights.strides[0], weights.strides[1]};
+  by_panel.shape = {columns / kGroupColumns, rows, kGroupColumns};
+  by_panel.strides = {kGroupColumns * weights.strides[1], weights.strides[0], weights.strides[1]};
   copy_array(by_panel, core::dense_view(memory.get(), weights.dtype, by_panel.shape),
              context.executor);
-  View packed = core::dense_view(memory.get(), weights.dtype, weights.shape, kPanelUnit);
-  packed.panel_stride = rows * kPanelUnit;
+  View packed = core::dense_view(memory.get(), weights.dtype, weights.shape, kGroupColumns);
+  packed.panel_stride = rows * kGroupColumns;
   return {std::move(memory), packed};
 }
 

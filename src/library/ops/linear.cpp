@@ -1,22 +1,15 @@
 // `linear`, `grouped_linear` and their backward passes: check the arguments, then launch.
 #include "ops/linear.h"
-#include "tuning/table.h"
 
 #include <bit>
+
+#include "ops/packed_header.h"
+#include "tuning/table.h"
 
 using namespace plait;
 using namespace plait::ops;
 
 namespace {
-
-core::WeightFormat format_of(plait_dtype dtype) {
-  using enum core::WeightFormat;
-  return dtype == PLAIT_FP32       ? kFp32
-         : dtype == PLAIT_FP16     ? kFp16
-         : dtype == PLAIT_BF16     ? kBf16
-         : dtype == PLAIT_FP8_E4M3 ? kFp8
-                                   : kFp4;
-}
 
 // The length that cuts `size` into `count` blocks: the power of two that does, of which there is at
 // most one, or else an exact division. 0 if there is none.
@@ -41,11 +34,11 @@ void place_part(const plait_linear_options& options, core::Weight& weight) {
       " columns; expected them to start and end at multiples of ", core::kRun, ", or at the end");
 }
 
-void add_scales(Operands& operands, const LinearArguments& given,
-                const plait_linear_options& options, core::Weight& weight) {
+void fit_scales(const plait_linear_options& options, core::Weight& weight) {
   const View& codes = weight.codes;
   const bool is_quantised = core::bits_of(weight.format) <= 8;
-  if (given.scales == nullptr) {
+  const View scales = weight.scales;
+  if (!scales) {
     require(!is_quantised, "scales is missing, but ", codes.name, " has dtype ",
             core::name_of(codes.dtype));
     require(options.block_rows == 0 && options.block_columns == 0, "block is (", options.block_rows,
@@ -54,14 +47,12 @@ void add_scales(Operands& operands, const LinearArguments& given,
   }
   require(is_quantised, "scales was given, but ", codes.name, " has dtype ",
           core::name_of(codes.dtype), ", which takes none");
-  const View scales = operands.input("scales", given.scales, {PLAIT_FP32, PLAIT_E8M0, PLAIT_UINT8});
   const int axis = codes.rank() - 2;
   const Shape matrix = {codes.shape[axis], weight.depth};
   require(scales.rank() >= axis && scales.rank() <= codes.rank() &&
               scales.shape.first(axis) == codes.shape.first(axis),
-          "scales has shape ", scales.shape, "; expected [", given.is_grouped ? "E, " : "",
+          "scales has shape ", scales.shape, "; expected [", axis > 0 ? "E, " : "",
           "blocks down, blocks across], as ", codes.name, " has shape ", codes.shape);
-  weight.scales = scales;
   while (weight.scales.rank() < codes.rank())
     weight.scales = weight.scales.with_unit_axis(weight.scales.rank());
   Shape block = {options.block_rows, options.block_columns};
@@ -74,36 +65,63 @@ void add_scales(Operands& operands, const LinearArguments& given,
   for (int k = 0; k < 2; ++k) {
     const int64_t count = weight.scales.shape[axis + k];
     if (block[k] == 0) block[k] = block_length(matrix[k], count);
-    require(block[k] > 0, "scales has shape ", scales.shape,
-            ", which does not cut weights of shape ", matrix, " into blocks");
+    require(block[k] > 0, "scales has shape ", scales.shape, ", which does not cut ", codes.name,
+            " of shape ", matrix, " into blocks");
     const int64_t length = core::min(block[k], std::max<int64_t>(whole[k], 1));
     const int64_t touched = core::divide_up(first[k] % length + matrix[k], length);
-    require(matrix[k] == 0 || touched == count, "scales has shape ", scales.shape,
-            ", but weights of shape ", matrix, " have ", touched, " blocks of ", block[k],
+    require(matrix[k] == 0 || touched == count, "scales has shape ", scales.shape, ", but ",
+            codes.name, " of shape ", matrix, " has ", touched, " blocks of ", block[k],
             k == 0 ? " rows" : " columns");
     (k == 0 ? weight.block_rows : weight.block_columns) = length;
   }
   require(block[1] % core::kRun == 0 || block[1] >= whole[1], "scales has shape ", scales.shape,
-          ", for blocks of ", block[1], " columns; expected a multiple of ", core::kRun,
-          ", or all ", whole[1]);
+          ", which cuts ", codes.name, " of shape ", matrix, " into blocks of ", block[1],
+          " columns; expected a multiple of ", core::kRun, ", or all ", whole[1]);
+}
+
+// A packed weight brings its scales and its block. Its part is the call's, or else its own.
+void take_packed(Operands& operands, const char* name, const LinearArguments& given,
+                 plait_linear_options& options, core::Weight& weight) {
+  const PackedHeader& header = header_of(operands, name, *given.weight);
+  require(given.scales == nullptr, "scales was given, but ", name, " is prepared, and has its own");
+  require(options.block_rows == 0 && options.block_columns == 0, "block is (", options.block_rows,
+          ", ", options.block_columns, "), but ", name, " is prepared, and has its own");
+  weight.codes = header.weight.view(name);
+  weight.scales = header.scales.view("scales");
+  weight.packed = reinterpret_cast<const std::byte*>(&header + 1);
+  options.block_rows = header.options.block_rows;
+  options.block_columns = header.options.block_columns;
+  if (options.first_column == 0 && options.whole_columns == 0) options = header.options;
 }
 
 }  // namespace
 
+void plait::ops::describe_weight(core::Weight& weight, const plait_linear_options& options) {
+  const View& codes = weight.codes;
+  weight.format = core::format_of(codes.dtype);
+  weight.depth = codes.shape[-1] * (weight.format == core::WeightFormat::kFp4 ? 2 : 1);
+  place_part(options, weight);
+  fit_scales(options, weight);
+}
+
 core::LinearCall plait::ops::linear_inputs(Operands& operands, const LinearArguments& given,
                                            bool reads_panels) {
-  const Dtypes formats = {PLAIT_FP32,     PLAIT_FP16,  PLAIT_BF16,
-                          PLAIT_FP8_E4M3, PLAIT_UINT8, PLAIT_INT8};
   const char* const name = given.is_grouped ? "weights" : "weight";
   core::LinearCall call;
   const View& x = call.x = operands.input("x", given.x);
-  const View& codes = call.weight.codes = reads_panels
-                                              ? operands.weights(name, given.weight, formats)
-                                              : operands.input(name, given.weight, formats);
+  if (given.options != nullptr) require_struct("options", given.options);
+  plait_linear_options options = given.options != nullptr ? *given.options : plait_linear_options{};
+  if (is_packed(given.weight)) {
+    take_packed(operands, name, given, options, call.weight);
+  } else {
+    call.weight.codes = reads_panels ? operands.weights(name, given.weight, kCodeTypes)
+                                     : operands.input(name, given.weight, kCodeTypes);
+    if (given.scales != nullptr)
+      call.weight.scales = operands.input("scales", given.scales, kScaleTypes);
+  }
+  const View& codes = call.weight.codes;
   require(x.rank() >= 1, "x has shape []; expected [..., K]");
-  call.weight.format = format_of(codes.dtype);
-  call.weight.depth = x.shape[-1];
-  const bool is_fp4 = call.weight.format == core::WeightFormat::kFp4;
+  const bool is_fp4 = core::format_of(codes.dtype) == core::WeightFormat::kFp4;
   require(codes.rank() == (given.is_grouped ? 3 : 2) &&
               codes.shape[-1] * (is_fp4 ? 2 : 1) == x.shape[-1],
           name, " has shape ", codes.shape, "; expected [", given.is_grouped ? "E, N, " : "N, ",
@@ -123,11 +141,7 @@ core::LinearCall plait::ops::linear_inputs(Operands& operands, const LinearArgum
           "x has shape ", x.shape, " and ", name, " has shape ", codes.shape,
           "; the limit of each size, and of all rows, is ", PLAIT_MAX_MATMUL_SIZE);
   call.bias = operands.optional("bias", given.bias, {codes.shape.first(codes.rank() - 1), codes});
-  if (given.options != nullptr) require_struct("options", given.options);
-  const plait_linear_options options =
-      given.options != nullptr ? *given.options : plait_linear_options{};
-  place_part(options, call.weight);
-  add_scales(operands, given, options, call.weight);
+  describe_weight(call.weight, options);
   call.out.shape = rows + Shape{codes.shape[-2]};
   return call;
 }
@@ -165,6 +179,8 @@ void run_linear_backward(Operands& operands, const LinearArguments& given,
   inputs.out = call.grad_out = operands.input("grad_out", grad_out, {inputs.out.shape, inputs.x});
   require(grad_weight == nullptr || !inputs.weight.scales, codes.name, " has dtype ",
           core::name_of(codes.dtype), ", and a quantised weight has no gradient");
+  require(grad_weight == nullptr || inputs.weight.packed == nullptr, codes.name,
+          " is prepared, and so has no gradient");
   call.grad_x = operands.gradient("grad_x", grad_x, inputs.x);
   call.grad_weight =
       operands.gradient(given.is_grouped ? "grad_weights" : "grad_weight", grad_weight, codes);

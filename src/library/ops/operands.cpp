@@ -47,6 +47,8 @@ View view_of(const char* name, const plait_tensor* tensor, Dtypes allowed = kSto
             {tensor->strides, tensor->rank},
             device_of(name, tensor->device, tensor->device_index),
             tensor->panel_stride};
+  require(view.panel_stride != PLAIT_PACKED, name,
+          " is from prepare_linear, which makes only the weight of a linear");
   require_sound_extents(view);
   require(view.data != nullptr || view.count() == 0, name, " has shape ", view.shape,
           " but its data is null");
@@ -204,10 +206,10 @@ View Operands::make(const char* name, const plait_tensor* request, const Expecte
 }
 
 View Operands::output(const char* name, const plait_tensor* tensor, const Expected& expected,
-                      const View& in_place) {
+                      const View& in_place, Dtypes allowed) {
   if (is_request(tensor) && given.results != nullptr && given.results->make != nullptr)
     return make(name, tensor, expected);
-  const View view = view_of(name, tensor);
+  const View view = view_of(name, tensor, allowed);
   require(view.panel_stride == 0, name, ".panel_stride is ", view.panel_stride,
           ", but a result cannot be in panels");
   require_as(view, expected);

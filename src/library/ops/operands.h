@@ -67,7 +67,7 @@ class Operands {
 
   // It may be exactly `in_place`, if that is given.
   View output(const char* name, const plait_tensor* tensor, const Expected& expected,
-              const View& in_place = {});
+              const View& in_place = {}, Dtypes allowed = kStorageTypes);
   // Where the gradient of `of` goes. Absent if it is not wanted.
   View gradient(const char* name, const plait_tensor* tensor, const View& of);
 

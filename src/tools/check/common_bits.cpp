@@ -1,4 +1,4 @@
-// Every operator gives the recorded bits, whichever of AVX2, AVX-512 and NEON runs it.
+// Every operator gives the recorded bits, whichever of AVX2, AVX-512, AMX and NEON runs it.
 #include <bit>
 #include <cmath>
 #include <map>
@@ -24,10 +24,10 @@ constexpr std::pair<std::string_view, uint32_t> kRecorded[] = {
     {"gated_mix", 0xf676fc82},
     {"sinkhorn", 0x97c1e5fd},
     {"rms_norm", 0xdd8d3008},
-    {"matmul", 0x0f9d53cc},
-    {"matmul of bf16", 0x3b83cb11},
-    {"linear", 0x69ad90db},
-    {"linear of bf16", 0xc3c908e8},
+    {"matmul", 0xf2f3ac83},
+    {"matmul of bf16", 0xebedab1e},
+    {"linear", 0x283eafe7},
+    {"linear of bf16", 0xe64559ce},
     {"attention", 0x9f68f518},
     {"activation", 0x0f50ead4},
 };
@@ -193,7 +193,6 @@ void check_common_bits(Report& report) {
     for (const double deviation : {1e-20, 1e-38}) hash_products(hashes, dtype, deviation, random);
   }
   for (const auto& [name, recorded] : kRecorded) {
-    if (level == "amx" && name.ends_with("of bf16")) continue;
     report.begin(name, " hashes to 0x", std::hex, hashes.of(name));
     report.expect("the same bits as on other CPUs", hashes.of(name) == recorded);
   }

@@ -2,8 +2,8 @@
 
 #include "comm/plan.h"
 #include "cpu/dispatch.h"
-#include "cpu/matmul_plan.h"
 #include "cpu/pre_plan.h"
+#include "cpu/product.h"
 #include "cuda/backend.h"
 
 namespace plait::tuning {
@@ -61,29 +61,24 @@ double product_of(const Sizes& sizes) {
          static_cast<double>(sizes[2]);
 }
 
-const cpu::MatmulKernels& matmul_kernels(const Problem& problem) {
-  return cpu::product_kernels(problem.dtype).matmul[core::index_of(problem.dtype)];
-}
-
 Values block_heights(int64_t rows) {
-  return doublings(rows <= 96 ? 12 : rows <= 768 ? 48 : 132, rows, cpu::kMostBlockRows);
+  return doublings(rows <= 96 ? 12 : rows <= 768 ? 48 : 132, rows, cpu::kMostTaskRows);
 }
 
 Space cpu_matmul(const Problem& problem, int64_t threads) {
   const int64_t rows = problem.sizes[0];
   const int64_t columns = problem.sizes[2];
-  const int64_t chunks = divide_up(problem.sizes[1], matmul_kernels(problem).chunk);
-  const int64_t widest = cpu::widest_block(rows, matmul_kernels(problem));
+  const int64_t shares = cpu::runs_of(problem.sizes[1]) < cpu::kSlices ? 1 : cpu::kSlices;
   return Space()
       .vary(&Plan::block_rows, block_heights(rows))
-      .vary(&Plan::block_columns, doublings(cpu::kPanelUnit, columns, widest))
-      .vary(&Plan::split_k, threads > 1 ? Values{1, threads, 4 * threads} : Values{1})
+      .vary(&Plan::block_columns, doublings(cpu::kGroupColumns, columns, rows <= 4 ? 4096 : 1024))
+      .vary(&Plan::split_k, threads > 1 ? doublings(1, 4 * threads, cpu::kSlices) : Values{1})
       .vary(&Plan::workers,
             worker_counts(threads, product_of({rows + 6, problem.sizes[1], columns})))
-      .drop("splitK is more than K has chunks",
-            [&](const Plan& plan) { return plan.split_k > chunks; })
+      .drop("splitK is more than K has slices",
+            [&](const Plan& plan) { return plan.split_k > shares; })
       .drop("the split's sums overflow their buffer",
-            [&](const Plan& plan) { return plan.split_k > 1 && !cpu::can_split(rows, columns); })
+            [&](const Plan& plan) { return plan.split_k > 1 && !cpu::can_split_k(rows, columns); })
       .drop("one worker has nobody to share K with",
             [](const Plan& plan) { return plan.split_k > 1 && plan.workers == 1; });
 }
@@ -137,11 +132,11 @@ Space gather(const Problem& problem) {
       .drop("a tile overflows the exchange buffer",
             [&](const Plan& plan) { return std::min(plan.tile_rows, rows) > most_rows; });
   if (is_gpu) return space.vary(&Plan::block_columns, kGpuTileWidths);
-  space.vary(&Plan::block_rows, {cpu::kBlockRows / 4, cpu::kBlockRows})
-      .vary(&Plan::block_columns, doublings(64, problem.sizes[2], cpu::kMostBlockColumns))
+  space.vary(&Plan::block_rows, {cpu::kMostTaskRows / 4, cpu::kMostTaskRows})
+      .vary(&Plan::block_columns, doublings(64, problem.sizes[2], cpu::kBlockColumns))
       .drop("M0 is more than a tile has rows", [&](const Plan& plan) {
-        return plan.block_rows == cpu::kBlockRows &&
-               std::min(plan.tile_rows, rows) <= cpu::kBlockRows / 4;
+        return plan.block_rows == cpu::kMostTaskRows &&
+               std::min(plan.tile_rows, rows) <= cpu::kMostTaskRows / 4;
       });
   return add_lags(space, [&](const Plan& plan) { return divide_up(rows, plan.tile_rows); });
 }
@@ -183,7 +178,7 @@ Space cpu_linear(const Problem& problem, int64_t threads) {
       .vary(&Plan::block_rows, doublings(rows <= 48    ? rows
                                          : rows <= 384 ? 24
                                                        : 96,
-                                         rows, cpu::kMostLinearRows))
+                                         rows, cpu::kMostTaskRows))
       .vary(&Plan::block_columns, doublings(32, columns, 8192))
       .vary(&Plan::workers, worker_counts(threads, product_of({rows + 4, depth, columns})));
 }

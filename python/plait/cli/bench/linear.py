@@ -12,7 +12,7 @@ from plait.cli.output import format_time, print_table, with_progress
 
 SIZE = 4096  # N and K
 # Each format cycles through this many bytes of copies, so that none is in a cache.
-COLD_BYTES = 512 << 20
+COLD_BYTES = 384 << 20
 
 
 def _weights(harness: Harness) -> dict[str, tuple[Any, Any]]:
@@ -27,36 +27,38 @@ def _weights(harness: Harness) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _cold(codes: Any, scales: Any) -> Callable[[], tuple[Any, Any]]:
-    """Gives the next copy, in memory like that of `from_pretrained`."""
+def _cold(codes: Any, scales: Any) -> Callable[[], tuple[Any, ...]]:
+    """Gives the next copy, in memory like that of `from_pretrained`, and the same packed."""
     empty = importlib.import_module("plait.torch._operators.library").empty_weight
-    copies = [
-        [
+
+    def copy() -> tuple[Any, ...]:
+        own = [
             each if each is None else empty(each.shape, each.dtype).copy_(each)
             for each in (codes, scales)
         ]
-        for _ in range(COLD_BYTES // codes.nbytes)
-    ]
-    return itertools.cycle(copies).__next__  # type: ignore[return-value]
+        return *own, importlib.import_module("plait.torch").prepare_linear(codes, scales=scales)
+
+    return itertools.cycle([copy() for _ in range(COLD_BYTES // codes.nbytes)]).__next__
 
 
 def _measure(
     harness: Harness, weights: dict[str, Any], cold: dict[str, Any], rows: int, dtype: str
 ) -> list[Row]:
     x, plait = harness.normal((rows, SIZE), dtype), harness.plait
-    narrow = x.bfloat16()
 
-    def product(name: str) -> object:
-        codes, scales = cold[name]()
-        return plait.linear(x, codes, scales=scales)
+    def product(name: str, is_packed: bool) -> object:
+        codes, scales, packed = cold[name]()
+        return plait.linear(x, packed) if is_packed else plait.linear(x, codes, scales=scales)
 
     def error(codes: Any, scales: Any) -> float:
         got = plait.linear(x[-1], codes, scales=scales, out_dtype=harness.torch.float32)
         expected = plait.linear(x[-1].double(), codes, scales=scales)
         return relative_error(harness.float64(got), harness.values(expected))
 
-    contenders: dict[str, Any] = {name: functools.partial(product, name) for name in weights}
-    contenders["matmul"] = lambda: plait.matmul(narrow, cold["bf16"]()[0].T)
+    contenders: dict[Any, Any] = {
+        case: functools.partial(product, *case)
+        for case in itertools.product(weights, (False, True))
+    }
     # Before and after, as a shared machine's bandwidth changes by the second.
     before = harness.measure_limits()["read"]
     times = harness.time(contenders)
@@ -66,8 +68,8 @@ def _measure(
             "format": name,
             "dtype": dtype,
             "rows": rows,
-            "seconds": times[name],
-            "matmul_seconds": times["matmul"],
+            "seconds": times[name, True],
+            "stored_seconds": times[name, False],
             "bytes": codes.nbytes + (0 if scales is None else scales.nbytes),
             "read_limit": read,
             "error": error(codes, scales),
@@ -99,9 +101,9 @@ def show(rows: list[Row]) -> None:
             "GB/s": f"{row['bytes'] / row['seconds'] / 1e9:.1f}",
             "of read limit": f"{row['bytes'] / row['seconds'] / row['read_limit']:.0%}",
             "GFLOP/s": f"{2 * row['rows'] * SIZE**2 / row['seconds'] / 1e9:.0f}",
-            "over bf16 matmul": format_ratio(row["matmul_seconds"], row["seconds"]),
+            "over unpacked": format_ratio(row["stored_seconds"], row["seconds"]),
             "error": f"{row['error']:.0e}",
         }
 
-    print(f"\nlinear, N = K = {SIZE}, weights out of cache\n")
+    print(f"\nlinear, N = K = {SIZE}, packed weights out of cache\n")
     print_table(map(line, rows), labels=2)

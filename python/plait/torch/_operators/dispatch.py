@@ -123,7 +123,7 @@ class Operator:
 
     def _dispatch(self, arguments: Sequence[Any], out: Tensor | None) -> Results:
         schema = self._schema
-        tensors = self._check(arguments, out)
+        tensors = self.check(arguments, out)
         if any(type(each).__name__ == "DTensor" for each in tensors):
             return self._run_on_shards(arguments, out)
         main = arguments[schema.names.index("x") if "x" in schema.names else 0]
@@ -190,7 +190,7 @@ class Operator:
         return results[: len(self._schema.returned)]
 
     def _run_into(self, *arguments: Any) -> Any:
-        """A compiled graph comes here without passing `_check`."""
+        """A compiled graph comes here without passing `check`."""
         routes.count(self._schema.name, "kernel")
         require_writable(self._schema.name, arguments[-1])
         return self.kernel(*arguments)
@@ -212,7 +212,7 @@ class Operator:
         first, *rest = as_tuple(self._op(*inputs))
         return out.copy_(first), *rest
 
-    def _check(self, arguments: Sequence[Any], out: Tensor | None) -> list[Tensor]:
+    def check(self, arguments: Sequence[Any], out: Tensor | None) -> list[Tensor]:
         """Raises for what torch would report obscurely, or let through. Returns the tensors."""
         operator, tensors = self._schema.name, []
         for (kind, name), value in zip(

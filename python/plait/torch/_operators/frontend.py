@@ -11,7 +11,8 @@ from plait import _group
 from plait._arguments import total_of
 from plait._frontend import Call, Frontend
 from plait._group import AUTOMATIC_PLAN, Function, Group
-from plait._prepared import Prepared
+from plait._prepared import PackedWeight, Prepared
+from plait.torch._operators import packed
 from plait.torch._operators.dispatch import Operator
 from plait.torch._operators.library import FRONTEND
 from plait.torch._operators.prepare import tensor_of
@@ -78,7 +79,11 @@ class TensorFrontend(Frontend):
         operator = self.calls[name]
         if not isinstance(weights, Prepared):
             return operator, weights
-        return operator.on_panels if weights._is_in_panels else operator, tensor_of(weights)
+        if isinstance(weights, PackedWeight) and "linear" in name:
+            return functools.partial(packed.call, name, operator), weights
+        if isinstance(weights, PackedWeight) or not (weights._is_in_panels and operator.on_panels):
+            return operator, self._unwrap(weights)
+        return operator.on_panels, tensor_of(weights)
 
     def _factors(self, a: Any, b: Any, bias: Any, out_dtype: Any, out: Any) -> tuple[Any, ...]:
         """Autocast settles types that differ. A product of one type keeps its type and its bits."""

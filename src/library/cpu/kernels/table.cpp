@@ -1,5 +1,4 @@
 // Compiled once for each instruction-set level, into the namespace that PLAIT_ISA names.
-#include "cpu/kernels/linear/table.h"
 #include "cpu/kernels.h"
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/attention.h"
@@ -10,8 +9,8 @@
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/gated_mix.h"
-#include "cpu/kernels/matmul/block.h"
 #include "cpu/kernels/mix.h"
+#include "cpu/kernels/norm.h"
 #include "cpu/kernels/post.h"
 #include "cpu/kernels/probe.h"
 #include "cpu/kernels/project.h"
@@ -27,14 +26,6 @@ int64_t workspace_floats(int64_t streams, int64_t logits) {
   const int64_t for_pre =
       kGroupTokens * (kPanelStride + core::round_up(logits + 1, kLanes) * kSumLanes);
   return for_post > for_pre ? for_post : for_pre;
-}
-
-consteval auto matmul_for_each_type() {
-  decltype(Kernels::matmul) table{};
-  for (const core::TypeInfo& type : core::kTypes)
-    core::with_type(type.dtype,
-                    [&]<class T>() { table[core::index_of(type.dtype)] = kMatmulOf<T>; });
-  return table;
 }
 
 }  // namespace
@@ -61,13 +52,10 @@ const Kernels kKernels = {
     .rms_norm = rms_norm,
     .rms_norm_backward = rms_norm_backward,
     .add_terms = add_terms,
-    .matmul = matmul_for_each_type(),
-    .linear = {linear_kernels<WeightFormat::kFp32, 1>(), linear_kernels<WeightFormat::kFp16, 1>(),
-               linear_kernels<WeightFormat::kBf16, 1>(), linear_kernels<WeightFormat::kFp8, 1>(),
-               linear_kernels<WeightFormat::kFp4, 1>()},
-    .bf16_linear = {},
     .attend = attend,
-    .attention_floats = BlockAttention::workspace_floats,
+    .attend_in_stages = attend_in_stages,
+    .attention_shared_floats = BlockAttention::shared_floats,
+    .attention_own_floats = BlockAttention::own_floats,
     .activate = activate,
     .gated_mix = gated_mix,
     .gated_mix_backward = gated_mix_backward,

@@ -1,6 +1,5 @@
-// AMX, as the products use it: registers 0 to 3 are 32 by 32 sums, 4 and 5 are a's, 6 and 7 are
-// b's. Written as assembly, because GCC 12's intrinsics do not tell the compiler what memory they
-// touch.
+// The vector layer for AVX-512 with AMX's eight tile registers. They are written as assembly,
+// because GCC 12's intrinsics do not tell the compiler what memory they touch.
 //
 // One product takes 32 steps of K. It sums the even ones and the odd ones, each from zero by fp32
 // multiply-adds, and adds the sum of the two to the tile. Subnormal values count as zero.
@@ -8,19 +7,20 @@
 
 #include "cpu/simd/avx512.h"
 
+#define PLAIT_HAS_TILES
+
 namespace plait::cpu::PLAIT_ISA {
 
-// Holds the tile registers for this thread. With fewer than 16 columns there is one tile of b.
+// Holds the tile registers for this thread. Each has 16 rows of 64 bytes.
 class TileRegisters {
  public:
-  explicit TileRegisters(int64_t columns = 16) {
-    const auto b = static_cast<uint16_t>(4 * (columns < 16 ? columns : 16));
+  TileRegisters() {
     struct alignas(64) Configuration {
       uint8_t palette, first_row, reserved[14];
       uint16_t row_bytes[16];
       uint8_t rows[16];
     } const configuration = {
-        1, 0, {}, {b, b, b, b, 64, 64, b, b}, {16, 16, 16, 16, 16, 16, 16, 16}};
+        1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     asm volatile("ldtilecfg %0" : : "m"(configuration));
   }
   ~TileRegisters() { _tile_release(); }
@@ -28,8 +28,9 @@ class TileRegisters {
   TileRegisters& operator=(const TileRegisters&) = delete;
 };
 
-PLAIT_INLINE void zero_tile_sums() {
-  asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+template <int kTile>
+PLAIT_INLINE void zero_tile() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
 }
 
 // Strides are in bytes. A tile that is streamed does not displace much of the first-level cache.
@@ -52,40 +53,9 @@ PLAIT_INLINE void store_tile(void* to, int64_t offset, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(first), "r"(stride), "i"(kTile) : "memory");
 }
 
-// Sixteen words of 16 or 32 rows of a, by those of 16 or 32 columns of b. `between` is vector work
-// to do while the first 16 rows are multiplied.
-template <bool kStreamsB>
-PLAIT_INLINE void add_tile_products(const void* a, int64_t a_stride, const void* b,
-                                    int64_t b_stride, bool is_tall, bool is_wide,
-                                    const auto& between) {
-  load_tile<4>(a, 0, a_stride);
-  load_tile<6, kStreamsB>(b, 0, b_stride);
-  asm volatile("tdpbf16ps %tmm6, %tmm4, %tmm0");
-  if (is_wide) {
-    load_tile<7, kStreamsB>(b, sizeof(Vec), b_stride);
-    asm volatile("tdpbf16ps %tmm7, %tmm4, %tmm1");
-  }
-  between();
-  if (is_tall) {
-    load_tile<5>(a, 16 * a_stride, a_stride);
-    asm volatile("tdpbf16ps %tmm6, %tmm5, %tmm2");
-    if (is_wide) asm volatile("tdpbf16ps %tmm7, %tmm5, %tmm3");
-  }
-}
-
-// `sums` has 32 rows. The right-hand tiles are touched only if `is_wide`.
-PLAIT_INLINE void load_tile_sums(const void* sums, int64_t stride, bool is_wide) {
-  load_tile<0>(sums, 0, stride);
-  if (is_wide) load_tile<1>(sums, sizeof(Vec), stride);
-  load_tile<2>(sums, 16 * stride, stride);
-  if (is_wide) load_tile<3>(sums, 16 * stride + sizeof(Vec), stride);
-}
-
-PLAIT_INLINE void store_tile_sums(void* sums, int64_t stride, bool is_wide) {
-  store_tile<0>(sums, 0, stride);
-  if (is_wide) store_tile<1>(sums, sizeof(Vec), stride);
-  store_tile<2>(sums, 16 * stride, stride);
-  if (is_wide) store_tile<3>(sums, 16 * stride + sizeof(Vec), stride);
+template <int kSums, int kA, int kB>
+PLAIT_INLINE void multiply_tiles() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kA), "i"(kB));
 }
 
 }  // namespace plait::cpu::PLAIT_ISA

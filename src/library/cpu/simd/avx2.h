@@ -159,49 +159,6 @@ PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
   visit(3, _mm256_shuffle_ps(back.low, back.high, 0xee));
 }
 
-#define PLAIT_HAS_HALF_TRANSPOSE
-
-inline constexpr int kTransposedHalves = 16;
-
-// No shuffle crosses the halves of a vector, so `eights[j]` has column j, and then column j + 8.
-template <class Row>
-PLAIT_INLINE void transpose_halves(const Row& row, Vec (&eights)[8]) {
-  __m256i ones[8];
-  __m256i twos[8];
-  __m256i fours[8];
-  PLAIT_UNROLL
-  for (int i = 0; i < 8; ++i)
-    ones[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(row(i)));
-  PLAIT_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    twos[i] = _mm256_unpacklo_epi16(ones[2 * i], ones[2 * i + 1]);
-    twos[i + 4] = _mm256_unpackhi_epi16(ones[2 * i], ones[2 * i + 1]);
-  }
-  PLAIT_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    fours[i / 2 * 4 + i % 2] = _mm256_unpacklo_epi32(twos[2 * i], twos[2 * i + 1]);
-    fours[i / 2 * 4 + i % 2 + 2] = _mm256_unpackhi_epi32(twos[2 * i], twos[2 * i + 1]);
-  }
-  PLAIT_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    eights[2 * i] = _mm256_castsi256_ps(_mm256_unpacklo_epi64(fours[2 * i], fours[2 * i + 1]));
-    eights[2 * i + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi64(fours[2 * i], fours[2 * i + 1]));
-  }
-}
-
-// Transposing before widening moves half the bytes.
-template <class Row, class Visit>
-PLAIT_INLINE void for_each_transposed_half(const Row& row, const Visit& visit) {
-  Vec eights[8];
-  transpose_halves(row, eights);
-  PLAIT_UNROLL
-  for (int j = 0; j < 16; ++j) {
-    const __m256i two = _mm256_castps_si256(eights[j % 8]);
-    visit(j,
-          _mm256_cvtph_ps(j < 8 ? _mm256_castsi256_si128(two) : _mm256_extracti128_si256(two, 1)));
-  }
-}
-
 #define PLAIT_HAS_EVEN_ODD
 
 PLAIT_INLINE Pair load_even_odd(const core::BFloat16* from) {
@@ -221,8 +178,6 @@ PLAIT_INLINE void store_even_odd(core::BFloat16* to, Pair pair) {
 using Bytes = uint8_t __attribute__((vector_size(32)));
 
 PLAIT_INLINE __m256i bits_in(auto vector) { return reinterpret_cast<__m256i>(vector); }
-
-PLAIT_INLINE bool is_any(auto comparison) { return _mm256_movemask_epi8(bits_in(comparison)) != 0; }
 
 PLAIT_INLINE Bytes look_up(Bytes table, Bytes indices) {
   return reinterpret_cast<Bytes>(_mm256_shuffle_epi8(bits_in(table), bits_in(indices)));

@@ -165,6 +165,7 @@ PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
 }
 
 #ifdef __AVX512BF16__
+#define PLAIT_HAS_PAIRS
 
 // These take values that were widened from bf16, so nothing is rounded.
 PLAIT_INLINE Vec as_pairs(Vec even, Vec odd) {
@@ -182,6 +183,10 @@ PLAIT_INLINE void accumulate_pairs(Vec& sum, Vec a, Vec b) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+PLAIT_INLINE bool is_any(auto comparison) {
+  return _mm512_movepi8_mask(reinterpret_cast<__m512i>(comparison)) != 0;
+}
+
 #endif
 
 using Bytes = uint8_t __attribute__((vector_size(64)));
@@ -197,7 +202,7 @@ PLAIT_INLINE Pair zip_bytes(Bytes a, Bytes b) {
           _mm512_castsi512_ps(_mm512_unpackhi_epi8(bits_in(a), bits_in(b)))};
 }
 
-#define PLAIT_HAS_HALF_TABLES
+#define PLAIT_HAS_WIDE_TABLES
 
 using Halves = uint16_t __attribute__((vector_size(64)));
 
@@ -205,7 +210,15 @@ PLAIT_INLINE Vec look_up(Halves table, Halves indices) {
   return _mm512_castsi512_ps(_mm512_permutexvar_epi16(bits_in(indices), bits_in(table)));
 }
 
+using Words = uint32_t __attribute__((vector_size(64)));
+
+PLAIT_INLINE Vec look_up(Vec table, Words indices) {
+  return _mm512_permutexvar_ps(bits_in(indices), table);
+}
+
 #ifdef __AVX512VBMI__
+#define PLAIT_HAS_BYTE_TABLES
+
 PLAIT_INLINE Bytes look_up(Bytes first, Bytes second, Bytes indices) {
   return reinterpret_cast<Bytes>(
       _mm512_permutex2var_epi8(bits_in(first), bits_in(indices), bits_in(second)));

@@ -1,7 +1,7 @@
-// Decodes 8-bit and 4-bit floats to bf16 or fp16, which hold them all exactly.
+// Decodes 8-bit and 4-bit floats to bf16, which holds them all exactly.
 //
-// A word of n codes becomes n / 2 words of two bf16, the j-th of which has code j in its low half
-// and code j + n / 2 in its high one. That is the order in which shifts reach them.
+// Each four codes of a word become two pairs of bf16: codes 0 and 2, and then 1 and 3, with the
+// first in the high half. That is the order in which the bf16 dot product adds them.
 #pragma once
 
 #include <bit>
@@ -46,37 +46,59 @@ constexpr Vector table_of(const auto& entry) {
 
 constexpr Bytes table_of_16(const auto& entry) { return table_of<Bytes, uint8_t, 16>(entry); }
 
-// Puts bytes 0 and 2 of each word before all bytes 1 and 3, so that `zip_bytes` returns each to the
-// word that it came from.
+// Reorders bytes so that `zip_bytes` returns each to the word that it came from: the bytes kFirst
+// and kFirst - kStep to its low result, and the other two, in the same way, to its high one.
+template <int kFirst, int kStep>
 PLAIT_INLINE Bytes unzip_words(Vec words) {
-  constexpr Bytes kEvenFirst = table_of_16([](int k) { return k % 8 * 2 + k / 8; });
-  return look_up(std::bit_cast<Bytes>(words), kEvenFirst);
+  constexpr Bytes kOrder = table_of_16(
+      [](int k) { return k % 8 / 2 * 4 + kFirst - k % 2 * kStep + k / 8 * (3 - kStep); });
+  return look_up(std::bit_cast<Bytes>(words), kOrder);
 }
 
 PLAIT_INLINE Bytes high_nibbles(Bytes bytes) {
   return std::bit_cast<Bytes>(std::bit_cast<Halves>(bytes) >> 4) & 15;
 }
 
+#ifdef PLAIT_HAS_WIDE_TABLES
+
+inline constexpr bool kHasWordTables = true;
+
+// Code `index` of each word, as fp32.
+PLAIT_INLINE Vec decode_one_e2m1(Vec words, int index) {
+  constexpr auto kTable =
+      table_of<Words, uint32_t, 16>([](int code) { return uint32_t{e2m1_as_bf16(code)} << 16; });
+  return look_up(std::bit_cast<Vec>(kTable), std::bit_cast<Words>(words) >> 4 * index);
+}
+
 PLAIT_INLINE Decoded<4> decode_e2m1(Vec words) {
-#ifdef PLAIT_HAS_HALF_TABLES
   constexpr auto kTable = table_of<Halves, uint16_t, 16>(e2m1_as_bf16);
-  const auto codes = std::bit_cast<Halves>(words);
+  // A word's low half gets bytes 1 and 3, and its high half bytes 0 and 2.
+  constexpr Bytes kOrder = table_of_16([](int k) { return k / 4 * 4 + k % 2 * 2 + 1 - k % 4 / 2; });
+  const auto codes = std::bit_cast<Halves>(look_up(std::bit_cast<Bytes>(words), kOrder));
   return {look_up(kTable, codes), look_up(kTable, codes >> 4), look_up(kTable, codes >> 8),
           look_up(kTable, codes >> 12)};
+}
+
 #else
+
+inline constexpr bool kHasWordTables = false;
+Vec decode_one_e2m1(Vec words, int index);
+
+PLAIT_INLINE Decoded<4> decode_e2m1(Vec words) {
   constexpr Bytes kLow = table_of_16([](int code) { return e2m1_as_bf16(code); });
   constexpr Bytes kHigh = table_of_16([](int code) { return e2m1_as_bf16(code) >> 8; });
-  const Bytes bytes = unzip_words(words);
+  const Bytes bytes = unzip_words<1, 1>(words);
   const Pair even = zip_bytes(look_up(kLow, bytes & 15), look_up(kHigh, bytes & 15));
   const Pair odd =
       zip_bytes(look_up(kLow, high_nibbles(bytes)), look_up(kHigh, high_nibbles(bytes)));
   return {even.low, odd.low, even.high, odd.high};
-#endif
 }
 
-// In the order of `zip_bytes`.
-PLAIT_INLINE Pair decode_and_zip_e4m3(Bytes codes) {
-#ifdef __AVX512VBMI__
+#endif
+
+PLAIT_INLINE Decoded<2> decode_e4m3(Vec words) {
+  const Bytes codes = unzip_words<2, 2>(words);
+#ifdef PLAIT_HAS_BYTE_TABLES
   constexpr auto kQuarter = [](int first, int shift) {
     return table_of<Bytes, uint8_t, 64>([=](int k) { return e4m3_as_bf16(first + k) >> shift; });
   };
@@ -96,43 +118,13 @@ PLAIT_INLINE Pair decode_and_zip_e4m3(Bytes codes) {
                     look_up(kCorrection(0), unusual);
   const Bytes high = look_up(kHigh, high_nibbles(codes)) + look_up(kCorrection(8), unusual);
 #endif
-  return zip_bytes(low, high);
-}
-
-PLAIT_INLINE Decoded<2> decode_e4m3(Vec words) {
-  const Pair pairs = decode_and_zip_e4m3(unzip_words(words));
+  const Pair pairs = zip_bytes(low, high);
   return {pairs.low, pairs.high};
 }
 
-// These two write the j-th code of each 16 bits to `to[j]`, as fp16.
-PLAIT_INLINE void decode_e2m1_to_halves(Vec codes, Halves* to) {
-  constexpr Bytes kHigh = table_of_16([](int code) {
-    const int magnitude = code & 7;
-    return (code & 8) << 4 | (magnitude < 2 ? magnitude * 0x38 : 0x38 + 2 * magnitude);
-  });
-  const auto bytes = std::bit_cast<Bytes>(codes);
-  const auto even = std::bit_cast<Halves>(look_up(kHigh, bytes & 15));
-  const auto odd = std::bit_cast<Halves>(look_up(kHigh, high_nibbles(bytes)));
-  to[0] = even << 8;
-  to[1] = odd << 8;
-  to[2] = even & 0xff00;
-  to[3] = odd & 0xff00;
-}
-
-// An e4m3 in an fp16's place is smaller by this factor, even if subnormal. Its NaN is a number.
-inline constexpr float kE4m3Shrinkage = 256;
-
-PLAIT_INLINE void decode_e4m3_to_halves(Vec codes, Halves* to) {
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
-  const auto pairs = std::bit_cast<Halves>(codes);
-  to[0] = std::bit_cast<Halves>(std::bit_cast<Shorts>(pairs << 8) >> 1) & 0xbf80;
-  to[1] = std::bit_cast<Halves>(std::bit_cast<Shorts>(pairs) >> 1) & 0xbf80;
-}
-
 // Byte `index` of each word, as a power of two. 0 is subnormal, and 255 is NaN.
-PLAIT_INLINE Vec decode_e8m0(Vec words, int index) {
-  const auto bits = std::bit_cast<Words>(words);
-  const Words exponent = (index < 3 ? bits << (23 - 8 * index) : bits >> 1) & 0x7f800000;
+PLAIT_INLINE Vec decode_e8m0(Vec words, int64_t index) {
+  const Words exponent = std::bit_cast<Words>(words) >> 8 * index << 23 & 0x7f800000;
   const Words least = Words{} + 0x00400000;
   const auto power = std::bit_cast<Vec>(exponent > least ? exponent : least);
   return fma(power, Vec{}, power);

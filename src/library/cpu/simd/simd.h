@@ -21,13 +21,14 @@
 //   PLAIT_HAS_EVEN_ODD        load_even_odd and store_even_odd, which hold a run of bf16 as its
 //                             even and its odd elements, and so need no shuffles
 //   PLAIT_HAS_TRANSPOSE       a faster for_each_transposed, in place of interleave
-//   PLAIT_HAS_HALF_TRANSPOSE  transpose_halves, and for_each_transposed_half, which widens them,
-//                             where that beats widening first. With them comes is_any(comparison)
 //   PLAIT_HAS_MASKS           load_bytes and store_bytes, which touch a vector's first bytes, in
 //                             elements of 2 or 4. A count may lie beyond either end of the vector
-//   PLAIT_HAS_HALF_TABLES     look_up of 16-bit values, by an index's low five bits
-//   __AVX512VBMI__            look_up of bytes in two vectors, by an index's low seven bits
-//   __AVX512BF16__            as_pairs, store_one and accumulate_pairs, for bf16 dot products
+//   PLAIT_HAS_WIDE_TABLES     look_up of 16-bit values, by an index's low five bits, and of floats,
+//                             by its low four
+//   PLAIT_HAS_BYTE_TABLES     look_up of bytes in two vectors, by an index's low seven bits
+//   PLAIT_HAS_PAIRS           as_pairs, store_one, accumulate_pairs and is_any(comparison), for
+//                             bf16 dot products
+//   PLAIT_HAS_TILES           the functions of amx.h
 //
 // The build defines PLAIT_ISA, a namespace for each level, and PLAIT_ISA_HEADER.
 #pragma once
@@ -150,6 +151,13 @@ PLAIT_INLINE void advance(T*& pointer, int64_t count) {
   asm("" : "+r"(pointer));
 }
 
+// Has a value computed here, and not wherever it is next used.
+PLAIT_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
+#if defined(__AVX2__) && !defined(PLAIT_IS_MODEL)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 PLAIT_INLINE void store_one(float* to, Vec vector) { std::memcpy(to, &vector, sizeof vector); }
 
 template <class T>
@@ -180,14 +188,7 @@ PLAIT_INLINE void for_each_transposed(const Row& row, const Visit& visit) {
 }
 #endif
 
-#ifndef PLAIT_HAS_HALF_TRANSPOSE
-inline constexpr int kTransposedHalves = 0;
-
-// Like for_each_transposed, for kTransposedHalves columns of fp16, which it widens.
-void for_each_transposed_half(const auto& row, const auto& visit);
-#endif
-
-#ifndef __AVX512BF16__
+#ifndef PLAIT_HAS_PAIRS
 // Named by code that only the levels with bf16 dot products use.
 Vec as_pairs(Vec even, Vec odd);
 void accumulate_pairs(Vec& sum, Vec a, Vec b);

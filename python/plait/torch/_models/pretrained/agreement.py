@@ -14,7 +14,6 @@ from plait._checkpoint.ranks import require_same, require_same_tensors
 from plait._group import Group
 from plait.torch._distributed.shard import Shard
 from plait.torch._models.patch.parts import SCALES
-from plait.torch._operators import matmul
 
 _ADVICE = ". All must call the model alike; to sample, give every rank the same seed"
 
@@ -58,11 +57,9 @@ def _mark_shares(names: list[str], model: Any, state: dict[str, Any], prefix: st
 def guard(model: Any, group: Group, cut: list[str], tensors: dict[str, _checkpoint.Tensor]) -> None:
     """For a model that has been loaded. It refuses what would give wrong numbers."""
     # Ranks whose kernels gave other bits could choose different experts for a token.
-    # Whether Linux grants AMX is known only after a first bf16 product.
-    matmul(*torch.ones(2, 1, 1, dtype=torch.bfloat16, device="cpu"))
     isa = _core.cpu_info()["isa"]
     facts = model.config.to_dict() | {
-        "PLAIT_ISA": isa if isa in ("portable", "amx") else "a level with the common bits",
+        "PLAIT_ISA": isa if isa == "portable" else "a level with the common bits",
         "_name_or_path": None,
         "architectures": type(model).__name__,
         "attn_implementation": model.config._attn_implementation,

@@ -10,7 +10,7 @@ namespace plait::cpu::PLAIT_ISA {
 
 // More would read fn less often, but push their own strips out of the second-level cache.
 inline constexpr int64_t kBackwardTokens = 12;
-static_assert(kBackwardTokens % kOuterRows == 0);
+static_assert(kBackwardTokens % kTallTile == 0);
 
 // The gradient that reaches stream i of a block's token t is
 //   pre[t][i] * grad_mix[t] + shrink[t] * x[t][i] + sum over r of factors[r][t] * fn[r][i].

@@ -3,12 +3,9 @@
 
 #include "cpu/jobs.h"
 #include "cpu/kernels/prefetch.h"
-#include "cpu/simd/simd.h"
+#include "cpu/kernels/tile.h"
 
 namespace plait::cpu::PLAIT_ISA {
-
-// A tile is this many rows by one pair of vectors: as many sums as the projection's tile has.
-inline constexpr int kOuterRows = kTileTokens * kTileRows / 2;
 
 // A panel is one pair of vectors from each of `rows` rows, and a cache line of skew.
 PLAIT_INLINE int64_t panel_stride(int64_t rows) { return rows * kPairLanes + 16; }
@@ -39,32 +36,22 @@ inline void pack_panels(const Rows& from, Range rows, int64_t stream, Range colu
 template <int kRows, class Finish>
 PLAIT_INLINE void outer_tile(const float* factors, int64_t stride, const float* panel,
                              int64_t depth, const Finish& finish) {
-  // Not Pairs, which GCC would keep in memory.
-  Vec low[kRows];
-  Vec high[kRows];
-  PLAIT_UNROLL
-  for (int r = 0; r < kRows; ++r) low[r] = high[r] = Vec{};
+  RegisterTile<kRows, 2> tile;
   for (const float* const end = panel + depth * kPairLanes; panel != end; panel += kPairLanes) {
-    const Vec low_values = load(panel);
-    const Vec high_values = load(panel + kLanes);
-    PLAIT_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec factor = splat(factors[r]);
-      accumulate(low[r], factor, low_values);
-      accumulate(high[r], factor, high_values);
-    }
+    tile.add([&](int r) PLAIT_INLINE_LAMBDA { return factors[r]; },
+             [&](int v) PLAIT_INLINE_LAMBDA { return load(panel + v * kLanes); });
     factors += stride;
   }
   PLAIT_UNROLL
-  for (int r = 0; r < kRows; ++r) finish(r, Pair{low[r], high[r]});
+  for (int r = 0; r < kRows; ++r) finish(r, Pair{tile.at(r, 0), tile.at(r, 1)});
 }
 
 // Calls tile.template operator()<kRows>(first) for tiles that cover `rows`, and perhaps a few more.
 template <class Tile>
 PLAIT_INLINE void for_each_outer_tile(int64_t rows, const Tile& tile) {
   int64_t first = 0;
-  for (; rows - first > kOuterRows - 2; first += kOuterRows)
-    tile.template operator()<kOuterRows>(first);
+  for (; rows - first > kTallTile - 2; first += kTallTile)
+    tile.template operator()<kTallTile>(first);
   for (; first < rows; first += 4) tile.template operator()<4>(first);
 }
 
