@@ -27,10 +27,7 @@ SUITES: dict[str, dict[str, tuple[str, ...]]] = {
         "model": (*BENCH, "model"),
         "smollm2": (*BENCH, "model", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     },
-    "linear": {
-        f"linear_{level}": (f"PLAIT_ISA={level}", *BENCH, "linear", "--seconds", "2")
-        for level in ("amx", "avx2")
-    },
+    "linear": {"linear": (*BENCH, "linear", "--seconds", "2")},
     "mhc": {"mhc": (*BENCH, "mhc", "--seconds", "0.7")},
     "static": {"static": (*BENCH, "static", "--seconds", "0.2")},
     "matmul": {"matmul": (*BENCH, "matmul")},

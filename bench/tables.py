@@ -150,17 +150,15 @@ def model(reports: Reports) -> str:
 
 
 def linear(reports: Reports) -> str:
-    lines: dict[tuple[str, str], dict[str, str]] = {}
-    for run in ("linear_amx", "linear_avx2"):
-        for row in reports[run]["linear"]:
-            labels = {"kernels": reports[run]["isa"], "weight": row["format"]}
-            line, rows = lines.setdefault((run, row["format"]), labels), row["rows"]
-            if rows == 1:
-                share = row["bytes"] / row["seconds"] / row["read_limit"]
-                line |= {"1 row": time(row["seconds"]), "share of read bandwidth": f"{share:.0%}"}
-            else:
-                line |= {f"{rows} rows": time(row["seconds"]), f"gain#{rows}": _gain(row, "matmul")}
-    return f"{_machine_of(reports['linear_amx'])}\n\n{_table(lines.values(), 2)}"
+    lines: dict[str, dict[str, str]] = {}
+    for row in reports["linear"]["linear"]:
+        line, rows = lines.setdefault(row["format"], {"weight": row["format"]}), row["rows"]
+        line[f"{rows} row{'s' * (rows > 1)}"] = time(row["seconds"])
+        if rows == 1:
+            share = row["bytes"] / row["seconds"] / row["read_limit"]
+            line["share of read bandwidth"] = f"{share:.0%}"
+        line[f"gain#{rows}"] = _gain(row, "stored")
+    return f"{_machine_of(reports['linear'])}\n\n{_table(lines.values(), 1)}"
 
 
 def mhc(reports: Reports) -> str:

@@ -37,6 +37,8 @@ void require_sound_extents(const View& view) {
 // A tensor whose type, device, sizes and strides are sound.
 View view_of(const char* name, const plait_tensor* tensor, Dtypes allowed = kStorageTypes) {
   require_struct(name, tensor);
+  require(tensor->panel_stride != PLAIT_PACKED, name, ".panel_stride is ", PLAIT_PACKED, ", so ",
+          name, " is from prepare_linear, which makes only the weight of a linear");
   require_dtype(name, tensor->dtype, allowed);
   require(tensor->rank >= 0 && tensor->rank <= PLAIT_MAX_RANK, name, " has ", tensor->rank,
           " dimensions; the limit is ", PLAIT_MAX_RANK);
@@ -47,8 +49,6 @@ View view_of(const char* name, const plait_tensor* tensor, Dtypes allowed = kSto
             {tensor->strides, tensor->rank},
             device_of(name, tensor->device, tensor->device_index),
             tensor->panel_stride};
-  require(view.panel_stride != PLAIT_PACKED, name,
-          " is from prepare_linear, which makes only the weight of a linear");
   require_sound_extents(view);
   require(view.data != nullptr || view.count() == 0, name, " has shape ", view.shape,
           " but its data is null");

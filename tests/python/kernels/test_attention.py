@@ -137,3 +137,17 @@ def test_gradients_against_torchs_own_with_garbage_in_the_padding():
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         pt.attention(**dict(zip("qkv", make(1, 4, 2, 3, 5, 8), strict=True)) | changes)
+
+
+@pytest.mark.parametrize("threads", [3, 5, 16])
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_query_shared_among_the_threads_has_the_same_bits(masked, threads):
+    q, k, v = torch.randn(1, 8, 1, 72), torch.randn(1, 2, 9001, 72), torch.randn(1, 2, 9001, 100)
+    mask = torch.rand(1, 8, 1, 9001) < 0.7 if masked else None
+    if masked:  # a value that only one head may see
+        v[0, 0, 5], mask[0, :, 0, 5] = torch.inf, torch.arange(8) == 0
+    torch.set_num_threads(1)
+    expected = pt.attention(q, k, v, mask, sinks=torch.arange(8.0))
+    torch.set_num_threads(threads)
+    assert_same_bits(pt.attention(q, k, v, mask, sinks=torch.arange(8.0)), expected)
+    assert expected[0, 1:].isfinite().all()

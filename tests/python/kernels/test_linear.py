@@ -1,5 +1,7 @@
 """`linear` and `grouped_linear`: every format against float64, and one tree of sums."""
 
+from itertools import groupby
+
 import ml_dtypes
 import numpy as np
 import plait
@@ -54,39 +56,43 @@ def test_any_weight_in_any_layout_against_float64(data, weight, dtype, rows):
         expected,
     )
     x, codes, scales = (rearranged(data.draw, each) for each in (x, weight.codes, weight.scales))
+    packed = pt.prepare_linear(codes, scales=scales, block=weight.block)
+    assert_same_bits(pt.linear(x, packed, bias, out_dtype=out_dtype), got)
     out = scattered(data.draw, torch.empty_like(got))
     assert_same_bits(pt.linear(x, codes, bias, scales=scales, block=weight.block, out=out), got)
 
 
-def chains_of_a_run(name, is_on_tiles):
-    """The orders in which a run's products are added up, each from zero."""
-    if is_on_tiles:
-        order = [k % 8 * 4 + k // 8 if name == "fp4" else k for k in range(32)]
-        return [order[::2], order[1::2]]
-    per_word = {"fp32": 1, "fp8": 4, "fp4": 8}.get(name, 2)
-    half = per_word // 2
-    order = [j + half * high for j in range(half) for high in (1, 0)] or [0]
-    return [[first + j for first in range(0, 32, per_word) for j in order]]
-
-
 def sum_as_documented(x, weight, name):
     """The manual's tree. A float64 sum that is rounded to fp32 stands in for a multiply-add."""
-    is_on_tiles = LEVEL == "amx" and x.dtype == torch.bfloat16 and name not in ("fp32", "fp16")
-    runs = x.shape[1] // 32
+    runs, zeros = x.shape[1] // 32, torch.zeros(len(x), len(weight.codes))
     ones = weight.scales is not None and torch.ones(weight.scales.shape)
     codes = (weight if weight.scales is None else weight._replace(scales=ones)).values()
-    scales = torch.ones(len(codes), runs) if weight.scales is None else weight.scales
-    zeros, slices = torch.zeros(len(x), len(codes)), []
+
+    def in_order(columns):
+        chain = zeros
+        for k in columns:
+            chain = (chain + x[:, k, None].double() * codes[:, k]).float()
+        return chain
+
+    def add_scaled(total, products, run):
+        scale = 1 if weight.scales is None else weight.scales[:, 32 * run // weight.block[1]]
+        return (total + products.double() * scale).float()
+
+    slices = []
     for index in range(8):
         total = zeros
-        for run in range(index * runs // 8, (index + 1) * runs // 8):
-            products = zeros
-            for order in chains_of_a_run(name, is_on_tiles):
-                chain = zeros
-                for k in (32 * run + j for j in order):
-                    chain = (chain + x[:, k, None].double() * codes[:, k]).float()
-                products = products + chain
-            total = (total + products.double() * scales[:, run].double()).float()
+        for _, quad in groupby(range(index * runs // 8, (index + 1) * runs // 8), lambda r: r // 4):
+            quad = list(quad)
+            if name in ("fp32", "fp16"):
+                total = total + in_order(range(32 * quad[0], 32 * quad[-1] + 32))
+                continue
+            sums = [
+                sum(in_order(range(32 * run + c, 32 * run + 32, 2)) for c in (0, 1)) for run in quad
+            ]
+            if weight.scales is not None and weight.block[1] % 128 == 0:
+                sums = [sum(sums)]
+            for run, products in zip(quad, sums, strict=False):
+                total = add_scaled(total, products, run)
         slices.append(total)
     while len(slices) > 1:
         slices = [a + b for a, b in zip(slices[::2], slices[1::2], strict=True)]
@@ -96,14 +102,23 @@ def sum_as_documented(x, weight, name):
 @pytest.mark.skipif(LEVEL == "portable", reason="it has no multiply-add")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("k", [96, 1184])
-@pytest.mark.parametrize("name", FORMATS)
-def test_every_level_has_the_documented_bits(name, k, dtype):
-    weight = make_weight(name, (40, k), (1, 32), torch.float32)
+@pytest.mark.parametrize(("name", "columns"), [*((name, 32) for name in FORMATS), ("fp8", 128)])
+def test_every_level_has_the_documented_bits(name, columns, k, dtype):
+    weight = make_weight(name, (40, k), (1, columns), torch.float32)
     x = torch.randn(35, k).bfloat16().to(dtype)
     expected = sum_as_documented(x, weight, name)
     for rows in (1, 5, 35):
         got = pt.linear(x[:rows], weight.codes, **weight.options, out_dtype=torch.float32)
         assert_same_bits(got, expected[:rows])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, 3, 20, 150])
+def test_matmul_has_the_bits_of_linear(rows, dtype):
+    x, weight = torch.randn(rows, 1100).to(dtype), torch.randn(72, 1100).to(dtype)
+    expected = pt.linear(x, weight, out_dtype=torch.float32)
+    for b in (weight.T, weight.T.contiguous()):
+        assert_same_bits(pt.matmul(x, b, out_dtype=torch.float32), expected)
 
 
 @pytest.mark.parametrize("rows", [1, 40])
@@ -186,7 +201,6 @@ def test_a_few_rows_of_any_size_have_a_batchs_bits_for_every_finite_code(rows, e
     torch.testing.assert_close(few, batch[:rows], rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.skipif(LEVEL == "amx", reason="the tile unit counts subnormal values as zero")
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("tiny", ["x", "weight"])
 def test_products_that_are_subnormal_are_kept(tiny, rows):
@@ -357,7 +371,7 @@ FP8, FP4 = torch.zeros(64, 256).to(torch.float8_e4m3fn), torch.zeros(64, 128, dt
             FP8,
             {"scales": torch.ones(2, 2), "block": (128, 128)},
             ValueError,
-            "have 1 blocks of 128 rows",
+            r"weight of shape \[64, 256\] has 1 blocks of 128 rows",
         ),
         (
             FP4,

@@ -215,9 +215,6 @@ def test_batches_that_do_not_broadcast_are_named():
         pt.matmul(torch.zeros(2, 1, 4), torch.zeros(3, 4, 5))
 
 
-@pytest.mark.skipif(
-    plait._core.cpu_info()["isa"] == "amx", reason="the tile unit counts subnormal values as zero"
-)
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("exponents", [(-100, -30), (-30, -100), (-130, 100), (100, -130)])
 def test_subnormal_operands_and_products_are_kept(exponents, rows):

@@ -55,10 +55,8 @@ def _measure(
         expected = plait.linear(x[-1].double(), codes, scales=scales)
         return relative_error(harness.float64(got), harness.values(expected))
 
-    contenders: dict[Any, Any] = {
-        case: functools.partial(product, *case)
-        for case in itertools.product(weights, (False, True))
-    }
+    contenders: dict[str, Any] = {name: functools.partial(product, name, True) for name in weights}
+    contenders |= {f"stored {name}": functools.partial(product, name, False) for name in weights}
     # Before and after, as a shared machine's bandwidth changes by the second.
     before = harness.measure_limits()["read"]
     times = harness.time(contenders)
@@ -68,8 +66,8 @@ def _measure(
             "format": name,
             "dtype": dtype,
             "rows": rows,
-            "seconds": times[name, True],
-            "stored_seconds": times[name, False],
+            "seconds": times[name],
+            "stored_seconds": times[f"stored {name}"],
             "bytes": codes.nbytes + (0 if scales is None else scales.nbytes),
             "read_limit": read,
             "error": error(codes, scales),

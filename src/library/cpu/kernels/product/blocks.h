@@ -234,13 +234,13 @@ class TaskLoops {
     const int64_t runs = length(block.runs);
     if (blocking_.tile.packs_weights) {
       if (is_narrow || weight_.run_stride != run_bytes(weight_.format)) return;
-      // Each few columns fetch the next few, in the order of their addresses.
-      const int64_t step = columns_along_k(weight_.format);
+      // Each vector of columns fetches the next, in the order of its addresses.
       const bool goes_on = length(next.columns) > 0 && runs == length(task_.runs);
-      ahead_[0] = {weight_.cell(block.columns.begin, block.runs.begin) + step * weight_.line_stride,
-                   std::max<int64_t>(length(block.columns) - (goes_on ? 0 : step), 0),
-                   runs * weight_.run_stride, weight_.line_stride,
-                   runs * core::divide_up(length(block.columns), step)};
+      ahead_[0] = {
+          weight_.cell(block.columns.begin, block.runs.begin) + kLanes * weight_.line_stride,
+          std::max<int64_t>(length(block.columns) - (goes_on ? 0 : kLanes), 0),
+          runs * weight_.run_stride, weight_.line_stride,
+          runs * core::divide_up(length(block.columns), kLanes)};
       return;
     }
     // A short tile fetches by itself what it reads in place, and the hardware follows narrow lines.

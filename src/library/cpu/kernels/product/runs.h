@@ -43,17 +43,15 @@ class RunTile {
 
   // The weight is stored along K, in whole strips and whole vectors of columns. Each vector's
   // strips are packed as they are needed, so that reading memory never stops for arithmetic.
-  [[gnu::noinline]] static void multiply_along_k(const TileWork& work, Range columns) {
+  [[gnu::noinline]] static void multiply_along_k(const TileWork& work) {
     constexpr WeightFormat kFormat = Cell::kWeightFormat;
     alignas(Vec) std::byte strip[strip_runs(kFormat)][cell_bytes(kFormat)];
-    for (int64_t first = columns.begin; first < columns.end; first += kWidth * kLanes) {
+    for (int64_t first = 0; first < work.columns; first += kLanes) {
       const std::byte* const from = work.cells + first * work.line_stride;
       for_each_chain<false>(
-          work, {first, first + kWidth * kLanes}, [&](uint64_t run, int64_t) PLAIT_INLINE_LAMBDA {
-            for (int v = 0; v < kWidth && run % strip_runs(kFormat) == 0; ++v) {
-              pack_strip<kFormat>(from + v * kLanes * work.line_stride + run * work.cell_stride,
-                                  work.line_stride, strip[0] + Cell::offset_of(v * kLanes));
-            }
+          work, {first, first + kLanes}, [&](uint64_t run, int64_t) PLAIT_INLINE_LAMBDA {
+            if (run % strip_runs(kFormat) == 0)
+              pack_strip<kFormat>(from + run * work.cell_stride, work.line_stride, strip[0]);
             return strip[run % strip_runs(kFormat)];
           });
     }
@@ -212,20 +210,11 @@ void multiply_runs(const TileWork& work) {
   });
 }
 
-// How many it takes at a time. One sum in a narrow vector would wait longer for its multiply-adds
-// than for memory.
-PLAIT_INLINE constexpr int64_t columns_along_k(WeightFormat format) {
-  return sums_whole_quads(format) && kLanes < 16 ? kPairLanes : kLanes;
-}
-
 // For up to kShortTile rows, and a weight that is stored along K.
 template <class Cell>
 void multiply_runs_along_k(const TileWork& work) {
   with_height<kShortTile>(work.rows, [&]<int kHeight>() PLAIT_INLINE_LAMBDA {
-    constexpr bool kIsWide = columns_along_k(Cell::kWeightFormat) > kLanes;
-    const int64_t in_pairs = kIsWide ? work.columns / kPairLanes * kPairLanes : 0;
-    if constexpr (kIsWide) RunTile<Cell, kHeight, 2>::multiply_along_k(work, {0, in_pairs});
-    RunTile<Cell, kHeight, 1>::multiply_along_k(work, {in_pairs, work.columns});
+    RunTile<Cell, kHeight, 1>::multiply_along_k(work);
   });
 }
 
