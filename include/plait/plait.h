@@ -703,7 +703,7 @@ typedef struct plait_cpu_info {
   const char* features; /* those that matter to Plait */
   const char* levels;   /* the instruction-set levels that this build can run here, best last */
   /* The level in use: the best one that PLAIT_ISA allows. "amx" becomes "avx512_bf16" if Linux
-   * refuses the tiles, which the first bf16 product asks for. */
+   * refuses the tiles, which the first bf16 product asks for, or if they give other bits. */
   const char* isa;
 } plait_cpu_info;
 

@@ -13,11 +13,12 @@ namespace {
 using core::View;
 
 // The kernels read b [K, N] where it lies if one of its two axes is adjacent.
-std::optional<WeightMatrix> matrix_of(const View& b) {
+std::optional<WeightMatrix> matrix_of(const View& b, int64_t slices) {
   const int64_t size = core::size_of(b.dtype);
   WeightMatrix matrix = {
       b.data, core::format_of(b.dtype), WeightLayout::kAlongK, b.shape[1], b.shape[0], 0, 0, 0, {},
       0,      runs_of(b.shape[0])};
+  matrix.slices *= static_cast<int>(slices);
   if (b.count() == 0) return matrix;
   if (!b.is_aligned()) return std::nullopt;
   if (b.panel_stride == 0 && b.flat_stride(0, 1) == 1) {
@@ -37,7 +38,8 @@ std::optional<WeightMatrix> matrix_of(const View& b) {
 
 void multiply_columns(const core::MatmulCall& call, Range columns, const View& b,
                       const core::Context& context) {
-  if (const std::optional<WeightMatrix> matrix = matrix_of(b); matrix && length(columns) > 0)
+  if (const std::optional<WeightMatrix> matrix = matrix_of(b, call.slices);
+      matrix && length(columns) > 0)
     multiply_views(call.a, *matrix, call.bias.part(columns), call.out.part(columns), context);
 }
 
@@ -71,7 +73,7 @@ void multiply_whole(const core::MatmulCall& given, const core::Context& context)
   }
   const std::optional<core::MatmulCall> turned = as_one_row(given);
   const core::MatmulCall& call = turned ? *turned : given;
-  if (const std::optional<WeightMatrix> b = matrix_of(call.b))
+  if (const std::optional<WeightMatrix> b = matrix_of(call.b, call.slices))
     return multiply_views(call.a, *b, call.bias, call.out, context);
   // Any other b is copied, a few blocks' columns at a time.
   const int64_t depth = call.b.shape[0];
@@ -119,7 +121,11 @@ void multiply_slices(const core::MatmulCall& call, const core::Context& context)
 
 void matmul(const core::MatmulCall& call, const core::Context& context) {
   if (call.out.count() == 0) return;
-  call.slices > 1 ? multiply_slices(call, context) : multiply_whole(call, context);
+  // Slices of whole quads only make the tree of sums deeper.
+  const bool is_one_tree =
+      call.slices == 1 || (call.slices * kSlices <= kMostTreeSlices &&
+                           call.b.shape[0] % (call.slices * kQuadRuns * kRun) == 0);
+  is_one_tree ? multiply_whole(call, context) : multiply_slices(call, context);
 }
 
 }  // namespace plait::cpu

@@ -21,6 +21,7 @@ using core::kRun;
 using core::WeightFormat;
 
 inline constexpr int kSlices = 8;
+inline constexpr int kMostTreeSlices = 64;
 inline constexpr int kQuadRuns = 4;
 
 PLAIT_INLINE constexpr bool sums_whole_quads(WeightFormat format) {
@@ -90,6 +91,7 @@ struct WeightMatrix {
   Scales scales;
   // Where it is some of K of a wider product, whose slices it keeps.
   int64_t first_run, whole_runs;
+  int slices = kSlices;  // or up to kMostTreeSlices, for several products that are added in pairs
 
   [[nodiscard]] PLAIT_INLINE const std::byte* cell(int64_t column, int64_t run) const {
     return data + column / kGroupColumns * group_stride + run * run_stride;

@@ -119,7 +119,7 @@ struct WorkspaceLayout {
     scales = take(kMostBlockColumns / kGroupColumns * weight.scales.packed_group_bytes());
     wide_scales = take(kMostStreamedRuns * kGroupColumns * 4);
     totals = take(
-        4 * kLevels *
+        4 * levels_of(weight.slices) *
         std::max((task_rows + kMostBandRows) * kBlockColumns, kShortTile * kMostStoredColumns));
   }
 

@@ -108,7 +108,7 @@ class TaskLoops {
       // With all of K in one block, a band is finished before the next begins.
       const bool is_whole = length(block.runs) == length(task_.runs);
       const int64_t place = is_whole ? 0 : index;
-      const int64_t group_floats = kLevels * level_floats_;
+      const int64_t group_floats = levels_of(weight_.slices) * level_floats_;
       float* const totals = workspace_ + layout_.totals + place * block.groups() * group_floats;
       for (int64_t group = 0; group < block.groups(); ++group) {
         if (!is_whole && bands_ > 1) fetch_totals(block, totals + (group + 1) * group_floats);

@@ -60,7 +60,7 @@ struct GroupScales {
   void widen(const RunStep* steps, int64_t runs, float* to) const {
     const GroupScales scales = *this;  // in registers
     for (const RunStep* step = steps; step != steps + runs; ++step, to += kGroupColumns) {
-      if (step->level == kSharedScaleLevel && !step->ends_share) continue;
+      if (step->level != step->slice_level && !step->ends_share) continue;
       PLAIT_UNROLL
       for (int column = 0; column < kGroupColumns; column += kLanes)
         store_one(to + column, scales.at(step->block, column));

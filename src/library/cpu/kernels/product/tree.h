@@ -8,6 +8,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "cpu/product_job.h"
 #include "cpu/simd/simd.h"
@@ -16,7 +17,10 @@ namespace plait::cpu::PLAIT_ISA {
 
 // The runs that share a scale are added up on a level of their own, a quad at a time.
 inline constexpr int kSharedScaleLevel = 4;
-inline constexpr int kLevels = 5;
+
+PLAIT_INLINE constexpr int levels_of(int slices) {
+  return std::max<int>(std::bit_width<unsigned>(slices), kSharedScaleLevel + 1);
+}
 
 struct RunStep {
   int32_t block;        // of scales
@@ -40,13 +44,15 @@ inline void write_steps(const WeightMatrix& weight, Range runs, RunStep* steps) 
   const int64_t in_first_block = runs.begin + weight.first_run % block_runs;
   auto block = static_cast<int32_t>(in_first_block / block_runs);
   int64_t left_in_block = block_runs - in_first_block % block_runs;
-  unsigned waiting[kSharedScaleLevel] = {};  // a slice of each level's sum
+  unsigned waiting[levels_of(kMostTreeSlices)] = {};  // a slice of each level's sum
   int level = -1;
-  for (unsigned slice = 0; slice < kSlices; ++slice) {
+  const unsigned slices = weight.slices;
+  for (unsigned slice = 0; slice < slices; ++slice) {
     const auto start_of = [&](int64_t of) {
-      return std::clamp(of * weight.whole_runs / kSlices - weight.first_run, runs.begin, runs.end);
+      return std::clamp((of * weight.whole_runs >> std::countr_zero(slices)) - weight.first_run,
+                        runs.begin, runs.end);
     };
-    const Range own = {start_of(slice), slice + 1 < kSlices ? start_of(slice + 1) : runs.end};
+    const Range own = {start_of(slice), slice + 1 < slices ? start_of(slice + 1) : runs.end};
     if (length(own) == 0) continue;
     // Two sums are merged unless this slice is a nearer relative of the second than the first is.
     for (; level > 0 && (waiting[level - 1] ^ waiting[level]) < (waiting[level] ^ slice); --level)
