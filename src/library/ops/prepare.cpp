@@ -40,6 +40,7 @@ namespace {
 std::vector<cpu::WeightMatrix> matrices_of(const cpu::ExpertWeights& experts,
                                            const core::Weight& weight) {
   std::vector<cpu::WeightMatrix> matrices;
+  matrices.reserve(weight.codes.shape[0]);
   for (int64_t expert = 0; expert < weight.codes.shape[0]; ++expert)
     matrices.push_back(experts.of(expert));
   return matrices;

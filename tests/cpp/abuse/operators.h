@@ -29,7 +29,7 @@ struct Arguments {
     return &params_;
   }
   const plait_mhc_param_grads* grads(int first, bool has_norm = true) {
-    grads_ = {params_size, at(first), at(first + 1), at(first + 2),
+    grads_ = {sizeof grads_, at(first), at(first + 1), at(first + 2),
               has_norm ? at(first + 3) : nullptr};
     return &grads_;
   }

@@ -106,8 +106,8 @@ inline Bytes look_up(Bytes first, Bytes second, Bytes indices) {
 }
 
 inline bool is_any(auto comparison) {
-  const Bytes none = {};
-  return std::memcmp(&comparison, &none, sizeof none) != 0;
+  using Words = std::array<uint64_t, sizeof comparison / 8>;
+  return std::bit_cast<Words>(comparison) != Words{};
 }
 
 inline Vec as_pairs(Vec even, Vec odd) {

@@ -68,7 +68,7 @@ struct PanelReader {
   int64_t first;
 
   PLAIT_INLINE std::array<Column, 2> operator()(int64_t k) const {
-    return {panel[k - first].low, panel[k - first].high};
+    return {{{panel[k - first].low}, {panel[k - first].high}}};
   }
 };
 
@@ -266,7 +266,7 @@ class BlockAttention {
         } else {
           const Pair low = widen_even_odd(panel[word].low, T{});
           const Pair high = widen_even_odd(panel[word].high, T{});
-          return std::array<Column, 4>{low.low, high.low, low.high, high.high};
+          return std::array<Column, 4>{{{low.low}, {high.low}, {low.high}, {high.high}}};
         }
       };
       add_weighted(queries_, rows_, {0, width}, read, to);
@@ -320,7 +320,7 @@ class BlockAttention {
             const T* const from = rows[k - first] + column;
             const T* const later = rows[k - first + 2 * kStreamedKeys] + column;
             for (size_t at = 0; at < kPairLanes; at += 64 / sizeof(T)) prefetch(later + at);
-            return std::array<Column, 2>{load(from), load(from + kLanes)};
+            return std::array<Column, 2>{{{load(from)}, {load(from + kLanes)}}};
           };
           if (rows_ <= kAttentionRows) return add_weighted(scores(), rows_, some, read, to);
         }

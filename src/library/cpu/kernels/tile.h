@@ -68,7 +68,7 @@ class RegisterTile {
 template <int kMost>
 PLAIT_INLINE void with_height(int64_t height, const auto& body) {
   [&]<int... kBelow>(std::integer_sequence<int, kBelow...>) PLAIT_INLINE_LAMBDA {
-    ((height == kBelow + 1 && (body.template operator()<kBelow + 1>(), true)) || ...);
+    (void)((height == kBelow + 1 && (body.template operator()<kBelow + 1>(), true)) || ...);
   }(std::make_integer_sequence<int, kMost>{});
 }
 

@@ -211,7 +211,8 @@ struct TileUnit : TileRegisters {
         });
         work.ahead[0].tick();
         work.ahead[1].tick();
-      } while (++run < work.runs && !work.steps[run].starts_level);
+        ++run;
+      } while (run < work.runs && !work.steps[run].starts_level);
       for_each_quarter([&]<int kTile>(int64_t offset)
                            PLAIT_INLINE_LAMBDA { store_tile<kTile>(sums, offset, kStride); });
       if (const RunStep last = work.steps[run - 1]; last.ends_share || last.merges > 0)
