@@ -21,9 +21,11 @@ plait_objects(plait_core library/core)
 plait_objects(plait_cpu library/cpu)
 plait_objects(plait_comm library/comm library/tuning)
 plait_objects(plait_ops library/ops)
+plait_objects(plait_runtime library/runtime library/runtime/loading library/runtime/layers
+              library/runtime/families library/runtime/engine)
 plait_objects(plait_tools tools/link tools/search)
 
-set(parts core cpu comm ops tools)
+set(parts core cpu comm ops runtime tools)
 list(TRANSFORM parts REPLACE ".+" "$<TARGET_OBJECTS:plait_\\0>" OUTPUT_VARIABLE objects)
 plait_shared_library(plait ${objects})
 set_property(TARGET plait PROPERTY PLAIT_PARTS ${parts})

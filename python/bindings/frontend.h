@@ -81,6 +81,7 @@ void bind_shape_frontend(nb::module_& module);
 void bind_operators(nb::module_& module, nb::class_<Frontend>& frontend);
 void bind_prepared(nb::module_& module, nb::class_<Frontend>& frontend);
 void bind_groups(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_tuning(nb::module_& module);
 void bind_machine(nb::module_& module, nb::class_<Frontend>& frontend);
 

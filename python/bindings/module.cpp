@@ -51,6 +51,7 @@ NB_MODULE(_core, module) {
   bind_operators(module, frontend);
   bind_prepared(module, frontend);
   bind_groups(module);
+  bind_model(module);
   bind_tuning(module);
   bind_machine(module, frontend);
 }

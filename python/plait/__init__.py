@@ -10,6 +10,7 @@ from plait._group import Group, Plan
 from plait._memory import release_memory, set_result_cache_size
 from plait._operators import *  # noqa: F403
 from plait._prepared import Prepared
+from plait._runtime import Completion, Model, Token
 from plait._tune import Candidate, TuningInfo, tune, tuning_info
 from plait._variant import Variant
 
@@ -19,9 +20,12 @@ _pickles.register()
 
 __all__ = [
     "Candidate",
+    "Completion",
     "Group",
+    "Model",
     "Plan",
     "Prepared",
+    "Token",
     "TuningInfo",
     "Variant",
     "get_num_threads",

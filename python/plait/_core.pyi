@@ -113,3 +113,29 @@ def reference_post(y: _Values, x: _Values, post: _Values, comb: _Values, /) -> l
 def reference_weights(
     x: _Values, n: int, fn: _Values, scale: _Values, base: _Values, /
 ) -> tuple[list[float], list[float], list[float]]: ...
+
+MAX_ALTERNATIVES: int
+MAX_STEP_TOKENS: int
+
+def check_family(model_type: str, /) -> None: ...
+
+class Model:
+    def __init__(
+        self,
+        settings: list[tuple[str, str]],
+        tensors: list[Any],
+        dtype: int,
+        quantize: int,
+        cache_bytes: int,
+        step_tokens: int,
+        remembers_prefixes: bool,
+        group: int,
+        progress: Callable[[int, int], None],
+        /,
+    ) -> None: ...
+    def describe(self) -> dict[str, Any]: ...
+    def submit(self, prompt: Any, settings: Any, logits: Any, inbox: Any, /) -> int: ...
+    def cancel(self, number: int, /) -> None: ...
+    def step(self) -> None: ...
+    def follow(self, is_patient: bool, /) -> bytes: ...
+    def announce(self, message: bytes, /) -> None: ...

@@ -13,6 +13,7 @@ LAYERS = [
     ["library/comm"],
     ["library/tuning"],
     ["library/ops"],
+    ["library/runtime"],
     ["tools/common"],
     ["tools/acl", "tools/check", "tools/link", "tools/search"],
 ]

@@ -126,7 +126,7 @@ def test_tune_loses_no_file(tmp_path):
     (tmp_path / "result.csv").write_text("M,K,N\n8,8,8\n")
     assert "would be overwritten" in plait("tune result.csv", status=1)
     assert "no tuning file" in plait("tune result.csv --out o", status=1, PLAIT_TUNING="result.csv")
-    assert "splitK is more than K has chunks" in plait("tune result.csv --out o --list --threads 2")
+    assert "splitK is more than K has slices" in plait("tune result.csv --out o --list --threads 2")
     assert [path.name for path in tmp_path.iterdir()] == ["result.csv"]
     assert rows_of("result.csv") == [["M", "K", "N"], ["8", "8", "8"]]
 

@@ -14,7 +14,15 @@ from rich.progress import Progress
 from rich.table import Table
 
 # These reach the user as one line, with no traceback.
-FAILURES = (ValueError, TypeError, RuntimeError, MemoryError, OSError)
+FAILURES = (
+    ValueError,
+    TypeError,
+    RuntimeError,
+    MemoryError,
+    OSError,
+    ImportError,
+    FloatingPointError,
+)
 
 _Case = TypeVar("_Case")
 

@@ -103,6 +103,8 @@ class Reduction {
   }
 
   void multiply(const Tile& tile, std::byte* to) const {
+    if (call_.multiply != nullptr)
+      return call_.multiply(call_.state, tile.columns, reinterpret_cast<float*>(to));
     const int64_t rows = length(tile.rows);
     const int64_t depth = call_.b.shape[0];
     const Tile inputs = {tile.rows, {0, depth}};

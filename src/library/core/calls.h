@@ -179,6 +179,10 @@ struct CollectiveCall {
   int64_t total_rows = -1;  // for a gather of uneven shares
   int64_t own_slices = 1;   // of K, which a reduction adds up as it does ranks
   Weight weight{};          // if it has codes, the product is `linear`, and b is only a shape
+  // Unless null, it writes some columns of this rank's product, for all the rows, and x and b are
+  // only shapes. The plan's tiles must then have all the rows.
+  void (*multiply)(const void* state, Range columns, float* to) = nullptr;
+  const void* state = nullptr;
 };
 
 // A copy of a weight matrix in the layout that a back end's kernels read fastest.

@@ -116,6 +116,19 @@ int64_t usable_memory() {
   return limit > 0 ? min(limit, installed) : installed;
 }
 
+int64_t available_memory() {
+  const auto bytes_in = [](const char* path, const std::string& label, int64_t otherwise) {
+    std::ifstream file(path);
+    int64_t kibibytes = 0;
+    for (std::string word; file >> word;) {
+      if (word == label && file >> kibibytes) return kibibytes << 10;
+    }
+    return otherwise;
+  };
+  return min(usable_memory() - bytes_in("/proc/self/status", "RssAnon:", 0),
+             bytes_in("/proc/meminfo", "MemAvailable:", INT64_MAX));
+}
+
 int physical_cores(const cpu_set_t& allowed, const std::string& cpu_folder) {
   std::set<std::string> cores;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {

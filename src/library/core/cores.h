@@ -31,6 +31,9 @@ int share_of_cores(const cpu_set_t& own, std::span<const cpu_set_t> masks);
 // The machine's bytes, lowered to the cgroup's limit.
 int64_t usable_memory();
 
+// What this process could still take of that, beside what it and the others hold now.
+int64_t available_memory();
+
 // The tightest CPU quota, in whole cores, on the cgroups of the process that `process_folder`
 // describes, as /proc/self does. Zero where there is none.
 int cgroup_quota(const std::string& process_folder);

@@ -22,6 +22,11 @@ PLAIT_INLINE constexpr Range up_to(int64_t begin, int64_t size, int64_t limit) {
   return {begin, min(begin + size, limit)};
 }
 
+// The blocks of `unit` indices that a range has some of.
+PLAIT_INLINE constexpr Range units_touched(Range range, int64_t unit) {
+  return {range.begin / unit, length(range) > 0 ? divide_up(range.end, unit) : range.begin / unit};
+}
+
 // Share `index` of [0, total) cut into `shares` near-equal parts, at multiples of `unit`.
 PLAIT_INLINE constexpr Range share_of(int64_t total, int64_t shares, int64_t index,
                                       int64_t unit = 1) {

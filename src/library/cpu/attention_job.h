@@ -12,6 +12,12 @@ namespace plait::cpu {
 // One batch item of an array [B, heads, positions, width], whose last axis is adjacent.
 using Heads = Rows;  // a position is a token, and a head is a stream
 
+// One head of keys and values in a paged cache, in place of k and v, unless `rows` is null.
+struct PagedKeys {
+  const std::byte* const* rows = nullptr;
+  int64_t key_offset = 0, value_offset = 0;  // from each row, in bytes
+};
+
 struct AttentionJob {
   Heads q, k, v, mask, out;
   int64_t queries, keys, key_width, value_width;
@@ -20,7 +26,7 @@ struct AttentionJob {
   float scale;
   // Query i sees keys from i + first_offset, and before i + end_offset.
   int64_t first_offset, end_offset;
-  const int32_t* slots = nullptr;  // unless null, where in k and v each key is
+  PagedKeys paged{};
 };
 
 // Queries that share a head of k and v, and go through the kernel together.
@@ -34,5 +40,15 @@ inline constexpr AttentionStage kAttentionStages[] = {
     AttentionStage::kListKeys, AttentionStage::kScore, AttentionStage::kExponentiate,
     AttentionStage::kWeigh};
 inline constexpr int64_t kAttentionColumns = 32;
+
+// DeepSeek's indexer, for one token: a key's score is the sum over the heads, in order, of
+// weight * max(0, query . key).
+struct IndexJob {
+  const float* queries;  // [heads, width]
+  const float* weights;  // [heads]
+  int64_t heads, width;
+  const std::byte* const* keys;
+  plait_dtype dtype;  // of the keys
+};
 
 }  // namespace plait::cpu

@@ -18,6 +18,11 @@ PLAIT_INLINE constexpr int64_t chunks_of(const PreJob& job) {
   return core::divide_up(job.mix.width, kChunk);
 }
 
+struct Softmax {
+  float largest;
+  double total;  // of the terms. It is exact, and so has no order
+};
+
 // Going back, `out` is x's gradient, and `terms` are each token's part of the weight's.
 struct NormJob {
   Rows x, out, grad_out, terms;
@@ -77,6 +82,12 @@ struct Kernels {
                            int64_t share, int64_t shares, float* shared, float* own);
   int64_t (*attention_shared_floats)(const AttentionJob& job, int64_t rows);
   int64_t (*attention_own_floats)(const AttentionJob& job, int64_t rows);
+  // `scores` is padded to 32, and `workspace` takes 32 floats for each of width + 64.
+  void (*score_keys)(const IndexJob& job, int64_t keys, float* scores, float* workspace);
+  // Writes e^(scale * (logit - the largest)) to `terms`, which is padded to 32.
+  Softmax (*exponentiate)(const float* logits, int64_t count, float scale, float* terms);
+  // sums += weight * row
+  void (*add_scaled)(const float* row, float weight, float* sums, int64_t count);
   void (*activate)(const Rows& x, const Rows& out, plait_activation_function function, Range tokens,
                    Range columns);
 

@@ -57,18 +57,6 @@ void multiply_experts(const core::LinearCall& call, const ExpertWeights& weights
   if (out.view.data != call.out.data) copy_array(out.view, call.out, context.executor);
 }
 
-// Some columns of a weight's product, from the start of a group.
-WeightMatrix columns_of(WeightMatrix weight, Range columns) {
-  weight.data = weight.cell(columns.begin, 0);
-  weight.columns = length(columns);
-  if (Scales& scales = weight.scales; scales.data != nullptr) {
-    scales.data +=
-        columns.begin / (scales.is_packed ? kGroupColumns : scales.block_columns) * scales.stride;
-    scales.skipped_columns = columns.begin % scales.block_columns;
-  }
-  return weight;
-}
-
 // A collective's tile may start inside a group. That group is then computed whole, and cut.
 void multiply_tile(const core::LinearCall& call, const WeightMatrix& weight,
                    const core::Context& context) {

@@ -17,6 +17,7 @@ constexpr int64_t kRowsOfReading = 4;
 constexpr double kWorkPerWorker = 3 << 16;
 // Long calls get several tasks for each worker, so that a slowed core does less of them.
 constexpr double kWorkPerTask = 1 << 24;
+constexpr int64_t kMostLinedUpRows = 64;
 
 double work_of(const ProductJob& job) {
   return static_cast<double>(job.rows + kRowsOfReading) * static_cast<double>(job.weight.columns) *
@@ -24,6 +25,69 @@ double work_of(const ProductJob& job) {
 }
 
 bool is_gated(const ProductJob& job) { return job.epilogue.gate.data != nullptr; }
+
+bool is_gate(std::span<const ProductJob> jobs, size_t index) {
+  return index + 1 < jobs.size() && is_gated(jobs[index + 1]);
+}
+
+struct Crew {
+  int64_t workers, tasks;
+};
+
+Crew crew_for(double work, const core::Context& context) {
+  const auto wanted =
+      static_cast<int64_t>(std::clamp<double>(work / kWorkPerWorker, 1, PLAIT_MAX_THREADS));
+  const int64_t workers =
+      core::min(core::knob_or(context.plan.workers, wanted), context.executor.threads());
+  const double each = std::floor(work / static_cast<double>(workers) / kWorkPerTask);
+  context.record(&Plan::workers, workers);
+  return {workers, workers * static_cast<int64_t>(std::clamp(each, 1.0, 16.0))};
+}
+
+// Several products of a few rows, as in decoding. Their groups of columns stand in one line, and
+// each task takes an equal stretch of it, wherever one product ends and the next begins.
+void multiply_lined_up(std::span<const ProductJob> jobs, const core::Context& context) {
+  core::Workspace workspace;
+  auto* const starts = reinterpret_cast<int64_t*>(workspace.bytes(8 * (std::ssize(jobs) + 1)));
+  const auto groups_of = [](const ProductJob& job) {
+    return core::divide_up(job.weight.columns, kGroupColumns);
+  };
+  // In sixteenths of a multiply-add. Decoding a narrow weight costs more than reading it.
+  const auto cost_of_group = [](const ProductJob& job) {
+    const int64_t reading = 2 * kRowsOfReading * (core::bits_of(job.weight.format) + 4) / 3;
+    return (16 * job.rows + reading) * runs_of(job.weight.depth) * (is_gated(job) ? 2 : 1);
+  };
+  double work = 0;
+  int64_t floats = starts[0] = 0;
+  for (size_t index = 0; index < jobs.size(); ++index) {
+    const ProductJob& job = jobs[index];
+    work += work_of(job);
+    floats = std::max(floats, product_workspace_floats(job.weight, job.rows));
+    starts[index + 1] =
+        starts[index] + (is_gate(jobs, index) ? 0 : groups_of(job) * cost_of_group(job));
+  }
+  const Crew crew = crew_for(work, context);
+  level_for_products(jobs[0].x.dtype);  // asks for AMX here, where a failure can be thrown
+  const WorkerWorkspace own(crew.workers, floats);
+  context.executor.for_each(crew.tasks, crew.workers, [&](int64_t number, int64_t worker) {
+    const Range stretch = core::share_of(starts[jobs.size()], crew.tasks, number);
+    for (auto index = std::upper_bound(starts, starts + jobs.size(), stretch.begin) - starts - 1;
+         starts[index] < stretch.end; ++index) {
+      const ProductJob& job = jobs[index];
+      const auto column_at = [&](int64_t place) {
+        const int64_t within = std::clamp(place, starts[index], starts[index + 1]) - starts[index];
+        const int64_t group = (within + cost_of_group(job) / 2) / cost_of_group(job);
+        return core::min(group * kGroupColumns, job.weight.columns);
+      };
+      const ProductTask task = {{0, job.rows},
+                                {column_at(stretch.begin), column_at(stretch.end)},
+                                {0, runs_of(job.weight.depth)}};
+      if (length(task.columns) == 0) continue;
+      if (is_gated(job)) multiply_task(jobs[index - 1], task, own[worker]);
+      multiply_task(job, task, own[worker]);
+    }
+  });
+}
 
 // How one job is cut into tasks. None of it can change a result.
 struct Cut {
@@ -43,18 +107,15 @@ class ProductLaunch {
     tile_rows_ = has_pairs ? level_.bf16_product.tile_rows : level_.products.tile_rows;
     double work = 0;
     for (const ProductJob& job : jobs) work += work_of(job);
-    const auto wanted =
-        static_cast<int64_t>(std::clamp<double>(work / kWorkPerWorker, 1, PLAIT_MAX_THREADS));
-    workers_ = core::min(core::knob_or(context.plan.workers, wanted), context.executor.threads());
-    const auto workers = static_cast<double>(workers_);
-    const double tasks = workers * std::clamp(std::floor(work / workers / kWorkPerTask), 1.0, 16.0);
+    const Crew crew = crew_for(work, context);
+    workers_ = crew.workers;
+    const auto tasks = static_cast<double>(crew.tasks);
     for (size_t index = 0; index < jobs.size(); ++index) {
       const ProductJob& job = jobs[index];
-      // A gate has no tasks of its own.
-      const bool is_gate = index + 1 < jobs.size() && is_gated(jobs[index + 1]);
       const double share = work_of(job) * (is_gated(job) ? 2 : 1) / work;
       Cut& cut = cuts_[index] = choose_cut(job, std::max<int64_t>(std::lround(tasks * share), 1));
-      cut.tasks_end = tasks_ += is_gate ? 0 : cut.down * cut.across * cut.shares_of_k;
+      // A gate has no tasks of its own.
+      cut.tasks_end = tasks_ += is_gate(jobs, index) ? 0 : cut.down * cut.across * cut.shares_of_k;
       floats_ = std::max(
           floats_, level_.products.workspace_floats(job.weight, length(rows_of(job, cut, 0))));
     }
@@ -62,7 +123,6 @@ class ProductLaunch {
     context.record(&Plan::block_columns,
                    core::round_up(length(task_of(jobs[0], cuts_[0], 0).columns), kGroupColumns));
     context.record(&Plan::split_k, cuts_[0].shares_of_k);
-    context.record(&Plan::workers, workers_);
   }
 
   void run() {
@@ -76,8 +136,8 @@ class ProductLaunch {
           std::ranges::upper_bound(cuts_, cuts_ + jobs_.size(), number, {}, &Cut::tasks_end);
       const ProductJob* const job = &jobs_[cut - cuts_];
       const ProductTask task = task_of(*job, *cut, cut->tasks_end - 1 - number);
-      if (is_gated(*job)) run_task(job[-1], task, own[worker]);
-      run_task(*job, task, own[worker]);
+      if (is_gated(*job)) multiply_task(job[-1], task, own[worker]);
+      multiply_task(*job, task, own[worker]);
     });
   }
 
@@ -150,12 +210,6 @@ class ProductLaunch {
             {0, runs_of(job.weight.depth)}};
   }
 
-  void run_task(const ProductJob& job, const ProductTask& task, float* workspace) const {
-    const auto on_pairs = job.x.dtype == PLAIT_BF16 ? level_.bf16_product.multiply : nullptr;
-    if (on_pairs == nullptr || !on_pairs(job, task, workspace))
-      level_.products.multiply(job, task, workspace);
-  }
-
   // Each share of K is a subtree of the slices, and the shares are added as ranks would be.
   void run_split(const WorkerWorkspace& own) {
     const ProductJob& job = jobs_[0];
@@ -171,7 +225,7 @@ class ProductLaunch {
       partial.epilogue = {{sums_of(share, 0), PLAIT_FP32, stride}};
       ProductTask task = task_of(job, cut, block);
       task.runs = {share * task.runs.end / shares, (share + 1) * task.runs.end / shares};
-      run_task(partial, task, own[worker]);
+      multiply_task(partial, task, own[worker]);
     };
     const auto add_shares = [&](int64_t block, int64_t /*share*/, int64_t /*worker*/) {
       const auto [rows, columns, runs] = task_of(job, cut, block);
@@ -202,7 +256,33 @@ class ProductLaunch {
 
 }  // namespace
 
+int64_t product_workspace_floats(const WeightMatrix& weight, int64_t task_rows) {
+  return level_for_products(PLAIT_FP32).products.workspace_floats(weight, task_rows);
+}
+
+void multiply_task(const ProductJob& job, const ProductTask& task, float* workspace) {
+  const Level& level = level_for_products(job.x.dtype);
+  const auto on_pairs = job.x.dtype == PLAIT_BF16 ? level.bf16_product.multiply : nullptr;
+  if (on_pairs == nullptr || !on_pairs(job, task, workspace))
+    level.products.multiply(job, task, workspace);
+}
+
+WeightMatrix columns_of(WeightMatrix weight, Range columns) {
+  weight.data = weight.cell(columns.begin, 0);
+  weight.columns = length(columns);
+  if (Scales& scales = weight.scales; scales.data != nullptr) {
+    scales.data +=
+        columns.begin / (scales.is_packed ? kGroupColumns : scales.block_columns) * scales.stride;
+    scales.skipped_columns = columns.begin % scales.block_columns;
+  }
+  return weight;
+}
+
 void multiply(std::span<const ProductJob> jobs, const core::Context& context) {
+  const bool are_short =
+      std::ranges::all_of(jobs, [](const ProductJob& job) { return job.rows <= kMostLinedUpRows; });
+  if (jobs.size() > 1 && are_short && context.plan.block_columns == 0)
+    return multiply_lined_up(jobs, context);
   if (!jobs.empty()) ProductLaunch(jobs, context).run();
 }
 

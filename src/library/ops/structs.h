@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/error.h"
+#include "plait/model.h"
 
 namespace plait::ops {
 
@@ -22,10 +23,15 @@ PLAIT_NAME_STRUCT(plait_group_info)
 PLAIT_NAME_STRUCT(plait_group_options)
 PLAIT_NAME_STRUCT(plait_linear_options)
 PLAIT_NAME_STRUCT(plait_link_probe)
+PLAIT_NAME_STRUCT(plait_listener)
 PLAIT_NAME_STRUCT(plait_mhc_param_grads)
 PLAIT_NAME_STRUCT(plait_mhc_params)
+PLAIT_NAME_STRUCT(plait_model_info)
+PLAIT_NAME_STRUCT(plait_model_options)
+PLAIT_NAME_STRUCT(plait_model_source)
 PLAIT_NAME_STRUCT(plait_plan)
 PLAIT_NAME_STRUCT(plait_problem)
+PLAIT_NAME_STRUCT(plait_request)
 PLAIT_NAME_STRUCT(plait_results)
 PLAIT_NAME_STRUCT(plait_simulation)
 PLAIT_NAME_STRUCT(plait_tensor)

@@ -172,25 +172,13 @@ Space cpu_projection(const Problem& problem, int64_t threads) {
             [](const Plan& plan) { return plan.split_k > 1 && plan.workers == 1; });
 }
 
-Space cpu_linear(const Problem& problem, int64_t threads) {
-  const auto [rows, depth, columns] = problem.sizes;
-  return Space()
-      .vary(&Plan::block_rows, doublings(rows <= 48    ? rows
-                                         : rows <= 384 ? 24
-                                                       : 96,
-                                         rows, cpu::kMostTaskRows))
-      .vary(&Plan::block_columns, doublings(32, columns, 8192))
-      .vary(&Plan::workers, worker_counts(threads, product_of({rows + 4, depth, columns})));
-}
-
 Space space_of(const Problem& problem, int threads) {
   const bool is_gpu = problem.device.kind == PLAIT_CUDA;
   const int64_t units = is_gpu ? cuda::machine().gpus[problem.device.index].multiprocessors : 0;
   switch (family_of(problem.op)) {
     case Family::kMatmul:
-      return is_gpu ? gpu_matmul(units) : cpu_matmul(problem, threads);
     case Family::kLinear:
-      return cpu_linear(problem, threads);
+      return is_gpu ? gpu_matmul(units) : cpu_matmul(problem, threads);
     case Family::kReduction:
       return reduction(problem);
     case Family::kGather:

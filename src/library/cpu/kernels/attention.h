@@ -7,6 +7,7 @@
 
 #include "cpu/attention_job.h"
 #include "cpu/kernels/copy.h"
+#include "cpu/kernels/softmax.h"
 #include "cpu/kernels/tile.h"
 #include "cpu/kernels/transpose.h"
 #include "cpu/simd/lane_sums.h"
@@ -71,25 +72,6 @@ struct PanelReader {
     return {{{panel[k - first].low}, {panel[k - first].high}}};
   }
 };
-
-// Of terms from 0 to 1, which zeros pad to a whole vector. Each is rounded to a multiple of 2^-32,
-// two million of which add up exactly, and so in any order.
-inline double exact_sum(const float* terms, int64_t count) {
-  using Doubles = double __attribute__((vector_size(sizeof(Vec))));
-  Doubles sums[2] = {};
-  for (const float* const end = terms + count; terms < end;) {
-    PLAIT_UNROLL
-    for (Doubles& sum : sums) {
-      Doubles wide;
-      PLAIT_UNROLL
-      for (int k = 0; k < kLanes / 2; ++k) wide[k] = *terms++;
-      sum += (wide + 0x1p20) - 0x1p20;
-    }
-  }
-  double total = 0;
-  for (int k = 0; k < kLanes / 2; ++k) total += sums[0][k] + sums[1][k];
-  return total;
-}
 
 // Its stages, in order: `list_keys`, `score`, `exponentiate`, `weigh`. Threads may share each of
 // the last three out, if they have the same `shared` memory.
@@ -163,9 +145,11 @@ class BlockAttention {
 
   // The last key stands in for any beyond it.
   template <class T>
-  [[nodiscard]] PLAIT_INLINE const T* row_of(const Heads& heads, int64_t index) const {
+  [[nodiscard]] PLAIT_INLINE const T* row_of(const Heads& heads, int64_t paged_offset,
+                                             int64_t index) const {
     const int64_t key = listed_[core::min(index, count_ - 1)];
-    return heads.at<T>(job_.slots == nullptr ? key : job_.slots[key], head_);
+    if (job_.paged.rows == nullptr) return heads.at<T>(key, head_);
+    return reinterpret_cast<const T*>(job_.paged.rows[key] + paged_offset);
   }
 
   [[nodiscard]] Range keys_between(int64_t first_position, int64_t last_position) const {
@@ -235,7 +219,7 @@ class BlockAttention {
     for (int64_t first = keys.begin; first < keys.end; first += kPairLanes) {
       for (int half = 0; half < 2; ++half) {
         const auto key_of = [&](int lane) PLAIT_INLINE_LAMBDA {
-          return row_of<T>(job_.k, first + half * kLanes + lane);
+          return row_of<T>(job_.k, job_.paged.key_offset, first + half * kLanes + lane);
         };
         const auto keep = [to = reinterpret_cast<Vec*>(panel_) + half](int64_t d, Vec values)
                               PLAIT_INLINE_LAMBDA { to[2 * d] = values; };
@@ -244,8 +228,8 @@ class BlockAttention {
       }
       const std::byte* coming[kPairLanes];
       for (int k = 0; k < kPairLanes; ++k)
-        coming[k] =
-            reinterpret_cast<const std::byte*>(row_of<T>(job_.k, first + 2 * kPairLanes + k));
+        coming[k] = reinterpret_cast<const std::byte*>(
+            row_of<T>(job_.k, job_.paged.key_offset, first + 2 * kPairLanes + k));
       const Matrix to = {scores_ + first, pitch(count_)};
       if (!stays_narrow) {
         for (const std::byte* const key : coming) {
@@ -312,7 +296,7 @@ class BlockAttention {
       const Range some = core::up_to(first, step, count_);
       const T* values[kValueKeys + 2 * kStreamedKeys];
       for (int64_t k = 0; k < length(some) + 2 * kStreamedKeys && count_ > 0; ++k)
-        values[k] = row_of<T>(job_.v, first + k);
+        values[k] = row_of<T>(job_.v, job_.paged.value_offset, first + k);
       for_each_pair(columns, [&](int64_t column, auto access) {
         const Matrix to = {sums_.data + column, sums_.stride};
         if constexpr (std::is_same_v<decltype(access), FullAccess<>>) {

@@ -19,6 +19,13 @@ void mix_row(const X* x, int64_t stream_stride, auto streams, const float* pre, 
   });
 }
 
+inline void add_scaled(const float* row, float weight, float* sums, int64_t count) {
+  for_each_pair({0, count}, [=](int64_t column, auto access) PLAIT_INLINE_LAMBDA {
+    access.write(sums + column,
+                 fma(splat(weight), access.read(row + column), access.read(sums + column)));
+  });
+}
+
 // `x` starts at the token's streams.
 inline void mix_token(const MixJob& job, const Rows& x, int64_t token, const float* pre,
                       Range columns) {

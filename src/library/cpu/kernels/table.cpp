@@ -9,12 +9,14 @@
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/gated_mix.h"
+#include "cpu/kernels/indexer.h"
 #include "cpu/kernels/mix.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/post.h"
 #include "cpu/kernels/probe.h"
 #include "cpu/kernels/project.h"
 #include "cpu/kernels/sinkhorn.h"
+#include "cpu/kernels/softmax.h"
 #include "cpu/kernels/sum_ranks.h"
 
 namespace plait::cpu::PLAIT_ISA {
@@ -56,6 +58,9 @@ const Kernels kKernels = {
     .attend_in_stages = attend_in_stages,
     .attention_shared_floats = BlockAttention::shared_floats,
     .attention_own_floats = BlockAttention::own_floats,
+    .score_keys = score_keys,
+    .exponentiate = exponentiate,
+    .add_scaled = add_scaled,
     .activate = activate,
     .gated_mix = gated_mix,
     .gated_mix_backward = gated_mix_backward,

@@ -45,7 +45,8 @@ template <WeightFormat kFormat>
   constexpr int64_t kRunBytes = run_bytes(kFormat);
   constexpr int64_t kPanelBytes = kRunBytes / 4 * kLineBytes;
   alignas(Vec) std::byte padded[kLanes][strip_runs(kFormat) * kRunBytes] = {};
-  for (int i = 0; i < kLanes; ++i) std::memcpy(padded[i], column_at(i), values * kRunBytes / kRun);
+  for (int i = 0; i < kLanes && values > 0; ++i)
+    std::memcpy(padded[i], column_at(i), values * kRunBytes / kRun);
   alignas(Vec) std::byte cells[strip_runs(kFormat)][cell_bytes(kFormat)];
   pack_strip<kFormat>([&](int i) PLAIT_INLINE_LAMBDA { return padded[i]; }, cells[0]);
   for (int64_t run = 0; run < runs_of(values); ++run, to += cell_bytes(kFormat)) {
