@@ -36,6 +36,7 @@ demo: $(BIN)/python
 	$(BIN)/plait info
 	$(BIN)/plait check
 	$(BIN)/plait bench mhc --dim 4096
+	$(BIN)/plait bench model --prompt 128 --seconds 0.05
 
 # For the inner loop: the library alone, on this CPU's best level, without the slow tests.
 quick: develop

@@ -53,8 +53,9 @@ plait_test_program(ascend_runtime ascend_runtime.cpp plait::acl)
 plait_test_program(ascend_program ascend_program.cpp plait::acl)
 plait_test_program(core core.cpp plait_core Threads::Threads)
 plait_test_program(collectives collectives.cpp plait::plait Threads::Threads)
+plait_test_program(runtime runtime.cpp plait::plait Threads::Threads)
 plait_test_program(tuning tuning.cpp plait_without_cuda)
-foreach(name c_interface struct_sizes level_choice ascend_runtime core collectives tuning)
+foreach(name c_interface struct_sizes level_choice ascend_runtime core collectives runtime tuning)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
@@ -129,13 +130,19 @@ target_compile_options(plait_tsan PUBLIC -fsanitize=thread -g1 -O0 -fno-strict-a
 target_link_options(plait_tsan PUBLIC -fsanitize=thread)
 plait_test_program(collectives_tsan collectives.cpp plait_tsan Threads::Threads)
 plait_test_program(process_tsan abuse/process.cpp plait_tsan Threads::Threads)
-set_target_properties(plait_tsan collectives_tsan process_tsan
+plait_test_program(runtime_tsan runtime.cpp plait_tsan Threads::Threads)
+set_target_properties(plait_tsan collectives_tsan process_tsan runtime_tsan
                       PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-foreach(name collectives_tsan process_tsan)
+foreach(name collectives_tsan process_tsan runtime_tsan)
   # Older sanitizers cannot cope with the address randomisation of newer kernels.
   add_test(NAME ${name} COMMAND setarch -R $<TARGET_FILE:${name}> --no-fork)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "PLAIT_NUM_THREADS=2;PLAIT_ISA=portable")
 endforeach()
+
+find_package(nlohmann_json QUIET)
+if(nlohmann_json_FOUND)
+  plait_test_program(example_generate ${PROJECT_SOURCE_DIR}/examples/generate.cpp plait::plait)
+endif()
 
 find_package(MPI COMPONENTS C)
 if(MPI_FOUND)

@@ -355,9 +355,10 @@ def test_the_example_answers_from_real_weights():
 
 @pytest.mark.slow
 def test_the_benchmark(published):
-    (row,) = json.loads(plait(f"bench model --model {published} --prompt 9 --json"))["model"]
-    assert row["logits_difference"] < 0.05
-    assert row["plait"]["weight_bytes"] < row["transformers"]["weight_bytes"]
+    command = f"bench model --model {published} --prompt 9 --seconds 0.001 --json"
+    (row,) = json.loads(plait(f"{command} --ranks 2 --beside plait.torch transformers"))["model"]
+    assert list(row["seconds"]) == ["Plait", "2 ranks", "plait.torch", "transformers"]
+    assert 0 < row["token_bytes"] < (published / "model.safetensors").stat().st_size
     report = json.loads(plait(f"bench split --model {published} --prompt 9 --json"))["split"]
     assert report["same_bits"]
     assert report["weight_bytes"] < row["plait"]["weight_bytes"]

@@ -108,7 +108,10 @@ class Workers:
         return self._facts
 
     def submit(self, prompt: Any, settings: Any, logits: Any, inbox: Any, /) -> int:
-        return self._submitter.submit(self._submit, prompt, settings, logits, inbox).result()
+        number = self._submitter.submit(self._submit, prompt, settings, logits, inbox).result()
+        if isinstance(number, Exception):
+            raise type(number)(*number.args)  # a copy, or a cycle would keep the model alive
+        return number
 
     def cancel(self, number: int, /) -> None:
         self._open.pop(number, None)
@@ -117,7 +120,7 @@ class Workers:
     def step(self) -> None:
         self._stepper.submit(self._step).result()
 
-    def _submit(self, prompt: Any, settings: Any, logits: Any, inbox: Any) -> int:
+    def _submit(self, prompt: Any, settings: Any, logits: Any, inbox: Any) -> int | Exception:
         self._require_alive()
         connection = self._workers[0].requests
         with self._open_lock:
@@ -131,7 +134,7 @@ class Workers:
             except (EOFError, OSError):
                 raise self._fail(self._death_of(0)) from None
             if isinstance(number, Exception):
-                raise number
+                return number
             self._open[number] = inbox, logits
         return int(number)
 

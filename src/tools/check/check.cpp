@@ -20,7 +20,8 @@ std::vector<Result> run(plait_device device, std::string_view only) {
         {"common_bits", check_common_bits},
         {"norm", check_norm},
         {"layers", check_layers},
-        {"matmul", check_matmul}}) {
+        {"matmul", check_matmul},
+        {"runtime", check_runtime}}) {
     if (only.empty() || only == name) check(report);
   }
   return report.results;

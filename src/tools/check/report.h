@@ -58,5 +58,6 @@ void check_common_bits(Report& report);
 void check_norm(Report& report);
 void check_layers(Report& report);
 void check_matmul(Report& report);
+void check_runtime(Report& report);
 
 }  // namespace plait::check

@@ -47,6 +47,8 @@ def _add_sizes(add: Callable[..., object]) -> None:
     add("--rows", nargs="+", type=positive(int, 1 << 16), default=[1, 16, 512], help="for linear")
     add("--model", help="for model and split: a folder or hub name (default: a small DeepSeek-V4)")
     add("--prompt", type=positive(int, 1 << 20), default=512, help="its tokens (default: 512)")
+    add("--gguf", metavar="FILE", help="for model: the same model, to time in llama.cpp too")
+    add("--beside", nargs="+", choices=model.PEERS, default=[], help="for model: time these too")
     add("--workers", type=positive(int, 1024), default=64, help="for cores (default: 64)")
 
 
@@ -61,6 +63,7 @@ def run(options: argparse.Namespace) -> None:
     if options.suite in _RANKED_SUITES:
         _RANKED_SUITES[options.suite].run(options)
         return
+    options.no_torch |= options.suite == "model" and not options.beside
     harness = harness_for(options)
     report = {
         **describe_machine(),

@@ -1,120 +1,136 @@
-"""`plait bench model`: a whole model from `from_pretrained`, beside transformers' own load."""
+"""`plait bench model`: a whole model in the runtime, beside the machine's limit and any peers."""
 
 import argparse
 import importlib
-import importlib.util
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from plait.cli.bench.harness import Harness, Row, format_ratio
+import numpy as np
+
+import plait
+from plait.cli.bench import checkpoint, contenders
+from plait.cli.bench.contenders import Contender
+from plait.cli.bench.harness import FEWEST_ROUNDS, ROUNDS, Harness, Row, format_ratio
 from plait.cli.output import format_time, print_table, with_progress
 
-ROUNDS = 5
-# On some CPUs torch's 16-bit matmul is a plain loop. After this long, no more rounds are begun.
-PATIENCE_SECONDS = 90
-DECODED_TOKENS = 16
 DEFAULT_MODEL = "DeepSeek-V4, 2 layers, 16 experts"
+PEERS = ("plait.torch", "transformers")
+SHORT_PROMPT, BATCH = 16, 8
+_SECONDS_FOR_ROUNDS = 120  # times --seconds. After this long, no more are begun
 
 
 @contextmanager
 def model_path(options: argparse.Namespace) -> Iterator[str]:
     """Yields --model, or else a temporary folder that has the default model."""
-    has_packages = all(map(importlib.util.find_spec, ("torch", "transformers")))
-    if options.device != "cpu" or options.no_torch or not has_packages:
-        raise ValueError(f"the {options.suite} suite needs the CPU, torch and transformers")
-    importlib.import_module("transformers").logging.disable_progress_bar()
+    if options.device != "cpu":
+        raise ValueError(
+            f"--device is {options.device}, but the {options.suite} suite is for the CPU"
+        )
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:
-            importlib.import_module("torch").manual_seed(0)
-            importlib.import_module("plait.cli.bench.checkpoint").write(Path(folder))
+            checkpoint.write(Path(folder))
         yield options.model or folder
 
 
-def _load(harness: Harness, path: str, dtype: Any) -> dict[str, Any]:
-    theirs = importlib.import_module("transformers").AutoModelForCausalLM
-    ours = harness.plait.from_pretrained(path, dtype=dtype)
-    widened = sum(
-        each.numel() * (1 if each.is_floating_point() else 2) for each in ours.parameters()
-    )
-    harness.require_memory(f"{path}, which transformers widens,", 3 * widened * dtype.itemsize // 2)
-    return {"plait": ours, "transformers": theirs.from_pretrained(path, dtype=dtype)}
+def random_prompt(vocabulary: int, tokens: int) -> list[int]:
+    return list(np.random.default_rng(0).integers(vocabulary, size=tokens).tolist())
 
 
-def generate(model: Any, ids: Any, prompt: int) -> tuple[float, list[float], Any]:
-    """The prompt's seconds, each later token's, and the prompt's last logits."""
-    start = time.perf_counter()
-    first = result = model(ids[:, :prompt], use_cache=True, logits_to_keep=1)
-    prefill, steps = time.perf_counter() - start, []
-    cache_name = "cache" if "cache" in first else "past_key_values"  # it was renamed
-    for position in range(prompt, ids.shape[1]):
-        start = time.perf_counter()
-        result = model(
-            ids[:, position : position + 1], use_cache=True, **{cache_name: result[cache_name]}
-        )
-        steps.append(time.perf_counter() - start)
-    return prefill, steps, first.logits.double()
+def _peers(
+    harness: Harness, path: str, dtype: str, options: argparse.Namespace
+) -> dict[str, Contender]:
+    peers = {}
+    if options.gguf:
+        peers["llama.cpp"] = contenders.llama_cpp(options.gguf, max(options.prompt, SHORT_PROMPT))
+    if options.ranks:
+        split = plait.Model(path, dtype, ranks=options.ranks, prefix_cache=False)
+        peers[f"{options.ranks} ranks"] = contenders.runtime(split)
+    for name in options.beside:
+        if harness.torch is None:
+            raise ValueError(f"--beside is {name}, which needs torch")
+        loader = importlib.import_module(name)
+        load = getattr(loader, "AutoModelForCausalLM", loader).from_pretrained
+        peers[name] = contenders.of_transformers(load(path, dtype=harness.torch_dtype(dtype)))
+    return peers
 
 
-def random_ids(torch: Any, model: Any, prompt: int) -> Any:
-    words, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
-    return torch.randint(words, (1, prompt + DECODED_TOKENS), generator=generator)
-
-
-def medians(runs: list[Any]) -> dict[str, float | None]:
-    """Of the times from `generate`, but for the first run's, which only warms up."""
+def _measure(harness: Harness, path: str, dtype: str, options: argparse.Namespace) -> Row:
+    model = plait.Model(path, dtype, ranks=1 if options.ranks else None, prefix_cache=False)
+    everyone = {"Plait": contenders.runtime(model), **_peers(harness, path, dtype, options)}
+    short, long = (random_prompt(model.vocabulary, each) for each in (SHORT_PROMPT, options.prompt))
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    bandwidths, deadline = [], time.monotonic() + _SECONDS_FOR_ROUNDS * options.seconds
+    for run in everyone.values():
+        contenders.time_steps(run(long[:512]))  # which warms it up
+    for done in with_progress(range(ROUNDS), "model"):
+        if done >= FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
+        bandwidths.append(harness.measure_limits()["read"])
+        for name, run in everyone.items():
+            times[name, "token"] += contenders.time_steps(run(short))[1]
+        times["Plait", "batch"] += contenders.time_steps(contenders.runtime(model, BATCH)(short))[1]
+        for name, run in everyone.items():
+            prompt, tokens = contenders.time_steps(run(long))
+            times[name, "prompt"].append(prompt)
+            times[name, "later_token"] += tokens
+    seconds: dict[str, dict[str, float]] = defaultdict(dict)
+    for (name, work), samples in times.items():
+        seconds[name][work] = statistics.median(samples)
     return {
-        "prefill_seconds": statistics.median(run[0] for run in runs[1:]),
-        "decode_seconds": statistics.median(step for run in runs[1:] for step in run[1]),
+        "model": options.model or DEFAULT_MODEL,
+        "dtype": dtype,
+        "prompt": options.prompt,
+        "seconds": seconds,
+        "token_bytes": model.info()["token_bytes"] * model.ranks,
+        "read_limit": statistics.median(bandwidths),
     }
 
 
-def _measure(harness: Harness, path: str, label: str, dtype: str, prompt: int) -> Row:
-    torch = harness.torch
-    models = _load(harness, path, harness.torch_dtype(dtype))
-    ids = random_ids(torch, models["plait"], prompt)
-    runs: dict[str, list[Any]] = {name: [] for name in models}
-    with torch.inference_mode():
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        for done in with_progress(range(1 + ROUNDS), "model"):  # the first warms up
-            if done > 1 and time.monotonic() > deadline:
-                break
-            for name, model in models.items():
-                runs[name].append(generate(model, ids, prompt))
-    row: Row = {"model": label, "dtype": dtype, "prompt": prompt}
-    for name, model in models.items():
-        weight_bytes = sum(each.nbytes for each in model.parameters())
-        row[name] = {**medians(runs[name]), "weight_bytes": weight_bytes}
-    ours, theirs = (run[0][2] for run in runs.values())
-    return row | {"logits_difference": float((ours - theirs).norm() / theirs.norm())}
-
-
 def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
-    label, dtypes = options.model or DEFAULT_MODEL, options.dtype or ["bf16"]
     with model_path(options) as path:
-        return [_measure(harness, path, label, dtype, options.prompt) for dtype in dtypes]
+        return [_measure(harness, path, dtype, options) for dtype in options.dtype or ["bf16"]]
+
+
+def name_works(row: Row) -> dict[str, str]:
+    length = row["prompt"]
+    return {
+        "token": "a token",
+        "prompt": f"a prompt of {length}",
+        "later_token": f"a token after {length}",
+    }
+
+
+def share_of_bandwidth(row: Row) -> float:
+    return float(row["token_bytes"] / row["seconds"]["Plait"]["token"] / row["read_limit"])
+
+
+def batch_gain(row: Row) -> float:
+    return float(BATCH * row["seconds"]["Plait"]["token"] / row["seconds"]["Plait"]["batch"])
 
 
 def show(rows: list[Row]) -> None:
     for row in rows:
-        ours, theirs = row["plait"], row["transformers"]
+        (_, ours), *peers = row["seconds"].items()
         print(f"\n{row['model']}, {row['dtype']}\n")
-        figures = [
-            (f"a prompt of {row['prompt']}", "prefill_seconds", format_time),
-            ("each later token", "decode_seconds", format_time),
-            ("weights", "weight_bytes", lambda count: f"{count / 1e6:.0f} MB"),
-        ]
         print_table(
-            {
-                "": label,
-                "Plait": as_text(ours[key]),
-                "transformers": as_text(theirs[key]),
-                "gain": format_ratio(theirs[key], ours[key]),
+            {"": label, "Plait": format_time(ours[work])}
+            | {
+                heading: cell
+                for name, theirs in peers
+                for heading, cell in (
+                    (name, format_time(theirs[work])),
+                    (f"gain over {name}", format_ratio(theirs[work], ours[work])),
+                )
             }
-            for label, key, as_text in figures
+            for work, label in name_works(row).items()
         )
-        print(f"\nThe logits differ by {row['logits_difference']:.1e} of their size.")
+        print(
+            f"\nA token reads {row['token_bytes'] / 1e6:.0f} MB of weights, at "
+            f"{share_of_bandwidth(row):.0%} of this machine's limit, {row['read_limit'] / 1e9:.1f} GB/s."
+            f"\n{BATCH} sequences at once make {batch_gain(row):.1f} times the tokens a second of one."
+        )

@@ -1,17 +1,20 @@
-"""`plait bench split`: a whole model on several ranks, beside one process with as many threads.
+"""`plait bench split`: a model of `plait.torch` on several ranks, beside one process.
 
 An unquantised model is also run by transformers, with its MLPs under DTensor, on both back ends.
 """
 
 import argparse
 import importlib
+import importlib.util
 import os
+import statistics
 from collections.abc import Callable
 from typing import Any
 
 from plait import Group
 from plait.cli import ranks
 from plait.cli.bench import model as whole
+from plait.cli.bench.contenders import of_transformers, time_steps
 from plait.cli.bench.ranks import RankHarness
 from plait.cli.info import describe_machine, name_machine
 from plait.cli.output import format_time, print_json, print_table
@@ -19,20 +22,22 @@ from plait.cli.output import format_time, print_json, print_table
 ROUNDS = 7
 _SHORT_PROMPT = 16  # for transformers, of which only decoding is compared
 
-Run = Callable[[], Any]  # returns what `generate` does, or None on a rank that takes no part
+Run = Callable[[], Any]  # returns what `time_steps` does, or None on a rank that takes no part
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.no_torch or not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ValueError("the split suite needs torch and transformers")
     options.cores = os.sched_getaffinity(0)
     with whole.model_path(options) as options.path:
         ranks.run(_measure, options)
 
 
-def _in_one_process(harness: RankHarness, options: argparse.Namespace, ids: Any, dtype: Any) -> Run:
+def _in_one_process(harness: RankHarness, options: argparse.Namespace, ids: Any, model: Any) -> Run:
     """The first rank borrows the others' cores, while they sleep."""
-    if harness.group.rank > 0:
+    if model is None:
         return lambda: None
-    model, torch = harness.plait.from_pretrained(options.path, dtype=dtype), harness.torch
+    torch = harness.torch
     own, threads = os.sched_getaffinity(0), torch.get_num_threads()
 
     def use(cores: set[int], count: int) -> None:
@@ -42,7 +47,7 @@ def _in_one_process(harness: RankHarness, options: argparse.Namespace, ids: Any,
 
     def run() -> Any:
         use(options.cores, threads * harness.group.host_ranks)
-        result = whole.generate(model, ids, options.prompt)
+        result = time_steps(of_transformers(model)(ids))
         use(own, threads)
         return result
 
@@ -62,9 +67,15 @@ def _under_dtensor(harness: RankHarness, path: str, backend: str, ids: Any, dtyp
         parallel.parallelize_module(
             layer.mlp, mesh, plan | {"down_proj": parallel.RowwiseParallel()}, src_data_rank=None
         )
-    return lambda: whole.generate(
-        model, ids[:, -_SHORT_PROMPT - whole.DECODED_TOKENS :], _SHORT_PROMPT
-    )
+    return lambda: time_steps(of_transformers(model)(ids[:_SHORT_PROMPT]))
+
+
+def _medians(runs: list[Any]) -> dict[str, float | None]:
+    """Leaves out the first run, which only warms up."""
+    return {
+        "prefill_seconds": statistics.median(run[0] for run in runs[1:]),
+        "decode_seconds": statistics.median(step for run in runs[1:] for step in run[1]),
+    }
 
 
 def _measure(group: Group, options: argparse.Namespace) -> None:
@@ -72,10 +83,12 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
     torch, dtype = harness.torch, harness.torch_dtype((options.dtype or ["bf16"])[0])
     importlib.import_module("transformers").logging.disable_progress_bar()
     model = harness.plait.from_pretrained(options.path, dtype=dtype, group=group)
-    ids = whole.random_ids(torch, model, options.prompt)
+    alone = harness.plait.from_pretrained(options.path, dtype=dtype) if group.rank == 0 else None
+    ids = whole.random_prompt(model.config.get_text_config().vocab_size, options.prompt)
+    logits = next(of_transformers(model)(ids))
     contenders = {
-        "split": lambda: whole.generate(model, ids, options.prompt),
-        "one process": _in_one_process(harness, options, ids, dtype),
+        "split": lambda: time_steps(of_transformers(model)(ids)),
+        "one process": _in_one_process(harness, options, ids, alone),
     }
     has_plain_mlps = all(hasattr(layer.mlp, "gate_proj") for layer in model.model.layers)
     if (
@@ -99,10 +112,10 @@ def _measure(group: Group, options: argparse.Namespace) -> None:
     report = {
         "model": options.model or whole.DEFAULT_MODEL,
         "prompt": options.prompt,
-        "same_bits": torch.equal(runs["split"][0][2], runs["one process"][0][2]),
+        "same_bits": torch.equal(logits, next(of_transformers(alone)(ids))),
         "weight_bytes": sum(each.nbytes for each in model.parameters()),
         "runs": {
-            name: whole.medians(each) | ({"prefill_seconds": None} if "DTensor" in name else {})
+            name: _medians(each) | ({"prefill_seconds": None} if "DTensor" in name else {})
             for name, each in runs.items()
         },
     }
