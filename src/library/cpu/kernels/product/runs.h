@@ -65,9 +65,9 @@ class RunTile {
   static constexpr bool kHoldsBothSums = 2 * kHeight * kWidth <= kSumRegisters * 2 / 3;
   static constexpr int kBothSums = -1;
   // A short tile is bound by memory. A tall one outruns what the hardware brings from the
-  // second-level cache.
-  static constexpr int64_t kBytesAhead =
-      kHeight <= (Cell::kSumsQuads ? 2 : kShortTile) ? 4096 : 1024;
+  // second-level cache. One row on AVX2 is 7% faster if it stays behind the hardware's prefetcher.
+  static constexpr bool kIsShort = kHeight <= (Cell::kSumsQuads ? 2 : kShortTile);
+  static constexpr int64_t kBytesAhead = kIsShort && (kHeight > 1 || kLanes != 8) ? 4096 : 1024;
 
   // The runs whose products go into one pair of sums, for one tile's columns.
   struct Chain {

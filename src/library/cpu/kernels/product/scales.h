@@ -61,10 +61,11 @@ struct GroupScales {
     const GroupScales scales = *this;  // in registers
     for (const RunStep* step = steps; step != steps + runs; ++step, to += kGroupColumns) {
       if (step->level != step->slice_level && !step->ends_share) continue;
+      const int64_t block = step->block;  // which the stores might change, for all the compiler knows
       PLAIT_UNROLL
       for (int column = 0; column < kGroupColumns; column += kLanes)
-        store_one(to + column, scales.at(step->block, column));
-      __builtin_prefetch(scales.words_of(step->block) + 2048 + step->block % 2 * kLineBytes);
+        store_one(to + column, scales.at(block, column));
+      __builtin_prefetch(scales.words_of(block) + 2048 + (block & 1) * kLineBytes);
     }
   }
 };
