@@ -116,7 +116,7 @@ int main(int argc, char** argv) try {
   plait::throw_on_error(plait_model_submit(model, &request, &number));
 
   bool has_ended = false;
-  const plait_listener listener = {sizeof listener, print_event, nullptr, &has_ended};
+  const plait_listener listener = {sizeof listener, print_event, nullptr, &has_ended, nullptr};
   while (!has_ended) plait::throw_on_error(plait_model_step(model, &listener, nullptr));
   std::cout << '\n';
 } catch (const std::exception& error) {

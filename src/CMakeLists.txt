@@ -23,7 +23,7 @@ plait_objects(plait_comm library/comm library/tuning)
 plait_objects(plait_ops library/ops)
 plait_objects(plait_runtime library/runtime library/runtime/loading library/runtime/layers
               library/runtime/families library/runtime/engine)
-plait_objects(plait_tools tools/link tools/search)
+plait_objects(plait_tools tools/link tools/search tools/simulation)
 
 set(parts core cpu comm ops runtime tools)
 list(TRANSFORM parts REPLACE ".+" "$<TARGET_OBJECTS:plait_\\0>" OUTPUT_VARIABLE objects)

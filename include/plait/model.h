@@ -166,7 +166,7 @@ typedef struct plait_event {
   int64_t cached_tokens;                 /* of the prompt, which the prefix cache supplied */
 } plait_event;
 
-/* Both functions come on the thread that steps, and may be NULL. */
+/* The functions come on the thread that steps, and any may be NULL. */
 typedef struct plait_listener {
   size_t struct_size;
   /* At the end of the step. It may submit and cancel, but not step. */
@@ -174,6 +174,8 @@ typedef struct plait_listener {
   /* Between layers. Anything but 0 fails the step, and leaves the model as it was before. */
   int32_t (*interrupted)(void* state);
   void* state;
+  /* For each call of the step that takes its plan from the tuning file, as plait_tune takes it. */
+  void (*see_problem)(void* state, const plait_problem* problem);
 } plait_listener;
 
 /* Runs one batch, or nothing if there is no request. Threads that call it take turns. */

@@ -184,12 +184,14 @@ class LoadedModel {
   }
 
   // The events are delivered here and not in Python, where Ctrl-C could lose another thread's.
-  void step() {
+  // It appends the problems that the tuner could search to `problems`, unless that is None.
+  void step(nb::handle problems) {
     struct State {
       Callbacks callbacks;
+      std::vector<plait_problem> problems;
       std::vector<std::pair<plait_event, std::vector<std::pair<int32_t, float>>>> events;
     } state;
-    const plait_listener listener = {
+    plait_listener listener = {
         sizeof listener,
         [](void* own, const plait_event* event) {
           auto& [copy, alternatives] = static_cast<State*>(own)->events.emplace_back();
@@ -197,8 +199,17 @@ class LoadedModel {
           for (const auto [token, value] : std::span(event->alternatives, event->alternative_count))
             alternatives.emplace_back(token, value);
         },
-        [](void* own) { return static_cast<State*>(own)->callbacks.check_signals(); }, &state};
+        [](void* own) { return static_cast<State*>(own)->callbacks.check_signals(); }, &state,
+        nullptr};
+    if (!problems.is_none()) {
+      listener.see_problem = [](void* own, const plait_problem* problem) {
+        static_cast<State*>(own)->problems.push_back(*problem);
+      };
+    }
     state.callbacks.run([&] { return plait_model_step(model_.get(), &listener, nullptr); });
+    for (const plait_problem& problem : state.problems)
+      problems.attr("append")(
+          nb::make_tuple(problem.op, to_tuple({problem.sizes, 3}), problem.transpose_b));
     for (const auto& [event, alternatives] : state.events) {
       const auto request = open_.find(event.request);
       if (request == open_.end()) continue;
@@ -248,7 +259,7 @@ void bind_model(nb::module_& module) {
       .def("describe", &LoadedModel::describe)
       .def("submit", &LoadedModel::submit, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("cancel", &LoadedModel::cancel)
-      .def("step", &LoadedModel::step)
+      .def("step", &LoadedModel::step, nb::arg().none() = nb::none())
       .def("follow", &LoadedModel::follow)
       .def("announce", &LoadedModel::announce);
 }

@@ -93,7 +93,7 @@ void test_threads() {
   const auto disturb = [&] {
     const std::vector<int32_t> prompt(140, 3);
     const plait_listener impatient = {sizeof impatient, nullptr, [](void* /*state*/) { return 1; },
-                                      nullptr};
+                                      nullptr, nullptr};
     for (int round = 0; round < 5; ++round) {
       std::vector<float> logits(prompt.size() * TinyModel::kVocabulary);
       plait_request request = {};

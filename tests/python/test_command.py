@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from commands import ROOT, plait, run
+from plait.cli.bench import checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -64,8 +65,13 @@ def test_bench_without_torch(tmp_path):
     )
 
 
-def test_bench_simulates_many_cores():
-    rows = json.loads(plait("bench cores --dim 1024 --workers 16 --seconds 0.001 --json"))["cores"]
+def test_bench_simulates_many_cores(tmp_path):
+    checkpoint.write(tmp_path, **checkpoint.NARROW)
+    rows = json.loads(
+        plait(
+            f"bench cores --model {tmp_path} --prompt 128 --dim 1024 --workers 16 --seconds 0.001 --json"
+        )
+    )["cores"]
     assert {row["fork_joins"] for row in rows if "1 token" in row["call"]} == {1}
     assert all(row["workers"] == 16 and row["efficiency"] > 0 for row in rows)
 

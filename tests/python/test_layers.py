@@ -15,7 +15,7 @@ LAYERS = [
     ["library/ops"],
     ["library/runtime"],
     ["tools/common"],
-    ["tools/acl", "tools/check", "tools/link", "tools/search"],
+    ["tools/acl", "tools/check", "tools/link", "tools/search", "tools/simulation"],
 ]
 HEIGHTS = {folder: height for height, layer in enumerate(LAYERS) for folder in layer}
 

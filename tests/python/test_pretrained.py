@@ -74,7 +74,7 @@ def test_the_published_format_stays_quantised_and_gives_transformers_logits(publ
 @pytest.mark.slow
 def test_tune_takes_its_shapes_from_a_model(published, tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIT_TUNING", str(tmp_path / "tuning.txt"))
-    command = f"tune --model {published} --tokens 3 --threads 2 --out {tmp_path}"
+    command = f"tune --model {published} --torch --tokens 3 --threads 2 --out {tmp_path}"
     report = json.loads(plait(f"{command} --op linear_fp8,grouped_linear_fp4 --json"))
     assert {each["op"] for each in report["results"]} == {"linear_fp8", "grouped_linear_fp4"}
     run_python(f"""

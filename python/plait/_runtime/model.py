@@ -265,6 +265,21 @@ class Model:
         self._group = group  # which would close if it were lost
         self._calls = spmd.Together(backend, group.rank)
 
+    def _list_problems(self, tokens: int) -> list[tuple[str, tuple[int, ...], int]]:
+        """For the tuner: the operator, sizes and layout of each call for a prompt of this length."""
+
+        def work() -> list[Any]:
+            engine, problems = self._open_engine(), list[Any]()
+            assert isinstance(engine.backend, _core.Model)
+            prompt = self._prompts.encode(np.arange(tokens) % self.vocabulary)
+            with Batch(engine) as batch:
+                batch.start(Generation(prompt, Sampling(), None))
+                while not batch.inbox:
+                    engine.backend.step(problems)
+            return problems
+
+        return self._calls.call("_list_problems", work)
+
     def _open_engine(self) -> Engine:
         if self._engine is None:
             raise ValueError("the model is closed")

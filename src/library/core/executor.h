@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 #include "core/error.h"
 #include "core/float_mode.h"
@@ -11,18 +12,30 @@
 #include "core/plan.h"
 #include "core/pool.h"
 #include "core/range.h"
-#include "core/simulation.h"
 
 namespace plait::core {
 
+// An executor that is handed the tasks themselves, and runs them one by one on the calling thread.
+// A plait_executor is handed only the workers, which then share the tasks out among themselves.
+class SerialExecutor {
+ public:
+  SerialExecutor() = default;
+  SerialExecutor(const SerialExecutor&) = delete;
+  SerialExecutor& operator=(const SerialExecutor&) = delete;
+  virtual ~SerialExecutor() = default;
+
+  // A fork-join, or the second step of one.
+  virtual void run(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& body,
+                   bool is_second_step) = 0;
+};
+
 class Executor {
  public:
-  Executor() : Executor(nullptr, pool_threads()) {}
-  explicit Executor(const plait_executor& theirs) : Executor(&theirs, theirs.threads) {}
+  Executor() : threads_(pool_threads()) {}
+  explicit Executor(const plait_executor& theirs) : theirs_(&theirs), threads_(theirs.threads) {}
+  Executor(SerialExecutor& serial, int threads) : serial_(&serial), threads_(threads) {}
 
   [[nodiscard]] int threads() const { return threads_; }
-
-  [[nodiscard]] Simulation* simulation() const { return simulation_; }
 
   // Calls body(task, worker) for each task, on at most `workers` threads. No two calls that run at
   // once have the same worker, so it can index workspace. Worker w starts with task w, which
@@ -30,10 +43,10 @@ class Executor {
   template <class Body>
   void for_each(int64_t tasks, int64_t workers, const Body& body) const {
     workers = min(workers, tasks);
-    if (simulation_ != nullptr) {
+    if (serial_ != nullptr) {
       const DefaultFloatMode mode;
       // One workspace serves all, and so stays in the cache as each worker's own would.
-      return simulation_->run(tasks, workers, [&](int64_t task) { body(task, 0); });
+      return serial_->run(tasks, workers, [&](int64_t task) { body(task, 0); }, false);
     }
     std::atomic<int64_t> next = workers;
     auto work = [&](int64_t begin, int64_t end) {
@@ -62,11 +75,11 @@ class Executor {
   template <class First, class Second>
   void for_each_then(int64_t groups, int64_t parts, int64_t shares, int64_t workers,
                      const First& first, const Second& second) const {
-    if (simulation_ != nullptr) {
+    if (serial_ != nullptr) {
       for_each(groups * parts, workers,
                [&](int64_t task, int64_t worker) { first(task / parts, task % parts, worker); });
       const DefaultFloatMode mode;
-      simulation_->run(
+      serial_->run(
           groups * shares, min(workers, groups * shares),
           [&](int64_t task) { second(task / shares, task % shares, 0); }, true);
       return;
@@ -85,13 +98,8 @@ class Executor {
   }
 
  private:
-  Executor(const plait_executor* theirs, int threads)
-      : theirs_(theirs),
-        simulation_(Simulation::current()),
-        threads_(simulation_ == nullptr ? threads : simulation_->workers()) {}
-
-  const plait_executor* theirs_;
-  Simulation* simulation_;
+  const plait_executor* theirs_ = nullptr;
+  SerialExecutor* serial_ = nullptr;
   int threads_;
 };
 

@@ -19,7 +19,7 @@ constexpr int64_t kBlockQueries = 64;
 constexpr int64_t kMostScores = 1 << 20;  // of one block
 // In multiply-adds. Handing work to a thread costs about the first, and four stages the second.
 constexpr double kAttentionPerWorker = 1 << 16;
-constexpr double kStagedPerWorker = 1 << 19;
+constexpr double kWorkOfStages = 1 << 19;
 
 double work_of(const AttentionJob& job, int64_t kv_heads) {
   return static_cast<double>(job.queries * kv_heads * job.group) *
@@ -63,11 +63,10 @@ class AttentionLaunch {
   // the workers idle are each shared among all of them.
   void run() const {
     const int64_t left = tasks_ % workers_;
-    const double work_left = work_ / static_cast<double>(tasks_) * static_cast<double>(left);
-    const bool is_staged = tasks_ < 4 * workers_ && 3 * left <= 2 * workers_ &&
-                           work_left >= kStagedPerWorker * static_cast<double>(std::min<int64_t>(
-                                                               workers_, 4 * left)) &&
-                           left > 0;
+    const double saved = work_ / static_cast<double>(tasks_) *
+                         static_cast<double>(workers_ - left) / static_cast<double>(workers_);
+    const bool is_staged =
+        left > 0 && tasks_ < 4 * workers_ && 3 * left <= 2 * workers_ && saved >= kWorkOfStages;
     const int64_t whole = tasks_ - (is_staged ? left : 0);
     const WorkerWorkspace workspace(is_staged ? workers_ : core::min(workers_, tasks_),
                                     shared_floats_ + own_floats_);

@@ -69,23 +69,6 @@ plait_status plait_measure_limit(plait_limit limit, double* rate, const plait_co
   });
 }
 
-plait_status plait_simulate(int32_t workers, int32_t repeats, void (*calls)(void* state),
-                            void* state, plait_simulation* simulation) {
-  return guard("simulate", [&] {
-    require(workers >= 1 && workers <= PLAIT_MAX_THREADS, "workers is ", workers,
-            "; expected 1 to ", PLAIT_MAX_THREADS);
-    require(repeats >= 1 && repeats <= 1000, "repeats is ", repeats, "; expected 1 to 1000");
-    require(calls != nullptr, "calls is missing");
-    require_struct("simulation", simulation);
-    const plait_simulation result =
-        core::Simulation(workers).measure(repeats, [&] { calls(state); });
-    simulation->seconds = result.seconds;
-    simulation->caller_seconds = result.caller_seconds;
-    simulation->fork_joins = result.fork_joins;
-    simulation->meetings = result.meetings;
-  });
-}
-
 plait_status plait_release_memory() { return guard("release_memory", core::release_workspaces); }
 
 void plait_advise_huge_pages(void* memory, size_t bytes) {

@@ -85,6 +85,7 @@ void require_as(const View& view, const Expected& expected) {
 }
 
 core::Executor executor_of(const plait_executor* executor) {
+  if (stand_in != nullptr) return stand_in->executor;
   if (executor == nullptr) return {};
   require_struct("executor", executor);
   require(executor->run != nullptr, "executor.run is missing");
@@ -232,14 +233,12 @@ bool Operands::proceed() const {
   const plait_results* const results = given.results;
   if (results != nullptr && results->checked != nullptr && results->checked(results->state) != 0)
     return false;
-  if (core::Simulation* const simulation = context.executor.simulation())
-    simulation->enter_operator();
+  if (stand_in != nullptr) stand_in->note_work(true);
   return true;
 }
 
 Operands::~Operands() {
-  if (core::Simulation* const simulation = context.executor.simulation())
-    simulation->leave_operator();
+  if (stand_in != nullptr) stand_in->note_work(false);
 }
 
 const Backend& Operands::backend() const {

@@ -40,6 +40,14 @@ core::Device device_of(const char* name, plait_device kind, int32_t index);
 // The caller asks for this output to be made, by `context.results`.
 bool is_request(const plait_tensor* tensor);
 
+// While this is set, the thread's calls run on its executor, whichever their contexts name.
+struct StandIn {
+  core::Executor executor;
+  std::function<void(bool is_working)>
+      note_work;  // when a call's checks have passed, and at its end
+};
+inline thread_local const StandIn* stand_in = nullptr;
+
 // What an operand must be. `because` is the operand from which that follows, for the message.
 struct Expected {
   Shape shape;

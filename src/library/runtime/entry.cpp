@@ -79,6 +79,7 @@ plait_status plait_model_step(plait_model* model, const plait_listener* listener
                               const plait_context* context) {
   return run_operator("model_step", context, [&](Operands& operands) {
     if (listener != nullptr) require_struct("listener", listener);
+    if (!operands.proceed()) return;
     existing(model).step(listener != nullptr ? *listener : plait_listener{},
                          {operands.context.executor});
   });

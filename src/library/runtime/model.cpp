@@ -28,6 +28,19 @@ int64_t identity_of(const plait_model_source& source, plait_dtype dtype, plait_q
   return static_cast<int64_t>(sum % 1'000'000'007);
 }
 
+Plans::Watcher watcher_for(const plait_listener& listener) {
+  if (listener.see_problem == nullptr) return {};
+  return [&listener](const tuning::Key& key) {
+    plait_problem problem = {};
+    problem.struct_size = sizeof problem;
+    problem.op = name_of(key.kind.op).data();
+    problem.dtype = key.kind.dtype;
+    problem.transpose_b = key.kind.layout == tuning::Layout::kNT ? 1 : 0;
+    std::ranges::copy(key.sizes, problem.sizes);
+    if (std::ranges::min(key.sizes) > 0) listener.see_problem(listener.state, &problem);
+  };
+}
+
 }  // namespace
 
 class Model::Turn {
@@ -146,7 +159,7 @@ void Model::step(const plait_listener& listener, const core::Context& context) {
         listener.interrupted(listener.state) != 0)
       core::fail(PLAIT_RUNTIME_ERROR, "the step was interrupted");
   };
-  run_everywhere(step, {take_logits, between_sublayers}, context);
+  run_everywhere(step, {take_logits, between_sublayers, watcher_for(listener)}, context);
   const std::vector<plait_event> events = harvest.commit();
   scheduler_.settle(turns);
   {

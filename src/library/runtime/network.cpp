@@ -71,7 +71,8 @@ void Network::run(const Step& step, const Observer& observer, const core::Contex
   const core::DefaultFloatMode mode;
   cache_.prepare(step);
   if (step.chunks.empty()) return;
-  Pass pass(step, dtype_, cache_, ranks_, context, step_scratch_, sublayer_scratch_);
+  const Plans plans(context, observer.see_key);
+  Pass pass(step, dtype_, cache_, ranks_, plans, step_scratch_, sublayer_scratch_);
   Residual residual(pass, architecture_.streams, width_, vocabulary_->embed(pass));
   for (const Architecture::Block& block : architecture_.blocks) {
     observer.between_sublayers();

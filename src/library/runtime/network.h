@@ -15,6 +15,7 @@ class Network {
   struct Observer {
     std::function<void(Range rows, const RowList& logits)> take_logits;
     std::function<void()> between_sublayers;
+    Plans::Watcher see_key{};
   };
 
   Network(const plait_model_source& source, const plait_model_options& options, const Ranks& ranks,

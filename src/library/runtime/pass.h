@@ -1,7 +1,7 @@
 // One step on its way through the layers: its tokens, and all that a layer needs to work on them.
 #pragma once
 
-#include <initializer_list>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -20,7 +20,7 @@ struct Token {
 class Pass {
  public:
   Pass(const Step& batch, plait_dtype type, const Cache& blocks, const Ranks& all_ranks,
-       const core::Context& threads, Scratch& for_step, Scratch& for_sublayer);
+       const Plans& tuned, Scratch& for_step, Scratch& for_sublayer);
 
   [[nodiscard]] int64_t count() const { return std::ssize(tokens); }
 
@@ -45,6 +45,10 @@ class Pass {
   // All in one fork-join. A rank may have no share of some.
   void multiply(std::vector<cpu::ProductJob> jobs) const;
 
+  // For a sublayer's input, of which each rank has written its own tokens. The next call of
+  // `multiply`, which must be the first to read it, gathers the others'.
+  void gather_in_next_product(const RowList& input, int64_t width) { ungathered_ = {input, width}; }
+
   // Calls body(index, workspace) for each index, on as many threads as `values` each are worth.
   void for_each(int64_t items, int64_t values, int64_t workspace_floats, const auto& body) const {
     if (items == 0) return;
@@ -55,15 +59,31 @@ class Pass {
                         });
   }
 
+  // Calls body(token, some columns, workspace) so as to cover `width` columns of every token. It
+  // cuts them at multiples of `piece`, so that a single token is shared among the threads too.
+  void for_each_piece(int64_t width, int64_t piece, int64_t values_per_column,
+                      int64_t workspace_floats, const auto& body) const {
+    cpu::for_each_rectangle(count(), width, piece, count() * width * values_per_column * 16,
+                            workspace_floats, context,
+                            [&](Range some, Range columns, float* workspace) {
+                              for (int64_t token = some.begin; token < some.end; ++token)
+                                body(token, columns, workspace);
+                            });
+  }
+
   const Step& step;
   std::vector<Token> tokens;
   const plait_dtype dtype;  // of the activations and the cache
   const Cache& cache;
   const Ranks& ranks;
-  const core::Context& context;
+  const Plans& plans;
+  const core::Context& context;  // with no plan
   Scratch &step_scratch, &sublayer_scratch;
 
  private:
+  void gather_and_multiply(const std::vector<cpu::ProductJob>& jobs) const;
+
+  mutable std::optional<std::pair<RowList, int64_t>> ungathered_;
   std::vector<std::pair<const void*, const float*>> tables_;
 };
 
@@ -75,7 +95,7 @@ class Sublayer {
   Sublayer& operator=(const Sublayer&) = delete;
   virtual ~Sublayer() = default;
 
-  // `x` has the normalised input of every token.
+  // `x` has the normalised input of every token. It must first be read by `Pass::multiply`.
   virtual Output run(Pass& pass, const RowList& x) const = 0;
 
   // Of its largest array of activations, for one token. It bounds the tokens of a step.

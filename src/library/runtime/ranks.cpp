@@ -59,11 +59,11 @@ Range Ranks::tokens_of(int64_t tokens, int rank) const {
 }
 
 void Ranks::sum(const Output& output, int64_t tokens, int64_t width, cpu::Epilogue to,
-                const core::Context& context) const {
+                const Plans& plans) const {
   to.bias = output.bias;
   if (size_ == 1) return output.multiply({0, width}, to);
   if (tokens <= kMostUnscatteredTokens) return sum_everywhere(output, tokens, width, to);
-  sum_and_scatter(output, tokens, width, to, context);
+  sum_and_scatter(output, tokens, width, to, plans);
 }
 
 // One round: each rank multiplies into its slot, and then adds up all the slots itself.
@@ -77,11 +77,8 @@ void Ranks::sum_everywhere(const Output& output, int64_t tokens, int64_t width,
     output.multiply(columns, {{channel.open(), PLAIT_FP32, length(columns)}});
     channel.publish_to_all(tokens * length(columns) * 4);
     const std::span<const std::byte*> sums = channel.receive();
-    const cpu::Epilogue own = {.out = from_column(to.out, first),
-                               .bias = to.bias == nullptr ? nullptr : to.bias + first,
-                               .residual = from_column(to.residual, first)};
     for (int64_t token = 0; token < tokens; ++token) {
-      add_partial_sums(sums, length(columns), own, token);
+      add_partial_sums(sums, length(columns), from_column(to, first), token);
       for (const std::byte*& row : sums) row += length(columns) * 4;
     }
     channel.release();
@@ -90,7 +87,7 @@ void Ranks::sum_everywhere(const Output& output, int64_t tokens, int64_t width,
 
 // The fused product and reduce-scatter: one tile of columns travels while the next is multiplied.
 void Ranks::sum_and_scatter(const Output& output, int64_t tokens, int64_t width,
-                            const cpu::Epilogue& to, core::Context context) const {
+                            const cpu::Epilogue& to, const Plans& plans) const {
   const int64_t own = length(tokens_of(tokens, rank_));
   comm::Call call = {
       .name = "model",
@@ -106,12 +103,20 @@ void Ranks::sum_and_scatter(const Output& output, int64_t tokens, int64_t width,
     static_cast<const Output*>(state)->multiply(columns,
                                                 {{Row(sums).data, PLAIT_FP32, length(columns)}});
   };
-  // The ranks do not compare plans, so this one must not depend on a rank's threads.
-  context.plan = comm::cpu_plan_for(call, *group_, PLAIT_MAX_THREADS);
+  const auto key = [&] {
+    return tuning::Key{{tuning::Op::kMatmulReduceScatter, output.dtype, tuning::Layout::kNT, true,
+                        0, size_, group_->hosts()},
+                       {tokens, output.depth, width}};
+  };
+  core::Context context = output.depth > 0 ? plans.for_key(key) : plans.untuned();
+  // Rank 0's plan counts, and its tiles have all the rows.
+  core::Plan& plan = context.plan = group_->exchange(comm::plan_for(call, *group_, context))[0];
   const int64_t widest = group_->scatter().most_piece_bytes() / 4 / core::divide_up(tokens, size_);
-  context.plan.tile_rows = tokens;
-  context.plan.tile_columns =
-      core::min(context.plan.tile_columns, widest) / cpu::kGroupColumns * cpu::kGroupColumns;
+  plan.tile_rows = tokens;
+  plan.tile_columns =
+      std::max<int64_t>(core::min(plan.tile_columns, widest) / cpu::kGroupColumns, 1) *
+      cpu::kGroupColumns;
+  plan.lag = core::min(plan.lag, comm::kSlots - 1);
   comm::reduce(call, *group_, context);
   if (to.residual.data == nullptr || own == 0) return;
   context.plan = {};
@@ -121,7 +126,8 @@ void Ranks::sum_and_scatter(const Output& output, int64_t tokens, int64_t width,
   });
 }
 
-void Ranks::gather(const RowList& array, const std::function<Share(int rank)>& share_of) const {
+void Ranks::gather(const RowList& array, const std::function<Share(int rank)>& share_of,
+                   const std::function<void()>& meanwhile) const {
   if (size_ == 1) return;
   std::vector<Share> shares;
   int64_t longest = 0;
@@ -144,6 +150,7 @@ void Ranks::gather(const RowList& array, const std::function<Share(int rank)>& s
       channel.publish_to_all(length(bytes));
     }
     if (round == 0) continue;
+    if (round == 1 && meanwhile) meanwhile();
     const std::span<const std::byte*> slots = channel.receive();
     for (int rank = 0; rank < size_; ++rank) {
       if (rank == rank_) continue;

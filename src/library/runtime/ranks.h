@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "comm/group.h"
+#include "runtime/plans.h"
 #include "runtime/rows.h"
 
 namespace plait::runtime {
@@ -20,6 +21,9 @@ struct Output {
   // columns, and the first of them goes to the epilogue's column 0.
   std::function<void(Range columns, const cpu::Epilogue& to)> multiply;
   const float* bias = nullptr;
+  // Of a product that is much like it, for the tuner. A depth of 0 means that none is.
+  plait_dtype dtype = PLAIT_FP32;
+  int64_t depth = 0;
 };
 
 // Some columns of some rows of an array.
@@ -36,6 +40,7 @@ class Ranks {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int host_ranks() const { return group_ != nullptr ? group_->host_ranks() : 1; }
+  [[nodiscard]] bool spans_hosts() const { return group_ != nullptr && group_->hosts() > 1; }
   [[nodiscard]] bool keeps_the_bits() const { return cpu::kSlices % size_ == 0; }
 
   // A rank's part of a product's K, or of its N, in whole runs of 32.
@@ -49,10 +54,12 @@ class Ranks {
 
   // Adds up the ranks' outputs, for this rank's tokens. The epilogue's row 0 is the first of those.
   void sum(const Output& output, int64_t tokens, int64_t width, cpu::Epilogue to,
-           const core::Context& context) const;
+           const Plans& plans) const;
 
   // Each rank has written share_of(rank) of the array. Afterwards they all have all of it.
-  void gather(const RowList& array, const std::function<Share(int rank)>& share_of) const;
+  // Any work that needs only this rank's share can be done `meanwhile`.
+  void gather(const RowList& array, const std::function<Share(int rank)>& share_of,
+              const std::function<void()>& meanwhile = {}) const;
 
   // Gives the others rank 0's bytes.
   void broadcast(std::vector<std::byte>& message) const;
@@ -71,7 +78,7 @@ class Ranks {
   void sum_everywhere(const Output& output, int64_t tokens, int64_t width,
                       const cpu::Epilogue& to) const;
   void sum_and_scatter(const Output& output, int64_t tokens, int64_t width, const cpu::Epilogue& to,
-                       core::Context context) const;
+                       const Plans& plans) const;
 
   comm::Group* group_;
   int rank_, size_;

@@ -30,6 +30,12 @@ inline RowList from_column(RowList rows, int64_t column) {
   return rows;
 }
 
+inline cpu::Epilogue from_column(const cpu::Epilogue& to, int64_t column) {
+  return {.out = from_column(to.out, column),
+          .bias = to.bias == nullptr ? nullptr : to.bias + column,
+          .residual = from_column(to.residual, column)};
+}
+
 // From a later row on, of rows that lie a stride apart.
 inline RowList from_row(const RowList& rows, int64_t row) {
   return from_column(rows, row * rows.stride);

@@ -31,9 +31,7 @@ Key product_key(Op op, const View& a, const View& b, int ranks, int hosts) {
 
 // A grouped product's M is each expert's rows, as if they were spread evenly.
 Key linear_key(const core::LinearCall& call) {
-  const int bits = core::bits_of(call.weight.format);
-  const int first = static_cast<int>(call.experts ? Op::kGroupedLinear : Op::kLinear);
-  const auto op = static_cast<Op>(first + (bits == 8 ? 1 : bits == 4 ? 2 : 0));
+  const Op op = linear_op(call.weight.format, static_cast<bool>(call.experts));
   const View& codes = call.weight.codes;
   const int64_t rows = call.out.shape.first(call.out.rank() - 1).product();
   return {{op, call.x.dtype, Layout::kDense, is_aligned(call.x) && is_aligned(codes)},

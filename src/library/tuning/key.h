@@ -99,6 +99,14 @@ struct Key {
   auto operator<=>(const Key&) const = default;
 };
 
+inline constexpr int64_t kTunedExperts = 8;  // that a search gives a grouped product
+
+constexpr Op linear_op(core::WeightFormat format, bool is_grouped) {
+  const int bits = core::bits_of(format);
+  const int first = static_cast<int>(is_grouped ? Op::kGroupedLinear : Op::kLinear);
+  return static_cast<Op>(first + (bits == 8 ? 1 : bits == 4 ? 2 : 0));
+}
+
 // Each of these leaves the threads to its caller.
 Key product_key(Op op, const core::View& a, const core::View& b, int ranks = 1, int hosts = 1);
 Key linear_key(const core::LinearCall& call);

@@ -191,7 +191,7 @@ inline std::vector<uint32_t> score_and_sample(plait_model* model, int64_t prompt
     own.words.push_back(own.has_ended ? event->kind : event->token);
     own.words.push_back(std::bit_cast<uint32_t>(event->logprob));
   };
-  const plait_listener listener = {sizeof listener, hear, nullptr, &heard};
+  const plait_listener listener = {sizeof listener, hear, nullptr, &heard, nullptr};
   while (!heard.has_ended) throw_on_error(plait_model_step(model, &listener, nullptr));
   return heard.words;
 }

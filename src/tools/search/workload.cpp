@@ -78,10 +78,10 @@ Workload::Call Workload::linear_call() {
   const bool is_fp8 = name_of(problem_.op).ends_with("fp8");
   const bool is_fp4 = name_of(problem_.op).ends_with("fp4");
   const bool is_grouped = problem_.op >= Op::kGroupedLinear;
-  const Shape stack = is_grouped ? Shape{kExperts} : Shape{};
-  const Shape rows = is_grouped ? Shape{m, kExperts} : Shape{m};
+  const Shape stack = is_grouped ? Shape{kTunedExperts} : Shape{};
+  const Shape rows = is_grouped ? Shape{m, kTunedExperts} : Shape{m};
   const auto* const x = input(rows + Shape{k}, problem_.dtype);
-  const auto* const weight = input(stack + Shape{n, is_fp4 ? k / 2 : k},
+  const auto* const stored = input(stack + Shape{n, is_fp4 ? k / 2 : k},
                                    is_fp8   ? PLAIT_FP8_E4M3
                                    : is_fp4 ? PLAIT_UINT8
                                             : problem_.dtype,
@@ -96,14 +96,23 @@ Workload::Call Workload::linear_call() {
                    PLAIT_E8M0);
   }
   const auto* const out = result(rows + Shape{n}, problem_.dtype);
-  return [=, tokens = m, context = &context_] {
-    if (!is_grouped) return plait_linear(x, weight, nullptr, scales, &options, out, context);
-    static constexpr std::array<int32_t, kExperts> kEach = {0, 1, 2, 3, 4, 5, 6, 7};
-    plait_tensor experts =
-        plait_dense(kEach.data(), PLAIT_INT32, 2, std::array{tokens, kExperts}.data());
-    experts.strides[0] = 0;
-    return plait_grouped_linear(x, weight, &experts, nullptr, scales, &options, out, context);
-  };
+  // The runtime's weights are packed. The first call packs these, as they are empty until then.
+  return
+      [=, tokens = m, context = &context_, packed = std::shared_ptr<plait_prepared>()]() mutable {
+        if (plait_prepared* made = nullptr; !packed) {
+          if (const plait_status status =
+                  plait_prepare_linear(stored, scales, &options, &made, context))
+            return status;
+          packed.reset(made, plait_prepared_free);
+        }
+        const plait_tensor* const weight = plait_prepared_tensor(packed.get());
+        if (!is_grouped) return plait_linear(x, weight, nullptr, nullptr, nullptr, out, context);
+        static constexpr std::array<int32_t, kTunedExperts> kEach = {0, 1, 2, 3, 4, 5, 6, 7};
+        plait_tensor experts =
+            plait_dense(kEach.data(), PLAIT_INT32, 2, std::array{tokens, kTunedExperts}.data());
+        experts.strides[0] = 0;
+        return plait_grouped_linear(x, weight, &experts, nullptr, nullptr, nullptr, out, context);
+      };
 }
 
 Workload::Call Workload::static_call() {
@@ -160,7 +169,7 @@ void Workload::require_room(int host_ranks) const {
   double copies = 0;
   for (const Array& array : arrays_) {
     arrays += array.bytes();
-    copies += array.deviation == 0 ? array.bytes() : 0;
+    copies += array.deviation == 0 || problem_.op >= Op::kLinear ? array.bytes() : 0;
   }
   const auto require_bytes = [&](double needed, int64_t present, const char* where) {
     // Others need some too.

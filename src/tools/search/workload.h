@@ -49,7 +49,6 @@ class Workload {
 
   using Call = std::function<plait_status()>;
   Call product_call(plait_group* group);
-  static constexpr int64_t kExperts = 8;  // of a grouped product
   Call linear_call();
   Call static_call();
   Call dynamic_call();

@@ -1,5 +1,6 @@
 """The runtime on several ranks."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import numpy as np
 import plait
 import psutil
 import pytest
+from commands import plait as plait_command
 from commands import run
 from families import DISTINCT, build, tokens
 from launching import by_hand, local_ranks, mpiexec, needs_mpi, torchrun
@@ -336,3 +338,46 @@ def test_across_two_hosts_of_different_levels(launched, two_hosts):
         launched, [two_hosts[0], two_hosts[0], older, older], "192.0.2.1", GLOO_SOCKET_IFNAME="wire"
     )
     assert all("same on 2 hosts" in each for each in outputs), outputs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_runtime_uses_the_tuners_winners_and_keeps_its_bits(ranks, folder_of, tmp_path):
+    folder, tuning = folder_of("deepseek_v4"), {"PLAIT_TUNING": tmp_path / "tuning.txt"}
+    command = (
+        f"tune --model {folder} --tokens 40 --ranks {ranks} --threads 2 --out {tmp_path} --json"
+    )
+    operators = {each["op"] for each in json.loads(plait_command(command, **tuning))["results"]}
+    assert operators == {"linear", "grouped_linear", *["matmul_reduce_scatter"] * (ranks - 1)}
+    program = f"""
+import os, plait, zlib
+name, rank = str(os.getpid()), int({ranks} > 1 and os.fork() == 0)
+plait.set_num_threads(2)
+model = plait.Model({str(folder)!r}, "bf16", group=plait.Group.from_name(name, rank, {ranks}))
+logits = model.logits(range(40))
+if rank == 0:
+    print(zlib.crc32(logits), plait.tuning_info().uses)
+"""
+    untuned, tuned = (run(sys.executable, "-c", program, **each).split() for each in ({}, tuning))
+    assert untuned == [tuned[0], "0"]
+    assert int(tuned[1]) >= 15
+
+
+@pytest.mark.slow
+def test_a_family_that_the_runtime_refuses_is_tuned_through_torch(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "model")
+    folders.configure(folder, hidden_act="gelu")
+    assert "linear" in plait_command(f"tune --model {folder} --tokens 3 --list")
+
+
+def test_a_whole_step_keeps_its_bits_on_64_simulated_workers(tmp_path):
+    checkpoint.write(
+        tmp_path,
+        **checkpoint.NARROW | {"hidden_size": 1024, "num_attention_heads": 64, "index_topk": 40},
+    )
+    model, results = plait.Model(tmp_path, prefix_cache=False), []
+    *_, fork_joins, _ = plait._core.simulate(
+        64, 1, lambda: results.append(model.generate(tokens(700), **SAMPLED))
+    )
+    assert fork_joins > 100
+    assert results == [model.generate(tokens(700), **SAMPLED)]

@@ -45,7 +45,10 @@ def _add_sizes(add: Callable[..., object]) -> None:
         size, use = positive(int, most), f"for {suites}; may be repeated"
         add(flag, nargs=len(axes), action="append", type=size, metavar=axes, help=use)
     add("--rows", nargs="+", type=positive(int, 1 << 16), default=[1, 16, 512], help="for linear")
-    add("--model", help="for model and split: a folder or hub name (default: a small DeepSeek-V4)")
+    add(
+        "--model",
+        help="for model, split and cores: a folder or hub name (default: a small DeepSeek-V4)",
+    )
     add("--prompt", type=positive(int, 1 << 20), default=512, help="its tokens (default: 512)")
     add("--gguf", metavar="FILE", help="for model: the same model, to time in llama.cpp too")
     add("--beside", nargs="+", choices=model.PEERS, default=[], help="for model: time these too")

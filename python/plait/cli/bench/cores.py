@@ -1,6 +1,7 @@
 """`plait bench cores`: how well calls divide among more workers than this machine has."""
 
 import argparse
+import functools
 import itertools
 import statistics
 import time
@@ -9,7 +10,8 @@ from collections.abc import Callable, Iterator
 
 import plait
 from plait import _core
-from plait.cli.bench.harness import ROUNDS, WEIGHT_SETS, Harness, Row
+from plait.cli.bench import model as whole
+from plait.cli.bench.harness import FEWEST_ROUNDS, ROUNDS, WEIGHT_SETS, Harness, Row
 from plait.cli.bench.mhc import Problem, training_step
 from plait.cli.output import format_time, print_table
 
@@ -42,13 +44,28 @@ def _products(harness: Harness, dtype: str) -> Iterator[tuple[str, Call]]:
         yield "matmul_all_reduce, 1024 4096 2048", lambda: library.matmul_all_reduce(a, b, group)
 
 
+def _steps(options: argparse.Namespace, dtype: str) -> Iterator[tuple[str, Call]]:
+    """Whole steps of the runtime, from the embedding to the sampled token."""
+    with whole.model_path(options) as path:
+        for has_context in (True, False):
+            model = plait.Model(path, dtype, ranks=1, prefix_cache=has_context)
+            prompt = whole.random_prompt(model.vocabulary, options.prompt + has_context)
+            step = functools.partial(model.generate, prompt, 1, temperature=0)
+            step()  # With the prefix cache, each later call has only the last page to read.
+            tokens = len(prompt) - step()[0].cached_tokens if has_context else len(prompt)
+            yield f"a step of the model, {tokens} of {len(prompt)} tokens", step
+
+
 def _measure(name: str, call: Call, fork_join: float, options: argparse.Namespace) -> Row:
     alone: list[tuple[float, float, int, int]] = []
     shared = []
     deadline = time.perf_counter() + 2 * options.seconds
     while not alone or time.perf_counter() < deadline:
-        alone.append(_core.simulate(1, ROUNDS, call))
-        shared.append(_core.simulate(options.workers, ROUNDS, call))
+        start = time.perf_counter()
+        call()
+        repeats = ROUNDS if time.perf_counter() < start + 1 else FEWEST_ROUNDS
+        alone.append(_core.simulate(1, repeats, call))
+        shared.append(_core.simulate(options.workers, repeats, call))
     one = statistics.median(sample[0] for sample in alone)
     many, caller, fork_joins, meetings = map(statistics.median, zip(*shared, strict=True))
     # A fork-join sends a signal there and back, and a meeting only one way.
@@ -74,7 +91,9 @@ def measure(harness: Harness, options: argparse.Namespace) -> list[Row]:
         {"dtype": dtype, **_measure(name, call, 1 / harness.limits["fork_join"], options)}
         for dtype in options.dtype or ["bf16"]
         for name, call in itertools.chain(
-            *(_mhc_calls(harness, dim, dtype) for dim in options.dim), _products(harness, dtype)
+            *(_mhc_calls(harness, dim, dtype) for dim in options.dim),
+            _products(harness, dtype),
+            _steps(options, dtype),
         )
     ]
 

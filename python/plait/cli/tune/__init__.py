@@ -50,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive(int, 1 << 20),
         help="to run the model on (default: 1 512)",
     )
+    parser.add_argument("--quantize", choices=["fp8", "mxfp4"], help="as the model will be loaded")
+    parser.add_argument("--torch", action="store_true", help="for plait.torch, and not the runtime")
     parser.add_argument(
         "--op",
         type=_operators,
@@ -98,10 +100,28 @@ def _tasks_of_file(options: argparse.Namespace, axes: tuple[str, ...] | None) ->
     }
 
 
-def _tasks_of_model(options: argparse.Namespace) -> dict[Task, str]:
-    tasks = importlib.import_module("plait.cli.tune.model").tasks_of(
-        options.model, options.dtype, options.tokens or [1, 512]
-    )
+def _calls_of_model(group: Group, options: argparse.Namespace) -> list[Task]:
+    """The runtime's, unless it refers the model to `plait.torch`."""
+    batches = options.tokens or [1, 512]
+    try:
+        if not options.torch:
+            model = plait.Model(
+                options.model, options.dtype, options.quantize, group=group, prefix_cache=False
+            )
+            return [
+                Task(op, shapes.Shape(sizes, (0, flag) if axes_of(op) == PRODUCT_AXES else ()))
+                for tokens in batches
+                for op, sizes, flag in model._list_problems(min(tokens, model.context))
+            ]
+    except ValueError as error:
+        if "plait.torch" not in str(error):
+            raise
+    through_torch = importlib.import_module("plait.cli.tune.model")
+    return list(through_torch.tasks_of(options.model, options.dtype, batches))
+
+
+def _tasks_of_model(group: Group, options: argparse.Namespace) -> dict[Task, str]:
+    tasks = _calls_of_model(group, options)
     options.warnings = []
     called = list(dict.fromkeys(task.op for task in tasks))
     wanted = options.op or [op for op in called if axes_of(op) == PRODUCT_AXES]
@@ -118,11 +138,7 @@ def run(options: argparse.Namespace) -> None:
     if len(kinds) > 1:
         raise ValueError(f"--op has {', '.join(options.op)}, whose shapes have different columns")
     # Each task, and where it comes from.
-    options.tasks = (
-        _tasks_of_file(options, next(iter(kinds), None))
-        if options.file
-        else _tasks_of_model(options)
-    )
+    options.tasks = _tasks_of_file(options, next(iter(kinds), None)) if options.file else {}
     is_fused = any("matmul" in op and op != "matmul" for op, _ in options.tasks)
     try:
         ranks.run(_search_all, options, 2 if is_fused else 1)
@@ -155,6 +171,8 @@ def _finished(group: Group, options: argparse.Namespace, results: Results | None
 
 
 def _search_all(group: Group, options: argparse.Namespace) -> None:
+    if options.model:
+        options.tasks = _tasks_of_model(group, options)
     for warning in options.warnings if group.rank == 0 else []:
         print_note(f"plait: warning: {warning}")
     search = functools.partial(_search, group, options)

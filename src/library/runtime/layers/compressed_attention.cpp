@@ -73,7 +73,7 @@ RowList CompressedAttention::find_queries(Pass& pass, const RowList& latents) co
   const float* const angles = rotary.angles_of(pass);
   const RowList queries = pass.rows(pass.dtype, heads * width);
   pass.multiply({query_.job(latents, pass.count(), queries)});
-  pass.for_each(pass.count() * heads, width, width, [&](int64_t index, float* query) {
+  pass.for_each(pass.count() * heads, 2 * width, width, [&](int64_t index, float* query) {
     const Row stored(queries, index / heads, index % heads * width);
     copy_row(stored, query, width);
     query_norm_.apply(query, query);
@@ -135,7 +135,7 @@ RowList CompressedAttention::narrow_groups(Pass& pass, const RowList& results) c
   const Rotary& rotary = *settings_.rotary;
   const int64_t turned = rotary.width();
   const float* const angles = rotary.angles_of(pass);
-  pass.for_each(pass.count() * heads, turned, turned, [&](int64_t index, float* end) {
+  pass.for_each(pass.count() * heads, 8 * turned, turned, [&](int64_t index, float* end) {
     const Row stored(results, index / heads, (index % heads + 1) * width - turned);
     copy_row(stored, end, turned);
     rotary.turn_neighbours(angles + index / heads * turned, end, -1);

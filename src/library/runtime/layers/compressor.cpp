@@ -34,7 +34,7 @@ void Compressor::run(Pass& pass, const RowList& inputs) const {
   for (const Token& token : pass.tokens) {
     if ((token.position + 1) % rate == 0) lasts.push_back(&token);
   }
-  pass.for_each(std::ssize(lasts), rate * columns_, 4 * settings_.width,
+  pass.for_each(std::ssize(lasts), 4 * rate * columns_, 4 * settings_.width,
                 [&](int64_t index, float* workspace) { pool(pass, *lasts[index], workspace); });
 }
 

@@ -49,6 +49,8 @@ void Experts::add_expert(const Loader& loader, const StoredMatrix& gate, const S
   const Range own = loader.ranks.part_of(settings_.hidden);
   experts_.push_back({{{loader, gate, own}, {loader, up, own}, settings_.limit},
                       loader.weights.matrices(down, slices_, Precision::kAsAsked)});
+  for (const Matrix* const weight : experts_.back().down)
+    product_floats_ = std::max(product_floats_, cpu::product_workspace_floats(*weight, kBandRows));
 }
 
 Output Experts::run(Pass& pass, const RowList& x) const {
@@ -67,8 +69,9 @@ Output Experts::run(Pass& pass, const RowList& x) const {
   }
   pass.multiply(std::move(jobs));
   return {[this, &pass, dealt = std::move(dealt)](Range some, const cpu::Epilogue& to) {
-    add_up(pass, dealt, some, to);
-  }};
+            add_up(pass, dealt, some, to);
+          },
+          nullptr, pass.dtype, columns * rows / pass.count()};
 }
 
 Experts::Dealt Experts::deal(Pass& pass, const Route* routes) const {
@@ -106,12 +109,9 @@ void Experts::add_up(Pass& pass, const Dealt& dealt, Range columns, const cpu::E
   using cpu::kBlockColumns;
   const core::Executor& executor = pass.context.executor;
   const int64_t tokens = pass.count(), slices = std::ssize(slices_);
-  int64_t tallest = 0, product_floats = 0;
-  for (const auto& [expert, rows] : dealt.rows_of_experts) {
+  int64_t tallest = 0;
+  for (const auto& [expert, rows] : dealt.rows_of_experts)
     tallest = std::max(tallest, core::min(length(rows), kBandRows));
-    for (const Matrix* const weight : expert->down)
-      product_floats = std::max(product_floats, cpu::product_workspace_floats(*weight, tallest));
-  }
   const int64_t weights =
       std::ssize(dealt.rows_of_experts) * length(columns) * experts_[0].input.up.columns();
   const int64_t workers = cpu::workers_for(weights * tallest, executor);
@@ -120,7 +120,7 @@ void Experts::add_up(Pass& pass, const Dealt& dealt, Range columns, const cpu::E
                                           core::divide_up(workers, slices)) *
                                      kBlockColumns);
   const RowList sums = pass.rows(PLAIT_FP32, wave, slices * tokens);
-  const core::WorkerWorkspace workspace(workers, kBandFloats + product_floats);
+  const core::WorkerWorkspace workspace(workers, kBandFloats + product_floats_);
   cpu::level_for_products(pass.dtype);  // asks for AMX here, where a failure can be thrown
   for (int64_t done = 0; done < length(columns); done += wave) {
     const int64_t width = core::min(wave, length(columns) - done);
@@ -137,14 +137,14 @@ void Experts::add_up(Pass& pass, const Dealt& dealt, Range columns, const cpu::E
       const int64_t first = columns.begin + done + block.begin;
       add_up_slice(dealt, task % slices, {first, first + length(block)}, own, workspace[worker]);
     });
-    const cpu::Epilogue some = {.out = from_column(to.out, done),
-                                .residual = from_column(to.residual, done)};
-    pass.for_each(tokens, slices * width / 4, 0, [&](int64_t token, float* /*workspace*/) {
-      std::array<const std::byte*, cpu::kSlices> terms{};
-      for (int64_t slice = 0; slice < slices; ++slice)
-        terms[slice] = Row(sums, slice * tokens + token).data;
-      add_partial_sums(std::span(terms).first(slices), width, some, token);
-    });
+    pass.for_each_piece(width, kBlockColumns, slices, 0,
+                        [&](int64_t token, Range some, float* /*workspace*/) {
+                          std::array<const std::byte*, cpu::kSlices> terms{};
+                          for (int64_t slice = 0; slice < slices; ++slice)
+                            terms[slice] = Row(sums, slice * tokens + token, some.begin).data;
+                          add_partial_sums(std::span(terms).first(slices), length(some),
+                                           from_column(to, done + some.begin), token);
+                        });
   }
 }
 

@@ -51,6 +51,7 @@ class Experts final : public Sublayer {
   Router router_;
   std::vector<Range> slices_;
   std::vector<Expert> experts_;  // the shared one is last
+  int64_t product_floats_ = 0;   // the workspace that any slice of any of them needs
 };
 
 }  // namespace plait::runtime

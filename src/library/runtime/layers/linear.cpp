@@ -23,7 +23,7 @@ Output OutputLinear::of(const Pass& pass, const RowList& x) const {
   return {[this, &pass, x](Range columns, const cpu::Epilogue& to) {
             pass.multiply({{x, pass.count(), cpu::columns_of(*weight_, columns), to}});
           },
-          bias_};
+          bias_, x.dtype, weight_->depth};
 }
 
 int64_t GatheredLinear::add(const Loader& loader, const StoredMatrix& stored, Precision precision) {

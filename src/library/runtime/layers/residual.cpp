@@ -5,6 +5,8 @@
 namespace plait::runtime {
 namespace {
 
+constexpr int64_t kMostCopiedTokens = 16;
+
 int64_t logits_of(int64_t parts, int64_t streams) {
   return parts == 3 ? streams * (streams + 2) : streams * parts;
 }
@@ -35,8 +37,11 @@ Residual::Residual(Pass& pass, const Streams& streams, int64_t width, const Outp
   const plait_dtype dtype = count == 0 ? PLAIT_FP32 : pass.dtype;
   x_ = take(dtype, tokens, std::max<int64_t>(count, 1) * width);
   y_ = take(dtype, tokens, width);
-  pass.ranks.sum(embedding, pass.count(), width, {count == 0 ? x_ : y_}, pass.context);
+  pass.ranks.sum(embedding, pass.count(), width, {count == 0 ? x_ : y_}, pass.plans);
   if (count == 0) return;
+  // Many tokens are updated in place, to save memory. A few divide among more threads if they are
+  // not.
+  next_x_ = tokens > kMostCopiedTokens ? x_ : take(dtype, tokens, count * width);
   for (RowList* const post : {&post_, &next_post_}) *post = take(PLAIT_FP32, tokens, count);
   for (RowList* const comb : {&comb_, &next_comb_}) {
     if (streams.variant.comb != PLAIT_COMB_IDENTITY)
@@ -67,20 +72,18 @@ RowList Residual::read(const Connection& connection) {
       copy_row(normalised, {own, token}, width_);
     });
   }
-  if (const Ranks& ranks = pass_.ranks; length(own_) < pass_.count()) {
-    ranks.gather(input_, [&](int rank) {
-      return Share{ranks.tokens_of(pass_.count(), rank), {{0, width_}}};
-    });
-  }
+  if (length(own_) < pass_.count()) pass_.gather_in_next_product(input_, width_);
   return input_;
 }
 
 // The last sublayer's post, this one's pre and its norm are one kernel.
 void Residual::mix_streams(const Connection& connection, const RowList& input) {
   const int64_t count = streams_.count;
+  const core::View before = view_of(x_, {count, width_});
+  if (has_output_) std::swap(x_, next_x_);
   const core::View x = view_of(x_, {count, width_}), u = view_of(input, {width_});
   const core::Norm norm = {view_of_floats(connection.norm.weight, {width_}), connection.norm.eps};
-  const core::PostCall post = {view_of(y_, {width_}), x, view_of(post_, {count}),
+  const core::PostCall post = {view_of(y_, {width_}), before, view_of(post_, {count}),
                                view_of(comb_, {count, count}), x};
   if (connection.fn == nullptr) {
     cpu::post(post, pass_.context);
@@ -99,7 +102,9 @@ void Residual::mix_streams(const Connection& connection, const RowList& input) {
     pre.post = view_of(next_post_, {count});
     pre.comb = view_of(next_comb_, {count, count});
   }
-  cpu::pre(has_output_ ? &post : nullptr, pre, pass_.context);
+  const tuning::Op op = has_output_ ? tuning::Op::kMhcPostPre : tuning::Op::kMhcPre;
+  cpu::pre(has_output_ ? &post : nullptr, pre,
+           pass_.plans.for_key([&] { return tuning::mhc_key(op, x); }));
   std::swap(post_, next_post_);
   std::swap(comb_, next_comb_);
 }
@@ -107,7 +112,7 @@ void Residual::mix_streams(const Connection& connection, const RowList& input) {
 void Residual::add(const Output& output) {
   const bool is_plain = streams_.count == 0;
   pass_.ranks.sum(output, pass_.count(), width_, {.out = y_, .residual = is_plain ? x_ : RowList{}},
-                  pass_.context);
+                  pass_.plans);
   if (is_plain) std::swap(x_, y_);
   has_output_ = true;
 }

@@ -47,7 +47,7 @@ class Residual {
   RowList x_, y_;
   // With streams, x has those, and y the last output, which the next read adds to them first.
   bool has_output_ = false;
-  RowList post_, comb_, next_post_, next_comb_;
+  RowList post_, comb_, next_x_, next_post_, next_comb_;
 };
 
 }  // namespace plait::runtime

@@ -25,23 +25,26 @@ Vocabulary::Vocabulary(const Loader& loader, const std::string& embedding, const
 // A rank that lacks a token's row adds zeros. A packed matrix gives up its rows a group at a time.
 Output Vocabulary::embed(const Pass& pass) const {
   return {[this, &pass](Range columns, const cpu::Epilogue& to) {
+    using cpu::kGroupColumns;
     const int64_t stride = core::round_up(length(columns), core::kRun);
-    const int64_t group_floats = cpu::kGroupColumns * stride;
-    const int64_t floats = group_floats + cpu::product_workspace_floats(*embedding_, 1);
-    pass.for_each(pass.count(), group_floats / 4, floats, [&](int64_t token, float* group) {
-      const int64_t row = pass.tokens[token].id - own_.begin, within = row % cpu::kGroupColumns;
-      const Row out(to.out, token);
+    const int64_t group_floats = kGroupColumns * stride;
+    const auto look_up = [&](int64_t token, Range some, float* group) {
+      const int64_t row = pass.tokens[token].id - own_.begin, within = row % kGroupColumns;
+      const Row out(to.out, token, some.begin);
       if (row < 0 || row >= length(own_)) {
-        std::memset(out.data, 0, length(columns) * core::size_of(out.dtype));
+        std::memset(out.data, 0, length(some) * core::size_of(out.dtype));
         return;
       }
+      const Range rows = core::up_to(row - within, kGroupColumns, length(own_));
+      const Range runs =
+          core::units_touched({columns.begin + some.begin, columns.begin + some.end}, core::kRun);
       cpu::level_for_products(PLAIT_FP32)
-          .products.widen(cpu::columns_of(*embedding_, core::up_to(row - within, cpu::kGroupColumns,
-                                                                   length(own_))),
-                          0, core::units_touched(columns, core::kRun),
+          .products.widen(cpu::columns_of(*embedding_, rows), 0, runs,
                           {Row(group).data, PLAIT_FP32, stride}, group + group_floats);
-      copy_row(group + within * stride, out, length(columns));
-    });
+      copy_row(group + within * stride, out, length(some));
+    };
+    pass.for_each_piece(length(columns), 4 * core::kRun, kGroupColumns,
+                        group_floats + cpu::product_workspace_floats(*embedding_, 1), look_up);
   }};
 }
 

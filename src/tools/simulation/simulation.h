@@ -6,29 +6,18 @@
 #include <functional>
 #include <vector>
 
-#include "plait/plait.h"
+#include "ops/operands.h"
 
-namespace plait::core {
+namespace plait::simulation {
 
 // While one exists, it takes the place of every executor of the thread that made it.
-class Simulation {
+class Simulation final : public core::SerialExecutor {
  public:
   explicit Simulation(int workers);
-  ~Simulation();
-  Simulation(const Simulation&) = delete;
-  Simulation& operator=(const Simulation&) = delete;
+  ~Simulation() override;
 
-  static Simulation* current();
-
-  [[nodiscard]] int workers() const { return workers_; }
-
-  // A fork-join, or the step that follows a meeting in one.
   void run(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& body,
-           bool is_after_meeting = false);
-
-  // An operator's time runs from the end of its checks to its return.
-  void enter_operator();
-  void leave_operator();
+           bool is_second_step) override;
 
   // Calls it `repeats` times, and takes the median of each task's times, as an interruption that
   // lands in one of many tasks would otherwise decide the whole. Each task then goes to the worker
@@ -53,13 +42,15 @@ class Simulation {
 
   // Since the last lap.
   double lap();
+  // An operator's time runs from the end of its checks to its return.
+  void note_work(bool is_working);
 
-  int workers_;
-  Simulation* outer_;
+  ops::StandIn stand_in_;
+  const ops::StandIn* outer_;
   Trace trace_;
   std::chrono::steady_clock::time_point last_lap_;
   bool is_in_operator_ = false;
   bool is_in_task_ = false;
 };
 
-}  // namespace plait::core
+}  // namespace plait::simulation

@@ -1,45 +1,36 @@
-#include "core/simulation.h"
+#include "simulation/simulation.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "core/error.h"
+namespace plait::simulation {
 
-namespace plait::core {
-namespace {
-
-thread_local Simulation* the_simulation = nullptr;
-
-}  // namespace
+using core::require;
 
 Simulation::Simulation(int workers)
-    : workers_(workers), outer_(std::exchange(the_simulation, this)) {}
+    : stand_in_{{*this, workers}, [this](bool is_working) { note_work(is_working); }},
+      outer_(std::exchange(ops::stand_in, &stand_in_)) {}
 
-Simulation::~Simulation() { the_simulation = outer_; }
-
-Simulation* Simulation::current() { return the_simulation; }
+Simulation::~Simulation() { ops::stand_in = outer_; }
 
 double Simulation::lap() {
   const auto now = std::chrono::steady_clock::now();
   return std::chrono::duration<double>(now - std::exchange(last_lap_, now)).count();
 }
 
-void Simulation::enter_operator() {
-  if (!std::exchange(is_in_operator_, true)) trace_.caller_seconds += lap();
-}
-
-void Simulation::leave_operator() {
-  if (std::exchange(is_in_operator_, false)) trace_.serial_seconds += lap();
+void Simulation::note_work(bool is_working) {
+  if (std::exchange(is_in_operator_, is_working) != is_working)
+    (is_working ? trace_.caller_seconds : trace_.serial_seconds) += lap();
 }
 
 void Simulation::run(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& body,
-                     bool is_after_meeting) {
+                     bool is_second_step) {
   if (workers <= 1 || is_in_task_ || !is_in_operator_) {
     for (int64_t task = 0; task < tasks; ++task) body(task);
     return;
   }
   trace_.serial_seconds += lap();
-  trace_.steps.push_back({tasks, workers, is_after_meeting});
+  trace_.steps.push_back({tasks, workers, is_second_step});
   trace_.task_seconds.resize(trace_.task_seconds.size() + tasks);
   const auto seconds = trace_.task_seconds.end() - tasks;
   is_in_task_ = true;
@@ -81,4 +72,17 @@ plait_simulation Simulation::measure(int repeats, const std::function<void()>& c
   return result;
 }
 
-}  // namespace plait::core
+}  // namespace plait::simulation
+
+plait_status plait_simulate(int32_t workers, int32_t repeats, void (*calls)(void* state),
+                            void* state, plait_simulation* simulation) {
+  using namespace plait::ops;
+  return guard("simulate", [&] {
+    require(workers >= 1 && workers <= PLAIT_MAX_THREADS, "workers is ", workers,
+            "; expected 1 to ", PLAIT_MAX_THREADS);
+    require(repeats >= 1 && repeats <= 1000, "repeats is ", repeats, "; expected 1 to 1000");
+    require(calls != nullptr, "calls is missing");
+    require_struct("simulation", simulation);
+    *simulation = plait::simulation::Simulation(workers).measure(repeats, [&] { calls(state); });
+  });
+}
