@@ -9,5 +9,5 @@ def import_extra(module: str, extra: str, feature: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"{feature} needs the package {error.name}; install it with pip install 'plait[{extra}]'"
+            f"{feature} needs the package {error.name}: pip install 'plait[{extra}]'"
         ) from None

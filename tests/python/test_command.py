@@ -69,7 +69,8 @@ def test_bench_simulates_many_cores(tmp_path):
     checkpoint.write(tmp_path, **checkpoint.NARROW)
     rows = json.loads(
         plait(
-            f"bench cores --model {tmp_path} --prompt 128 --dim 1024 --workers 16 --seconds 0.001 --json"
+            f"bench cores --model {tmp_path} --prompt 128 --dim 1024 --workers 16 "
+            "--seconds 0.001 --json"
         )
     )["cores"]
     assert {row["fork_joins"] for row in rows if "1 token" in row["call"]} == {1}

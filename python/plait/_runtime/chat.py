@@ -22,7 +22,7 @@ FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinj
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PRIVATE_CHARACTERS = range(0xF0000, 0x10FFFE)
 _MOST_DEPTH = 64
-_THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>\s*", re.DOTALL)
+_THOUGHT = re.compile(r"(?:\s*<think>\n?)?(.*?)\n?</think>\s*", re.DOTALL)
 
 
 class ChatPrompt(NamedTuple):
@@ -46,6 +46,7 @@ class ChatTemplate:
             each.get("name"): each.get("template") for each in named if isinstance(each, dict)
         }
         self._is_deepseek_v4 = model_type == "deepseek_v4" and not source
+        self.exists = self._is_deepseek_v4 or bool(source)
         self._folder, self._controls = str(folder), tokenizer.controls
         # Masking every such letter would hide the roles from the template.
         starts = {name[0] for name in self._controls if not name[0].isalnum()}
@@ -166,7 +167,8 @@ def _checked_calls(name: str, calls: Any) -> list[dict[str, Any]]:
         ]
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise ValueError(
-            f"{name} is {calls!r:.200}; expected functions, each with a name and a JSON object of arguments"
+            f"{name} is {calls!r:.200}; expected functions, each with a name and a JSON object "
+            "of arguments"
         ) from None
 
 

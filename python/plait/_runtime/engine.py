@@ -58,6 +58,12 @@ class Batch:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def cancel(self) -> None:
         while self._open:
             self._engine.backend.cancel(self._open.popitem()[0])
 

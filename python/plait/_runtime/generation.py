@@ -22,8 +22,8 @@ class Token(NamedTuple):
 
     Attributes:
         token: Its id.
-        text: What it adds to the text. Text waits for a later token while it is half of a character,
-            or might be the start of a stop string. It is None without a tokenizer.
+        text: What it adds to the text. Text waits for a later token while it is half of a
+            character, or might be the start of a stop string. It is None without a tokenizer.
         logprob: The model's own log-probability, before the temperature and the penalties.
         top_logprobs: The likeliest tokens in its place, if they were asked for, each with its own.
         finish_reason: None, except for the last token.
@@ -42,8 +42,8 @@ class Completion:
 
     Attributes:
         tokens: With any end-of-text token.
-        text: Without special tokens, and cut before any stop string. It is None without a tokenizer.
-        logprobs: For each token, the model's own log-probability, exactly as `Model.score` gives it.
+        text: Without special tokens, and cut before any stop string. None without a tokenizer.
+        logprobs: For each token, the model's own log-probability, just as `Model.score` gives it.
         finish_reason: "stop" after a stop token or string, and "length" at `max_tokens` or at the
             end of the context.
         top_logprobs: For each token, the likeliest ones in its place, if they were asked for.
@@ -105,7 +105,7 @@ class Generation:
         self.scored: list[Token] = []  # of the prompt
         self.finish_reason: str | None = None
         self.cached_tokens = 0
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt[-4:].tolist())
+        self._detokenizer = Detokenizer(tokenizer, prompt[-4:].tolist()) if tokenizer else None
         self._stops = StopStrings(sampling.stop)
 
     def hear(self, event: Event) -> None:
@@ -128,7 +128,7 @@ class Generation:
         assert self.finish_reason is not None
         return Completion(
             [each.token for each in self.tokens],
-            self._detokenizer and "".join(each.text or "" for each in self.tokens),
+            "".join(each.text or "" for each in self.tokens) if self._detokenizer else None,
             [each.logprob for each in self.tokens],
             self.finish_reason,
             [each.top_logprobs for each in self.tokens] if self.sampling.top_logprobs else [],

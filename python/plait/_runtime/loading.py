@@ -32,7 +32,7 @@ class Options(NamedTuple):
 
 
 def open_checkpoint(path: Any, hub: dict[str, Any]) -> Checkpoint:
-    """Reads only the small files, and refuses what they rule out before any weight is downloaded."""
+    """Reads only the small files, and refuses what they rule out before any large download."""
     folder = Folder(path, **hub)
     if ADAPTER in fetch_settings(folder):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -136,7 +137,7 @@ class Model:
             presence_penalty: As in OpenAI's API, and so are `frequency_penalty` and `logit_bias`.
             top_logprobs: How many of the likeliest tokens to list for each position, up to 64.
             prompt_logprobs: Whether to score the prompt too.
-            speculate: Whether to guess tokens from the context. It is on, and changes only the speed.
+            speculate: Whether to guess tokens from the context. It is on, and changes no token.
         """
 
         def work() -> list[Completion]:
@@ -258,15 +259,26 @@ class Model:
     def _join(self, group: Group, options: loading.Options) -> None:
         backend = self._open_engine().backend
         assert isinstance(backend, _core.Model)
-        facts = {"dtype": self.dtype, "quantize": options.quantize, "config": self.config}
+        facts: dict[str, Any] = {
+            "dtype": self.dtype,
+            "quantize": options.quantize,
+            "config": self.config,
+        }
         facts["common bits"] = _core.cpu_info()["isa"] != "portable"
         checks.require_same(group, "Model", facts)
         checks.require_same_tensors(group, "Model", self._tensors)
         self._group = group  # which would close if it were lost
         self._calls = spmd.Together(backend, group.rank)
 
+    @contextlib.contextmanager
+    def _led_by_rank_0(self) -> Iterator[bool]:
+        """For the commands, whose requests come to one rank only."""
+        calls, self._calls = self._calls, spmd.Alone()
+        with calls.led_by_rank_0() as leads:
+            yield leads
+
     def _list_problems(self, tokens: int) -> list[tuple[str, tuple[int, ...], int]]:
-        """For the tuner: the operator, sizes and layout of each call for a prompt of this length."""
+        """For the tuner: the operator, sizes and layout of each call for so many tokens."""
 
         def work() -> list[Any]:
             engine, problems = self._open_engine(), list[Any]()
@@ -304,7 +316,8 @@ class Model:
     def _stream(self, generation: Generation) -> Iterator[Token]:
         def tokens() -> Iterator[Any]:
             with Batch(self._open_engine()) as batch:
-                yield batch.start(generation)
+                batch.start(generation)
+                yield None
                 given = 0
                 while batch.is_open:
                     batch.advance()

@@ -15,9 +15,7 @@ _FILE = "tokenizer.json"
 
 
 class Prompts:
-    """Attributes:
-    tokenizer: None if the folder has none, or the `tokenizers` package is not installed.
-    """
+    """Its `tokenizer` is None if the folder has none, or the package for it is not installed."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, context: int) -> None:
         self._checkpoint, self._vocabulary, self._context = checkpoint, vocabulary, context
@@ -85,5 +83,6 @@ class Prompts:
     def _require_fit(self, text: str) -> None:
         if len(text) > self._context * MOST_CHARACTERS_IN_TOKEN:
             raise ValueError(
-                f"the prompt has {len(text)} characters, but the model's context is {self._context} tokens"
+                f"the prompt has {len(text)} characters, "
+                f"but the model's context is {self._context} tokens"
             )

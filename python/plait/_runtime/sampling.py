@@ -96,9 +96,9 @@ class Defaults:
         for name, neutral in _LACKED.items():
             if stated.get(name, neutral) not in (neutral, []):
                 raise ValueError(
-                    f"the checkpoint's generation settings have {name} = {stated[name]!r:.200}, which "
-                    "the runtime lacks. Pass generation_config={} to plait.Model to do without them, "
-                    "or use plait.torch"
+                    f"the checkpoint's generation settings have {name} = {stated[name]!r:.200}, "
+                    "which the runtime lacks. Pass generation_config={} to plait.Model to do "
+                    "without them, or use plait.torch"
                 )
         samples = samples or bool(stated.get("do_sample"))
         return {name: stated[name] for name in (*_FILTERS, *_PENALTIES) if name in stated} | {

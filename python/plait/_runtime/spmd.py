@@ -6,6 +6,7 @@ or its error. So their own arguments are never read, and they cannot drift apart
 
 import contextlib
 import pickle
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -24,6 +25,10 @@ class Alone:
     def iterate(self, name: str, start: Callable[[], Iterator[Result]]) -> Iterator[Result]:
         return start()
 
+    @contextlib.contextmanager
+    def led_by_rank_0(self) -> Iterator[bool]:
+        yield True
+
 
 class Together(Alone):
     def __init__(self, model: _core.Model, rank: int) -> None:
@@ -32,7 +37,7 @@ class Together(Alone):
 
     def call(self, name: str, work: Callable[[], Result]) -> Result:
         with self._lock:
-            return self._lead(name, work) if self.rank == 0 else self._follow(name)  # type: ignore[no-any-return]
+            return self._lead(name, work) if self.rank == 0 else self._follow(name)
 
     def iterate(self, name: str, start: Callable[[], Iterator[Result]]) -> Iterator[Result]:
         items: list[Iterator[Result]] = []
@@ -41,12 +46,21 @@ class Together(Alone):
             lambda: self.call(f"the next item of {name}", lambda: next(items[0], None)), None
         )
 
-    def wait_for_release(self) -> None:
-        """For the other ranks, while rank 0 does as it likes, for as long as it likes."""
-        self._follow("release", is_patient=True)
-
-    def release(self) -> None:
-        self._lead("release", lambda: None)
+    @contextlib.contextmanager
+    def led_by_rank_0(self) -> Iterator[bool]:
+        """Rank 0 gets True, and uses the model as it likes for as long as it likes. The others help
+        it until it has finished, and then get False."""
+        if self.rank > 0:
+            # A launcher passes these on to every rank, and rank 0 still needs the others to finish.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            self._follow("the end", is_patient=True)
+        try:
+            yield self.rank == 0
+        finally:
+            with contextlib.suppress(RuntimeError):  # the group may be what failed
+                if self.rank == 0:
+                    self._lead("the end", lambda: None)
 
     def _lead(self, name: str, work: Callable[[], Result]) -> Result:
         try:

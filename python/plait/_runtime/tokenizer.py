@@ -1,6 +1,7 @@
 """Between text and tokens, through the `tokenizers` package and the checkpoint's tokenizer.json."""
 
 import functools
+import itertools
 import json
 import re
 import secrets
@@ -14,6 +15,12 @@ from plait._extras import import_extra
 MOST_CHARACTERS_IN_TOKEN = 128
 # Special tokens are left out of the text, except those by which a reply is taken apart.
 _MARKERS = re.compile(r"</?think>|\[/?THINK]|</?tool_call>|\[TOOL_CALLS]|\[ARGS]|.DSML.")
+# A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTES = {
+    chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte
+    for byte in range(256)
+}
 
 
 class Tokenizer:
@@ -52,7 +59,7 @@ class Tokenizer:
             return self._encode(self._backend, text, add_special_tokens=False)
         backend, secret, originals = self._renamed
         cuts = [0, *(start for start, _ in real), len(text)]
-        renamed = secret.join(text[start:end] for start, end in zip(cuts, cuts[1:], strict=False))
+        renamed = secret.join(text[start:end] for start, end in itertools.pairwise(cuts))
         tokens = self._encode(backend, renamed, add_special_tokens=False)
         return [originals.get(token, token) for token in tokens]
 
@@ -63,9 +70,17 @@ class Tokenizer:
     def is_hidden(self, token: int) -> bool:
         return token in self._hidden
 
-    def spelling(self, token: int) -> str:
-        """As the vocabulary has it."""
-        return self._backend.id_to_token(token) or ""
+    def bytes_of(self, token: int) -> bytes:
+        """A token may be only part of a character, which decoding would lose."""
+        text, spelling = (
+            self.decode([token], keeps_special=True),
+            self._backend.id_to_token(token) or "",
+        )
+        if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes([int(spelling[3:5], 16)])
+        if "\ufffd" in text and set(spelling) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in spelling)
+        return (spelling.replace("▁", " ") if spelling.startswith("▁") else text).encode()
 
     @functools.cached_property
     def _renamed(self) -> tuple[Any, str, dict[int, int]]:
@@ -94,7 +109,7 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """Gives the text of one token after another. A character that spans tokens comes with its last."""
+    """Gives each token's text in turn. A character that spans tokens comes with the last."""
 
     _MOST_WAITING = 64
 

@@ -4,6 +4,7 @@ A NUMA node is a set of cores with memory of their own, such as one socket. Linu
 node of the thread that first writes it, so a rank that is pinned to a node loads its weights there.
 """
 
+import itertools
 import os
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def find_nodes(allowed: set[int] | None = None, system: Path = SYSTEM) -> list[l
 def usual_ranks(nodes: list[list[Core]]) -> int:
     """The most ranks that keep the same bits, and that each get equally many whole nodes.
 
-    Ranks have equal work, so where one would have under half the cores of another, fewer are better.
+    Ranks have equal work, so fewer are better if one would have under half another's cores.
     """
     for ranks in _SAME_BITS_RANKS:
         if len(nodes) % ranks == 0:
@@ -59,6 +60,4 @@ def place_ranks(nodes: list[list[Core]], ranks: int) -> list[list[Core]]:
 
 def _cut(cores: list[Core], parts: int) -> list[list[Core]]:
     starts = [part * len(cores) // parts for part in range(parts + 1)]
-    return [
-        cores[start : max(end, start + 1)] for start, end in zip(starts, starts[1:], strict=False)
-    ]
+    return [cores[start : max(end, start + 1)] for start, end in itertools.pairwise(starts)]

@@ -1,6 +1,7 @@
 """One rank of `plait.Model(path, ranks=N)`, in a process that `workers.py` has started."""
 
 import os
+import signal
 import threading
 from collections import deque
 from multiprocessing.connection import Connection
@@ -80,6 +81,8 @@ class _Rank:
 
 
 def main(steps_descriptor: int, requests_descriptor: int) -> None:
+    # A service manager signals every process, and the parent may still have requests to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     steps = Connection(steps_descriptor)
     rank = _Rank(steps, Connection(requests_descriptor))
     watcher = threading.Thread(target=rank.take_requests)

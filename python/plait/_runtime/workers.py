@@ -54,7 +54,6 @@ class _Worker:
             self.process = subprocess.Popen(
                 [
                     sys.executable,
-                    "-P" if sys.version_info >= (3, 11) else "-B",
                     "-c",
                     _PROGRAM,
                     cpus,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import plait
-from plait.cli import bench, check, config, info, link, matmul, sweep, tune
+from plait.cli import bench, chat, check, config, generate, info, link, matmul, serve, sweep, tune
 from plait.cli.output import FAILURES
 
 
@@ -13,11 +13,12 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__.splitlines()[0])
     parser.add_argument("--version", action="version", version=plait.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, config, check, bench, matmul, tune, sweep, link):
+    for module in (generate, chat, serve, info, config, check, bench, matmul, tune, sweep, link):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print JSON in place of text")
+        if getattr(module, "HAS_JSON", True):
+            command.add_argument("--json", action="store_true", help="print JSON in place of text")
         command.set_defaults(run=module.run)
     return parser
 

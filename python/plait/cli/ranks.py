@@ -20,6 +20,8 @@ from rich.console import Console
 
 import plait
 from plait import Group
+from plait._extras import import_extra
+from plait._group import Link
 from plait.cli.output import FAILURES
 
 Work = Callable[[Group, argparse.Namespace], None]
@@ -78,18 +80,22 @@ def _start_gloo(**arguments: Any) -> Any:
     return distributed
 
 
+def join_launched(ranks: int | None, link: Link = "auto") -> Group:
+    if launcher() == "mpi":
+        group = Group.from_mpi(import_extra("mpi4py.MPI", "mpi", "mpiexec").COMM_WORLD, link=link)
+    else:
+        _start_gloo()
+        group = Group.from_torch(link=link)
+    if ranks not in (None, group.size):
+        raise ValueError(f"--ranks is {ranks}, but the launcher started {group.size}")
+    return group
+
+
 def run(work: Work, options: argparse.Namespace, default_ranks: int = 2) -> None:
     if launcher() is None:
         size = default_ranks if options.ranks is None else options.ranks
         return _start_local_ranks(work, options, size)
-    if launcher() == "mpi":
-        group = Group.from_mpi(importlib.import_module("mpi4py.MPI").COMM_WORLD, link=options.link)
-    else:
-        _start_gloo()
-        group = Group.from_torch(link=options.link)
-    with group:
-        if options.ranks not in (None, group.size):
-            raise ValueError(f"--ranks is {options.ranks}, but the launcher started {group.size}")
+    with join_launched(options.ranks, options.link) as group:
         _run_on(group, work, options)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import plait
 import pytest
 from families import build
+from talking import save_talker
 
 sys.path.append(str(Path(__file__).parents[1] / "comm"))
 
@@ -27,3 +28,8 @@ def _restore_threads():
     threads = plait.get_num_threads()
     yield
     plait.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    return save_talker(tmp_path_factory.mktemp("talker"))

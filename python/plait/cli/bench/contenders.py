@@ -8,7 +8,7 @@ import importlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import plait
 
@@ -66,7 +66,6 @@ def of_transformers(model: Any) -> Contender:
     """For a model of transformers' or of `plait.torch.from_pretrained`. It yields the logits."""
     torch = importlib.import_module("torch")
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
     def run(prompt: list[int]) -> Iterator[object]:
         result = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
         yield result.logits
@@ -75,4 +74,4 @@ def of_transformers(model: Any) -> Contender:
             result = model(torch.tensor([[token]]), use_cache=True, **{cache: result[cache]})
             yield result.logits
 
-    return run
+    return cast(Contender, torch.no_grad()(run))

@@ -131,6 +131,8 @@ def show(rows: list[Row]) -> None:
         )
         print(
             f"\nA token reads {row['token_bytes'] / 1e6:.0f} MB of weights, at "
-            f"{share_of_bandwidth(row):.0%} of this machine's limit, {row['read_limit'] / 1e9:.1f} GB/s."
-            f"\n{BATCH} sequences at once make {batch_gain(row):.1f} times the tokens a second of one."
+            f"{share_of_bandwidth(row):.0%} of this machine's limit, "
+            f"{row['read_limit'] / 1e9:.1f} GB/s."
+            f"\n{BATCH} sequences at once make {batch_gain(row):.1f} times the tokens "
+            "a second of one."
         )
