@@ -10,7 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define PLAIT_VERSION "0.2.0"
+#define PLAIT_VERSION "0.3.0"
 #define PLAIT_MAX_RANK 16
 #define PLAIT_MAX_STREAMS 16 /* of the dynamic operators; the static ones take any number */
 #define PLAIT_MAX_ITERATIONS 1000

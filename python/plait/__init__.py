@@ -1,7 +1,8 @@
-"""Fast, bit-reproducible kernels for the work between a transformer's sublayers.
+"""Fast CPU kernels, and a language-model runtime on them, with the same bits in any batch.
 
-These functions take NumPy arrays (bfloat16 through ml_dtypes) or any DLPack array, and return
-NumPy arrays. `plait.torch` has the same functions for tensors.
+`Model` runs a language model. The functions are the kernels: they take NumPy arrays (bfloat16
+through ml_dtypes) or any DLPack array, and return NumPy arrays. `plait.torch` has the same
+functions for tensors.
 """
 
 from plait import _core, _exit, _frontend, _pickles

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from commands import ROOT, plait, run
-from models import tiny_model
+from models import smollm2, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +36,8 @@ def test_python(page, tmp_path):
         pytest.skip("its examples need a GPU")
     if "from_pretrained" in source:
         tiny_model("deepseek_v4").save_pretrained("checkpoint")
+    if "SmolLM2" in source:
+        smollm2()  # which skips the test if there is no hub
     (tmp_path / "page.py").write_text(source)
     launcher = "-m torch.distributed.run --standalone --nproc-per-node=2" * ("Group.from" in source)
     run(sys.executable, *launcher.split(), "page.py")
@@ -72,7 +74,9 @@ def test_commands(page, tmp_path):
     (tmp_path / "shapes.csv").write_text("M,K,N\n40,64,130\n")
     shutil.copytree(ROOT / "examples", "examples")
     lines = "".join(blocks_of(page, "sh")).splitlines()
-    commands = [line for line in lines if line.startswith(("plait ", "cc "))]
+    commands = [line for line in lines if re.match("plait (?!chat|serve)|cc ", line)]
+    if "SmolLM2" in "".join(commands):
+        smollm2()
     if not commands:
         pytest.skip("it has no command that runs by itself")
     run("sh", "-ec", "\n".join(commands))

@@ -62,7 +62,9 @@ def test_the_interface_is_as_recorded(listing, request):
 
 
 def test_the_library_exports_what_its_header_declares():
-    header = (INSTALLED / "include" / "plait" / "plait.h").read_text()
+    header = "".join(
+        (INSTALLED / "include/plait" / name).read_text() for name in ("plait.h", "model.h")
+    )
     declared = re.findall(r"^PLAIT_API [^(]*?(\w+)\(", header, re.MULTILINE)
     assert sorted(declared) == [
         line.split()[1] for line in symbols() if line.startswith("libplait.so")

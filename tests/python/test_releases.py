@@ -117,11 +117,20 @@ def test_its_prepared_weights(path):
     ).all()
 
 
+@stored("*/packed.pt")
+def test_its_packed_weights(path):
+    packed, codes, scales = torch.load(path, weights_only=False)
+    x = torch.randn(3, 64)
+    assert torch.equal(pt.linear(x, packed), pt.linear(x, codes, scales=scales))
+
+
 @stored("*/with_streams*/config.json")
 def test_its_model_with_streams(path):
     folder = path.parent
     ids, logits = torch.load(folder.with_suffix(".pt"))
     assert_close(pt.from_pretrained(folder)(ids).logits, logits, rtol=1e-4, atol=1e-4)
+    in_runtime = sys.modules["plait"].Model(folder).logits(ids[0].tolist())
+    assert_close(torch.from_numpy(in_runtime), logits[0], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("package", ["plait", "plait.torch"])

@@ -111,6 +111,8 @@ def write_whole_models():
 def write_prepared():
     fn = torch.randn(24, 4 * 8)
     torch.save((pt.prepare(fn), plait.prepare(fn.numpy()), fn), FOLDER / "prepared.pt")
+    codes, scales = torch.randint(256, (5, 32), dtype=torch.uint8), torch.rand(5, 2)
+    torch.save((pt.prepare_linear(codes, scales=scales), codes, scales), FOLDER / "packed.pt")
 
 
 def write_model_with_streams(folder, family, **settings):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("release", ["0.2.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
 def test_training_goes_on_with_another_number_of_ranks(release):
     folder = ROOT / "tests" / "releases" / release
 

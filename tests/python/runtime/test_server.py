@@ -25,6 +25,8 @@ from plait._server.fingerprint import fingerprint_of
 from plait._server.replies import ReplyParser
 from talking import PHRASES, TOKENIZER, saying
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of `completions`
+
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "temperature": 1, "n": 32}
