@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "expect.h"
-#include "plait/plait.h"
+#include "plait/model.h"
 
 /* Tries `call` with sizes of `value` that an older, a newer or a careless program would give. */
 #define EXPECT_REFUSED(type, name, value, call)                            \
@@ -120,11 +120,22 @@ static void tools(void) {
                  plait_simulate(1, 1, do_nothing, NULL, &simulation));
 }
 
+static void models(void) {
+  plait_model_source source = {.struct_size = sizeof source};
+  plait_model_options options = {.struct_size = sizeof options};
+  plait_model* model = NULL;
+  EXPECT_REFUSED(plait_model_source, "source", source,
+                 plait_model_load(&source, NULL, &model, NULL));
+  EXPECT_REFUSED(plait_model_options, "options", options,
+                 plait_model_load(&source, &options, &model, NULL));
+}
+
 int main(void) {
   tensors_and_options();
   contexts();
   connections();
   groups();
   tools();
+  models();
   return failures != 0;
 }
