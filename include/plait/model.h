@@ -78,7 +78,8 @@ typedef struct plait_model plait_model;
 /* Fails unless the runtime has the family, as a caller may want to know before it downloads. */
 PLAIT_API plait_status plait_model_check_family(const char* model_type);
 
-/* `options` may be NULL. Only the executor of a context applies to a model. */
+/* `options` may be NULL. Only the executor of a context applies to a model. With a group on
+ * several hosts, a step may call that executor from other threads, one call at a time. */
 PLAIT_API plait_status plait_model_load(const plait_model_source* source,
                                         const plait_model_options* options, plait_model** model,
                                         const plait_context* context);

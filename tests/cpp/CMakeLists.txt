@@ -131,9 +131,10 @@ target_link_options(plait_tsan PUBLIC -fsanitize=thread)
 plait_test_program(collectives_tsan collectives.cpp plait_tsan Threads::Threads)
 plait_test_program(process_tsan abuse/process.cpp plait_tsan Threads::Threads)
 plait_test_program(runtime_tsan runtime.cpp plait_tsan Threads::Threads)
+plait_test_program(lanes_tsan lanes.cpp plait_tsan Threads::Threads)
 set_target_properties(plait_tsan collectives_tsan process_tsan runtime_tsan
                       PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-foreach(name collectives_tsan process_tsan runtime_tsan)
+foreach(name collectives_tsan process_tsan runtime_tsan lanes_tsan)
   # Older sanitizers cannot cope with the address randomisation of newer kernels.
   add_test(NAME ${name} COMMAND setarch -R $<TARGET_FILE:${name}> --no-fork)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "PLAIT_NUM_THREADS=2;PLAIT_ISA=portable")

@@ -7,6 +7,7 @@
 
 #include "check/tiny_model.h"
 #include "expect.h"
+#include "ranks.h"
 
 namespace {
 
@@ -115,30 +116,24 @@ void test_threads() {
   }
 }
 
-void test_ranks(const TinyModel& tiny, int size) {
-  const std::vector<uint32_t> expected = score_and_sample(load(tiny, {}).get());
-  const std::string name =
-      "runtime" + std::to_string(getpid()) + tiny.settings[0].value + std::to_string(size);
-  std::atomic<int> right = 0;
-  const auto run_rank = [&](int rank) {
-    const plait::Group group = plait::Group::from_name(name.c_str(), rank, size);
+// Through an engine alone, every rank is a host of its own.
+void test_ranks(const TinyModel& tiny, int size, int64_t prompt_tokens, bool are_hosts) {
+  const std::vector<uint32_t> expected = score_and_sample(load(tiny, {}).get(), prompt_tokens);
+  const auto is_right = [&](const plait::Group& group) {
     plait_model_options options = {};
     options.group = group.get();
     const auto model = load(tiny, options);
+    if (group.info().rank == 0) {
+      const bool is_same = score_and_sample(model.get(), prompt_tokens) == expected;
+      return plait_model_announce(model.get(), "done", 4) == PLAIT_OK && is_same;
+    }
     const void* message = nullptr;
     size_t bytes = 0;
-    if (rank == 0) {
-      right += score_and_sample(model.get()) == expected ? 1 : 0;
-      plait::throw_on_error(plait_model_announce(model.get(), "done", 4));
-    } else if (plait_model_follow(model.get(), 1, &message, &bytes, nullptr) == PLAIT_OK) {
-      right += std::string_view(static_cast<const char*>(message), bytes) == "done" ? 1 : 0;
-    }
+    return plait_model_follow(model.get(), 1, &message, &bytes, nullptr) == PLAIT_OK &&
+           std::string_view(static_cast<const char*>(message), bytes) == "done";
   };
-  {
-    std::vector<std::jthread> ranks(size);
-    for (int rank = 0; rank < size; ++rank) ranks[rank] = std::jthread(run_rank, rank);
-  }
-  EXPECT(right == size);
+  Network network(size);
+  EXPECT(on_every_rank(size, is_right, are_hosts ? &network : nullptr, are_hosts ? size : 0));
 }
 
 }  // namespace
@@ -149,7 +144,8 @@ int main() try {
   test_threads();
   for (const auto make : {TinyModel::deepseek_v4, TinyModel::qwen3_moe}) {
     test_damaged_sources(make);
-    for (const int size : {2, 8}) test_ranks(make(), size);
+    for (const int size : {2, 8}) test_ranks(make(), size, 36, false);
+    test_ranks(make(), 2, 100, true);
   }
   return failures != 0 ? 1 : 0;
 } catch (const std::exception& error) {

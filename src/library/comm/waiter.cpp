@@ -1,5 +1,6 @@
 #include "comm/waiter.h"
 
+#include <algorithm>
 #include <thread>
 
 #include "core/cores.h"
@@ -34,7 +35,9 @@ bool Waiter::pause() {
   if (const Clock::duration time = elapsed(); time < 2ms) {
     std::this_thread::yield();
   } else {
-    std::this_thread::sleep_for(time < 100ms ? 20us : 1000us);
+    // A nap adds at most a sixteenth to the wait. Each poll takes time from whatever shares the
+    // core.
+    std::this_thread::sleep_for(std::min<Clock::duration>(time / 16, 1ms));
   }
   return is_check_due();
 }

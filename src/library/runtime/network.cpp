@@ -71,25 +71,29 @@ void Network::run(const Step& step, const Observer& observer, const core::Contex
   const core::DefaultFloatMode mode;
   cache_.prepare(step);
   if (step.chunks.empty()) return;
+  if (const int64_t parts = count_parts(step, observer); parts > 1)
+    return run_in_parts(step, parts, observer, context);
   const Plans plans(context, observer.see_key);
-  Pass pass(step, dtype_, cache_, ranks_, plans, step_scratch_, sublayer_scratch_);
+  Pass pass(step, dtype_, cache_, ranks_, plans, step_scratch_[0], sublayer_scratch_[0]);
   Residual residual(pass, architecture_.streams, width_, vocabulary_->embed(pass));
   for (const Architecture::Block& block : architecture_.blocks) {
     observer.between_sublayers();
     residual.add(block.sublayer->run(pass, residual.read(block.input)));
-    sublayer_scratch_.reset();
+    pass.sublayer_scratch.reset();
   }
-  if (std::ranges::any_of(step.chunks, &Chunk::wanted))
-    find_logits(pass, residual.read(architecture_.last), observer);
+  find_logits(pass, residual, observer.take_logits);
 }
 
-void Network::find_logits(Pass& pass, const RowList& x, const Observer& observer) const {
+void Network::find_logits(Pass& pass, Residual& residual, const LogitTaker& take) const {
+  if (std::ranges::none_of(pass.step.chunks, &Chunk::wanted)) return;
+  const RowList x = residual.read(architecture_.last);
   std::vector<int64_t> offsets;
   for (int64_t end = 0; const Chunk& chunk : pass.step.chunks) {
     end += chunk.count;
     for (int64_t token = end - chunk.wanted; token < end; ++token)
       offsets.push_back(x.offset_of(token));
   }
+  pass.gather_only_from(offsets[0] / x.stride);
   const int64_t rows = std::ssize(offsets);
   const int64_t slabs = core::divide_up(rows, 2 * kMostArrayBytes / (4 * vocabulary_size_));
   const RowList logits = pass.rows(PLAIT_FP32, vocabulary_size_, core::divide_up(rows, slabs));
@@ -97,7 +101,7 @@ void Network::find_logits(Pass& pass, const RowList& x, const Observer& observer
     const Range some = core::share_of(rows, slabs, slab);
     vocabulary_->find_logits(pass, {x.data, x.dtype, 0, &offsets[some.begin]}, length(some),
                              logits);
-    observer.take_logits(some, logits);
+    take(some, logits);
   }
 }
 

@@ -1,6 +1,7 @@
 // A model's weights and its cache, on one rank. It runs the steps that the engine hands it.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "runtime/families/family.h"
@@ -12,8 +13,9 @@ class Network {
  public:
   // What happens during a step. Logits come a few rows at a time, in the order of the wanted
   // tokens.
+  using LogitTaker = std::function<void(Range rows, const RowList& logits)>;
   struct Observer {
-    std::function<void(Range rows, const RowList& logits)> take_logits;
+    LogitTaker take_logits;
     std::function<void()> between_sublayers;
     Plans::Watcher see_key{};
   };
@@ -37,7 +39,14 @@ class Network {
 
  private:
   void require_room();
-  void find_logits(Pass& pass, const RowList& x, const Observer& observer) const;
+  void find_logits(Pass& pass, Residual& residual, const LogitTaker& take) const;
+
+  // These are in parts.cpp.
+  class Part;
+  static constexpr int64_t kMostParts = 4;
+  [[nodiscard]] int64_t count_parts(const Step& step, const Observer& observer) const;
+  void run_in_parts(const Step& step, int64_t count, const Observer& observer,
+                    const core::Context& context);
 
   const Ranks& ranks_;
   plait_dtype dtype_;
@@ -48,7 +57,7 @@ class Network {
   Architecture architecture_;
   std::unique_ptr<Vocabulary> vocabulary_;
   Cache cache_{layout_};
-  Scratch step_scratch_, sublayer_scratch_;
+  std::array<Scratch, kMostParts> step_scratch_, sublayer_scratch_;
 };
 
 }  // namespace plait::runtime

@@ -55,7 +55,8 @@ void Pass::gather_and_multiply(const std::vector<cpu::ProductJob>& jobs) const {
     if (!parts.empty()) cpu::multiply(parts, plans.for_products(parts));
   };
   const auto share_of = [&, columns = Range{0, width}](int rank) {
-    return Share{ranks.tokens_of(count(), rank), {columns}};
+    const Range all = ranks.tokens_of(count(), rank);
+    return Share{{std::clamp(first_gathered_, all.begin, all.end), all.end}, {columns}};
   };
   const Range own = ranks.tokens_of(count(), ranks.rank());
   if (ranks.spans_hosts() && length(own) >= kLeastOwnTokens && !jobs.empty() &&

@@ -49,6 +49,9 @@ class Pass {
   // `multiply`, which must be the first to read it, gathers the others'.
   void gather_in_next_product(const RowList& input, int64_t width) { ungathered_ = {input, width}; }
 
+  // That product reads no token before this one.
+  void gather_only_from(int64_t token) { first_gathered_ = token; }
+
   // Calls body(index, workspace) for each index, on as many threads as `values` each are worth.
   void for_each(int64_t items, int64_t values, int64_t workspace_floats, const auto& body) const {
     if (items == 0) return;
@@ -84,6 +87,7 @@ class Pass {
   void gather_and_multiply(const std::vector<cpu::ProductJob>& jobs) const;
 
   mutable std::optional<std::pair<RowList, int64_t>> ungathered_;
+  int64_t first_gathered_ = 0;
   std::vector<std::pair<const void*, const float*>> tables_;
 };
 

@@ -11,6 +11,8 @@ namespace plait::runtime {
 namespace {
 
 constexpr int64_t kMostUnscatteredTokens = 8;
+// Much longer messages fill the queues of a slow link, where they hold up its acknowledgements.
+constexpr int64_t kCopiedPieceBytes = 320 << 10;
 
 int64_t values_in_row(const Share& share) {
   int64_t count = 0;
@@ -110,7 +112,10 @@ void Ranks::sum_and_scatter(const Output& output, int64_t tokens, int64_t width,
   };
   core::Context context = output.depth > 0 ? plans.for_key(key) : plans.untuned();
   // Rank 0's plan counts, and its tiles have all the rows.
-  core::Plan& plan = context.plan = group_->exchange(comm::plan_for(call, *group_, context))[0];
+  core::Plan& plan = context.plan =
+      output.is_only_copied
+          ? core::Plan{.tile_columns = kCopiedPieceBytes / 4 * size_ / tokens, .lag = 2}
+          : group_->exchange(comm::plan_for(call, *group_, context))[0];
   const int64_t widest = group_->scatter().most_piece_bytes() / 4 / core::divide_up(tokens, size_);
   plan.tile_rows = tokens;
   plan.tile_columns =
@@ -129,6 +134,7 @@ void Ranks::sum_and_scatter(const Output& output, int64_t tokens, int64_t width,
 void Ranks::gather(const RowList& array, const std::function<Share(int rank)>& share_of,
                    const std::function<void()>& meanwhile) const {
   if (size_ == 1) return;
+  if (runner_) return runner_([&] { Ranks(group_).gather(array, share_of, meanwhile); });
   std::vector<Share> shares;
   int64_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) {

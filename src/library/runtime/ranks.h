@@ -24,6 +24,7 @@ struct Output {
   // Of a product that is much like it, for the tuner. A depth of 0 means that none is.
   plait_dtype dtype = PLAIT_FP32;
   int64_t depth = 0;
+  bool is_only_copied = false;  // so no arithmetic can hide the link. All the ranks must agree
 };
 
 // Some columns of some rows of an array.
@@ -36,6 +37,14 @@ class Ranks {
  public:
   explicit Ranks(comm::Group* group)
       : group_(group), rank_(group ? group->rank() : 0), size_(group ? group->size() : 1) {}
+
+  // The same ranks, which hand each `gather` to `runner`.
+  using Runner = std::function<void(const std::function<void()>& gather)>;
+  [[nodiscard]] Ranks with_gathers_run_by(Runner runner) const {
+    Ranks ranks(group_);
+    ranks.runner_ = std::move(runner);
+    return ranks;
+  }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -61,7 +70,8 @@ class Ranks {
   void gather(const RowList& array, const std::function<Share(int rank)>& share_of,
               const std::function<void()>& meanwhile = {}) const;
 
-  // Gives the others rank 0's bytes.
+  // Give the others rank 0's choice, or its bytes.
+  [[nodiscard]] int64_t choice_of_first(int64_t own) const { return group_->exchange(own)[0]; }
   void broadcast(std::vector<std::byte>& message) const;
 
   // Every exchange happens inside `body`. First the ranks check that they all have this `identity`
@@ -82,6 +92,7 @@ class Ranks {
 
   comm::Group* group_;
   int rank_, size_;
+  Runner runner_;
 };
 
 }  // namespace plait::runtime

@@ -1,5 +1,7 @@
 #include "runtime/step.h"
 
+#include <algorithm>
+
 namespace plait::runtime {
 namespace {
 
@@ -22,6 +24,22 @@ void visit_fields(auto& step, const auto& number, const auto& list) {
 }
 
 }  // namespace
+
+Step part_of(const Step& step, core::Range tokens) {
+  Step part;
+  part.tokens.assign(step.tokens.begin() + tokens.begin, step.tokens.begin() + tokens.end);
+  // These count from the start of the chunk.
+  auto begin = static_cast<int32_t>(tokens.begin), end = static_cast<int32_t>(tokens.end);
+  for (const Chunk& chunk : step.chunks) {
+    const int32_t first = std::max(begin, 0), last = std::min(end, chunk.count);
+    const int32_t wanted = std::max(last - std::max(first, chunk.count - chunk.wanted), 0);
+    if (first < last)
+      part.chunks.push_back({chunk.position + first, last - first, wanted, chunk.blocks});
+    begin -= chunk.count;
+    end -= chunk.count;
+  }
+  return part;
+}
 
 std::vector<int32_t> encode(const Step& step) {
   std::vector<int32_t> words;

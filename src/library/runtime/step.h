@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "core/range.h"
+
 namespace plait::runtime {
 
 // Consecutive blocks of one sequence, in one pool of the cache. See cache_layout.h.
@@ -26,6 +28,9 @@ struct Step {
   std::vector<Chunk> chunks;
   std::vector<std::vector<int32_t>> freed;  // for each pool, the blocks that nobody needs any more
 };
+
+// A step of only some of the tokens, with the same blocks.
+Step part_of(const Step& step, core::Range tokens);
 
 std::vector<int32_t> encode(const Step& step);
 Step decode(std::span<const int32_t> words);

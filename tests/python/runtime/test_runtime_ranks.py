@@ -15,7 +15,7 @@ import pytest
 from commands import plait as plait_command
 from commands import run
 from families import DISTINCT, build, tokens
-from launching import by_hand, local_ranks, mpiexec, needs_mpi, torchrun
+from launching import by_hand, local_ranks, mpiexec, needs_mpi, torch_ranks, torchrun
 from plait._runtime import topology
 from plait.cli.bench import checkpoint
 
@@ -111,6 +111,30 @@ def test_exchanges_that_take_several_rounds_and_a_ranks_share_of_the_weights(tmp
     for got, share in on_ranks(4, tmp_path, work):
         assert got == scores
         assert share < 1.05 * whole / 4 + held_by_all
+
+
+@pytest.mark.slow
+def test_a_long_step_between_hosts_runs_in_parts_with_the_same_bits(tmp_path):
+    sizes = {"hidden_size": 2560, "n_routed_experts": 8, "index_topk": 8}
+    checkpoint.write(tmp_path, **checkpoint.NARROW | sizes)
+    # The parts are unlike: only the long prompts give the indexer a choice to exchange.
+    prompts = [tokens(500), tokens(77, seed=1), *[tokens(9, seed=seed) for seed in range(20)]]
+
+    def work(model):
+        scores = [each.tolist() for each in model.score(prompts)]
+        return scores, model.generate(prompts, **SAMPLED)
+
+    def job(rank):
+        model = plait.Model(tmp_path, group=plait.Group.from_torch(link="engine"))
+        results = work(model)
+        if rank == 1:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(RuntimeError, match="rank 1"):
+            model.score(prompts * 100)
+        return results
+
+    assert torch_ranks(2, job, "gloo") == [[work(plait.Model(tmp_path))], None]
 
 
 def test_rank_0s_arguments_and_errors_count(folder_of):
