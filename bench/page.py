@@ -1,11 +1,10 @@
 """Runs the benchmarks, and rewrites the tables and the chart of docs/benchmarks.md.
 
-    python bench/page.py [SUITE ...]
+    python bench/page.py [SUITE ...] [--gguf FOLDER]
 
-The tables of suites that are not named stay as they are.
+The tables of suites that are not named stay as they are. The suite `llama.cpp` needs the two
+models as v4.gguf and smollm2.gguf in that folder, and is left out without it.
 """
-
-from __future__ import annotations
 
 import argparse
 import json
@@ -21,28 +20,28 @@ from plait.cli import plots
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build" / "bench"
 BENCH = (sys.executable, "-m", "plait", "bench")
+MODEL, SMOLLM2 = (*BENCH, "model"), ("--model", "HuggingFaceTB/SmolLM2-135M-Instruct")
+TORCH = ("--beside", "plait.torch", "transformers", "--ranks", "2", "--seconds", "0.1")
 # Each suite's commands, by the names of their reports.
 SUITES: dict[str, dict[str, tuple[str, ...]]] = {
-    "model": {
-        "model": (*BENCH, "model"),
-        "smollm2": (*BENCH, "model", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "llama.cpp": {
+        "v4": (*MODEL, "--gguf", "{gguf}/v4.gguf"),
+        "smollm2": (*MODEL, *SMOLLM2, "--gguf", "{gguf}/smollm2.gguf"),
+        "long": (*MODEL, *SMOLLM2, "--gguf", "{gguf}/smollm2.gguf", "--prompt", "4096"),
     },
+    "torch": {"v4_torch": (*MODEL, *TORCH), "smollm2_torch": (*MODEL, *SMOLLM2, *TORCH)},
+    "cores": {"cores": (*BENCH, "cores", "--dim", "4096", "--seconds", "1")},
     "linear": {"linear": (*BENCH, "linear", "--seconds", "2")},
-    "mhc": {"mhc": (*BENCH, "mhc", "--seconds", "0.7")},
+    "mhc": {"mhc": (*BENCH, "mhc", "--dim", "4096", "--seconds", "0.7")},
     "static": {"static": (*BENCH, "static", "--seconds", "0.2")},
-    "matmul": {"matmul": (*BENCH, "matmul")},
-    "cores": {"cores": (*BENCH, "cores", "--seconds", "1")},
+    "matmul": {"matmul": (*BENCH, "matmul", "--dtype", "fp32", "--seconds", "0.5")},
     "comm": {"comm": ("mpiexec", "-n", "2", *BENCH, "comm", "--seconds", "0.3")},
-    "split": {
-        "split": (*BENCH, "split"),
-        "split_smollm2": (*BENCH, "split", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    },
     "tune": {"tune": (*BENCH, "tune"), "tune_fused": (*BENCH, "tune", "--ranks", "2")},
 }
 # Other tables have their suite's name.
 SUITE_OF_TABLE = {
     "machine": "mhc",
-    "training": "mhc",
+    "runtime": "llama.cpp",
     "collectives": "comm",
     "fused": "comm",
     "search": "tune",
@@ -50,7 +49,7 @@ SUITE_OF_TABLE = {
 
 
 def draw(report: Any) -> None:
-    rows = [row for row in report["mhc"] if row["dim"] == 4096 and row["torch_compile_seconds"]]
+    rows = [row for row in report["mhc"] if row["torch_compile_seconds"]]
     kinds = {
         "post_pre": "",
         "post_pre cold": ", cold weights",
@@ -77,23 +76,19 @@ def draw(report: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
+    parser.add_argument("--gguf", metavar="FOLDER")
+    options = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
-    suites, reports = parser.parse_args().suites or list(SUITES), {}
+    suites = options.suites or [each for each in SUITES if options.gguf or each != "llama.cpp"]
+    reports = {}
     for name, command in (each for suite in suites for each in SUITES[suite].items()):
         print(name, file=sys.stderr)
-        output = subprocess.check_output(("env", "PLAIT_TUNING=/dev/null", *command, "--json"))
+        words = [word.replace("{gguf}", str(options.gguf)) for word in command]
+        output = subprocess.check_output(("env", "PLAIT_TUNING=/dev/null", *words, "--json"))
         (RESULTS / f"{name}.json").write_bytes(output)
         reports[name] = json.loads(output)
 
     def fill(found: re.Match[str]) -> str:
-        if found[1] == "summary":
-            fresh = tables.summary(reports)
-            return re.sub(
-                r"^\| (.+?) \|.*",
-                lambda row: fresh.get(row[1], row[0]),
-                found[0],
-                flags=re.MULTILINE,
-            )
         if SUITE_OF_TABLE.get(found[1], found[1]) not in suites:
             return found[0]
         return f"<!-- {found[1]} -->\n{getattr(tables, found[1])(reports)}\n<!-- end -->"

@@ -2,19 +2,15 @@
 
 # ruff: noqa: RUF001
 
-from __future__ import annotations
-
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from plait.cli.bench import tuner
+from plait.cli.bench import model, tuner
 from plait.cli.bench.static import SHAPES
 
 Reports = Mapping[str, Any]
-DTYPES = ("fp32", "fp16", "bf16")
 
 
 def _three_digits(value: float) -> str:
@@ -59,94 +55,74 @@ def _share(row: Any, seconds: str = "seconds") -> str:
     return f"{row['floor_seconds'] / row[seconds]:.0%}"
 
 
-def _steps(report: Any) -> dict[str, str]:
-    return {"prefill_seconds": f"a prompt of {report['prompt']}", "decode_seconds": "a later token"}
+def _span(gains: Iterable[float]) -> str:
+    least, *_, most = sorted(gains)
+    return f"{ratio(least)} to {ratio(most)}"
 
 
-def _machine_of(report: Any) -> str:
-    rates = ", ".join(
-        f"{name} {report['limits'][name] / 1e9:.0f} GB/s" for name in ("read", "write", "copy")
-    )
+def _name(row: Any) -> str:
+    return "SmolLM2" if "SmolLM2" in row["model"] else "DeepSeek-V4"
+
+
+def machine(reports: Reports) -> str:
+    report = reports["mhc"]
+    limits = {name: f"{rate / 1e9:.0f}" for name, rate in report["limits"].items()}
     return (
-        "{cpu}, {isa} kernels, {threads} threads, torch {torch}.\n".format(**report)
-        + f"Measured limits: {rates}, fp32 {report['limits']['fp32'] / 1e9:.0f} GFLOP/s."
-    )
+        "The machine is {threads} virtual cores of an {cpu}, with {isa} kernels and torch {torch}.\n"
+        "It reads {read} GB/s, writes {write} GB/s, and has a peak of {fp32} GFLOP/s in fp32."
+    ).format(**report, **limits)
 
 
-def summary(reports: Reports) -> dict[str, str]:
-    """The lines that these reports renew, by their first cells."""
-    gains: dict[str, tuple[str, str, list[float]]] = {}
-    if "model" in reports:
-        (row,) = reports["model"]["model"]
-        for name, key in (("a prompt", "prefill_seconds"), ("a later token", "decode_seconds")):
-            gain = row["transformers"][key] / row["plait"][key]
-            gains[f"DeepSeek-V4, {name}"] = ("model", "transformers", [gain])
-    if "mhc" in reports:
-        for name, call in (("mHC", "post_pre"), ("mHC with backward", "post_pre and backward")):
-            rows = [row for row in reports["mhc"]["mhc"] if row["call"] == call]
-            found = [row["torch_compile_seconds"] / row["seconds"] for row in rows]
-            gains[name] = ("mhc", "`torch.compile`", found)
-    if "static" in reports:
-        rows = reports["static"]["static"]
-        found = [min(row["torch_seconds"].values()) / row["seconds"] for row in rows]
-        gains["static mHC"] = ("static", "torch's best", found)
-    if "matmul" in reports:
-        rows = [row for row in reports["matmul"]["matmul"] if row["dtype"] == "fp32"]
-        gains["fp32 matmul"] = (
-            "matmul",
-            "MKL",
-            [row["torch_seconds"] / row["seconds"] for row in rows],
-        )
-    if "comm" in reports:
-        rows = [row for row in reports["comm"]["collectives"] if row["operator"] == "all_reduce"]
-        rows = [row for row in rows if row["bytes"] in (8 << 10, 4 << 20)]
-        for peer, key in (("Gloo", "gloo_seconds"), ("Open MPI", "mpi_seconds")):
-            gains[f"all-reduce beside {peer}"] = (
-                "comm",
-                peer,
-                [row[key] / row["seconds"] for row in rows],
+def runtime(reports: Reports) -> str:
+    lines, notes = [], []
+    for name in ("v4", "smollm2", "long"):
+        (row,) = reports[name]["model"]
+        ours, *peers = row["seconds"].values()
+        for key, work in model.name_works(row).items():
+            if (key, name == "long") in (("token", True), ("later_token", False)):
+                continue
+            best = min(each[key] for each in peers)
+            times = {"Plait": time(ours[key]), "llama.cpp": time(best)}
+            lines.append(
+                {"model": _name(row), "work": work, **times, "gain": ratio(best / ours[key])}
             )
-    lines = {}
-    for name, (suite, peer, found) in gains.items():
-        span = " to ".join(map(ratio, sorted({min(found), max(found)})))
-        lines[name] = f"| {name} | {peer} | {span} | {reports[suite]['isa']} |"
-    return lines
+        if name != "long":
+            notes.append(
+                f"A token of {_name(row)} reads its weights at {model.share_of_bandwidth(row):.0%} "
+                f"of the machine's bandwidth, and {model.BATCH} sequences at once make\n"
+                f"{model.batch_gain(row):.1f} times the tokens a second of one."
+            )
+    return f"{_table(lines, 2)}\n\n{' '.join(notes)}"
+
+
+def torch(reports: Reports) -> str:
+    def line(row: Any, key: str) -> dict[str, object]:
+        seconds = {name: each[key] for name, each in row["seconds"].items()}
+        return {
+            "model": _name(row),
+            "work": model.name_works(row)[key],
+            "the runtime over `plait.torch`": ratio(seconds["plait.torch"] / seconds["Plait"]),
+            "`plait.torch` over transformers": ratio(
+                seconds["transformers"] / seconds["plait.torch"]
+            ),
+            "two ranks over two threads": ratio(seconds["Plait"] / seconds["2 ranks"]),
+        }
+
+    rows = reports["v4_torch"]["model"] + reports["smollm2_torch"]["model"]
+    return _table((line(row, key) for row in rows for key in ("token", "prompt")), 2)
 
 
 def cores(reports: Reports) -> str:
-    rows = reports["cores"]["cores"]
-    table = _table(
+    return _table(
         {
             "call": row["call"],
             "1 worker": time(row["one_worker_seconds"]),
             "64 workers": time(row["simulated_seconds"]),
-            "fork-joins": row["fork_joins"],
             "efficiency": f"{row['efficiency']:.0%}",
-            "Python": time(row["caller_seconds"]),
         }
-        for row in rows
+        for row in reports["cores"]["cores"]
+        if row["call"].startswith(("a step", "linear")) or row["call"].endswith("D=4096")
     )
-    return f"{table}\n\nA fork-join cost {time(rows[0]['fork_join_seconds'])}."
-
-
-def machine(reports: Reports) -> str:
-    return _machine_of(reports["mhc"])
-
-
-def model(reports: Reports) -> str:
-    lines = []
-    for row in reports["model"]["model"] + reports["smollm2"]["model"]:
-        name = row["model"].rpartition("/")[2]
-        for key, step in (*_steps(row).items(), ("weight_bytes", "weights")):
-            both = {"Plait": row["plait"][key], "transformers": row["transformers"][key]}
-            cells = {
-                who: f"{value / 1e6:.0f} MB" if step == "weights" else time(value)
-                for who, value in both.items()
-            }
-            gain = ratio(both["transformers"] / both["Plait"])
-            lines.append({"model": name, "": step, **cells, "gain": gain})
-            name = ""
-    return f"{_machine_of(reports['model'])}\n\n{_table(lines, 2)}"
 
 
 def linear(reports: Reports) -> str:
@@ -157,81 +133,56 @@ def linear(reports: Reports) -> str:
         if rows == 1:
             share = row["bytes"] / row["seconds"] / row["read_limit"]
             line["share of read bandwidth"] = f"{share:.0%}"
-        line[f"gain#{rows}"] = _gain(row, "stored")
-    return f"{_machine_of(reports['linear'])}\n\n{_table(lines.values(), 1)}"
+    return _table(lines.values())
 
 
 def mhc(reports: Reports) -> str:
-    found = {(row["call"], row["dim"], row["tokens"]): row for row in reports["mhc"]["mhc"]}
-    lines = []
-    for (call, dim, tokens), row in found.items():
-        line = {
-            "D": dim,
-            "tokens": tokens,
+    kinds = {"post_pre": "", "post_pre cold": ", cold", "post_pre and backward": ", with backward"}
+    rows = reports["mhc"]["mhc"]
+    return _table(
+        {
+            "tokens": f"{row['tokens']}{label}",
             "Plait": time(row["seconds"]),
-            "`torch.compile`": time(row["torch_compile_seconds"] or 0),
-            "gain": _gain(row, "torch_compile"),
-        }
-        if call == "post_pre":
-            into = found["post_pre out=", dim, tokens]
-            line |= {"with `out=`": time(into["seconds"]), "share of the limit": _share(into)}
-            line["error: x′, u"] = f"{max(row['streams_error'], row['u_error']):.0e}"
-            lines.append(line | {"post, comb": f"{row['weights_error']:.0e}"})
-        elif call == "post_pre cold":
-            lines.append(line | {"tokens": "1, cold", "share of the limit": _share(row)})
-    return _table(lines, 0)
-
-
-def training(reports: Reports) -> str:
-    def line(row: Any) -> dict[str, object]:
-        return {
-            "D": row["dim"],
-            "tokens": row["tokens"],
-            "Plait": time(row["seconds"]),
-            "over its forward": ratio(row["seconds"] / row["forward_seconds"]),
             "`torch.compile`": time(row["torch_compile_seconds"]),
             "gain": _gain(row, "torch_compile"),
-            "peak memory": f"{row['peak_bytes'] / 1e6:.0f} MB",
-            "`torch.compile`'s": f"{row['torch_compile_peak_bytes'] / 1e6:.0f} MB",
+            "share of the limit": "" if "peak_bytes" in row else _share(row),
         }
-
-    return _table((line(row) for row in reports["mhc"]["mhc"] if "peak_bytes" in row), 0)
+        for call, label in kinds.items()
+        for row in rows
+        if row["call"] == call
+    )
 
 
 def static(reports: Reports) -> str:
-    def span(rows: Sequence[Any], peer: Callable[[Any], float]) -> str:
-        gains = [peer(row["torch_seconds"]) / row["seconds"] for row in rows]
-        return f"{ratio(min(gains))} to {ratio(max(gains))}"
+    def line(operator: str) -> dict[str, object]:
+        rows = [row for row in reports["static"]["static"] if row["operator"] == operator]
+        cells = {"operator": operator}
+        for dtype in ("fp32", "bf16"):
+            own = [row for row in rows if row["dtype"] == dtype]
+            large = next(row for row in own if row["shape"] == list(SHAPES[-1]))
+            gains = (min(row["torch_seconds"].values()) / row["seconds"] for row in own)
+            cells[f"{dtype}: gain"] = _span(gains)
+            cells[f"share of the limit#{dtype}"] = _share(large, "seconds_with_out")
+        return dict(cells)
 
-    def line(operator: str, dtype: str) -> dict[str, object]:
-        every = reports["static"]["static"]
-        rows = [row for row in every if (row["operator"], row["dtype"]) == (operator, dtype)]
-        large = next(row for row in rows if row["shape"] == list(SHAPES[-1]))
-        return {
-            "operator": operator,
-            "type": dtype,
-            "GB/s": f"{large['bytes'] / large['seconds_with_out'] / 1e9:.0f}",
-            "share of the limit": _share(large, "seconds_with_out"),
-            "gain over torch's best": span(rows, lambda times: min(times.values())),
-            "over `einsum`": span(rows, lambda times: times["einsum"]),
-            "error": f"{max(row['error'] for row in rows):.0e}",
-        }
-
-    return _table((line(name, dtype) for name in ("pre", "post", "res") for dtype in DTYPES), 2)
+    return _table(map(line, ("pre", "post", "res")))
 
 
 def matmul(reports: Reports) -> str:
-    rows = reports["matmul"]["matmul"]
-    lines: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for row in rows:
-        cells = {row["dtype"]: time(row["seconds"]), f"gain#{row['dtype']}": _gain(row, "torch")}
-        lines[_sizes(row), f"`{row['b_layout']}`"] |= cells
-    for dtype in DTYPES:
-        own = [row for row in rows if row["dtype"] == dtype]
-        gains = [row["torch_seconds"] / row["seconds"] for row in own if row["kind"] == "small"]
-        lines["the first five", "geometric mean"][f"gain#{dtype}"] = ratio(geometric_mean(gains))
-        lines["all", "largest error"][dtype] = f"{max(row['error'] for row in own):.0e}"
-    return _table(({"M, N, K": sizes, "`b`": b, **each} for (sizes, b), each in lines.items()), 2)
+    lines: dict[str, dict[str, str]] = defaultdict(dict)
+    small = defaultdict(list)
+    for row in reports["matmul"]["matmul"]:
+        layout = row["b_layout"]
+        lines[_sizes(row)] |= {
+            f"`b` as `{layout}`": time(row["seconds"]),
+            f"gain#{layout}": _gain(row, "torch"),
+        }
+        if row["kind"] == "small":
+            small[f"gain#{layout}"].append(row["torch_seconds"] / row["seconds"])
+    lines["the first five, geometric mean"] = {
+        key: ratio(geometric_mean(each)) for key, each in small.items()
+    }
+    return _table({"M, N, K": sizes, **cells} for sizes, cells in lines.items())
 
 
 def collectives(reports: Reports) -> str:
@@ -240,7 +191,6 @@ def collectives(reports: Reports) -> str:
             "operator": f"`{row['operator']}`",
             "size": f"{row['bytes'] >> 10} KiB",
             "Plait": time(row["seconds"]),
-            "gain over Gloo": _gain(row, "gloo"),
             "gain over Open MPI": _gain(row, "mpi"),
             "the back end's gain over Gloo": ratio(row["gloo_seconds"] / row["backend_seconds"]),
         }
@@ -249,51 +199,22 @@ def collectives(reports: Reports) -> str:
     )
 
 
-def split(reports: Reports) -> str:
-    lines = []
-    pairs = (("split", "one process"), ("DTensor on plait", "DTensor on gloo"))
-    for report in (reports[name]["split"] for name in ("split", "split_smollm2")):
-        name, runs = report["model"].rpartition("/")[2], report["runs"]
-        for (ours, theirs), (key, step) in itertools.product(pairs, _steps(report).items()):
-            if ours in runs and (seconds := runs[ours][key]):
-                other = runs[theirs][key]
-                labels = {"model": name, "#step": step, "#runs": f"{ours}, beside {theirs}"}
-                times = {"time": time(seconds), "the other's": time(other)}
-                lines.append({**labels, **times, "gain": ratio(other / seconds)})
-                name = ""
-    return _table(lines, 3)
-
-
 def fused(reports: Reports) -> str:
-    def line(row: Any) -> dict[str, object]:
-        return {
-            "operator": f"`{row['operator']}`",
-            "M, N, K on each rank": _sizes(row),
-            "Plait": time(row["seconds"]),
-            "time over its matmul's alone": f"{row['seconds'] / row['matmul_seconds']:.2f}",
-            "gain over unfused": _gain(row, "unfused"),
-            "gain over torch and Gloo": _gain(row, "torch"),
-        }
-
-    return _table(map(line, reports["comm"]["fused"]), 2)
+    rows = reports["comm"]["fused"]
+    longer = [row["seconds"] / row["matmul_seconds"] for row in rows]
+    return (
+        f"Over {len(rows)} calls, a fused operator takes {min(longer):.2f} to {max(longer):.2f} times "
+        "as long as its matmul alone. Its gain over\nthe two steps apart is "
+        f"{_span(row['unfused_seconds'] / row['seconds'] for row in rows)}."
+    )
 
 
 def search(reports: Reports) -> str:
-    def figures(rows: Sequence[Any]) -> dict[str, str]:
-        summary = tuner.summarise(rows)
-        means = {f"{name}, over it": f"{summary[name]:.2f}" for name in ("quick", "untuned")}
-        return {**means, "quick's share of the time": f"{summary['share_of_time']:.0%}"}
-
-    def line(row: Any) -> dict[str, object]:
-        labels = {"operator": f"`{row['operator']}`", "shape": _sizes(row), "type": row["dtype"]}
-        best = time(row["seconds"]["exhaustive"])
-        return {
-            **labels,
-            "candidates": row["candidates"],
-            "exhaustive best": best,
-            **figures([row]),
-        }
-
-    rows = reports["tune"]["tune"] + reports["tune_fused"]["tune"]
-    total = {"operator": "all", "shape": "geometric mean; total", **figures(rows)}
-    return _table([*map(line, rows), total], 3)
+    rows: Sequence[Any] = reports["tune"]["tune"] + reports["tune_fused"]["tune"]
+    means = tuner.summarise(rows)
+    worst = max(tuner.summarise([row])["untuned"] for row in rows)
+    return (
+        f"Over {len(rows)} shapes, the untuned plan takes {means['untuned']:.2f} times as long as the "
+        f"exhaustive search's winner, and at\nworst {worst:.2f}. The quick search's winner takes "
+        f"{means['quick']:.2f} times as long, and is found in {means['share_of_time']:.0%} of the time."
+    )

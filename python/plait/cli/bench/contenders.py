@@ -38,7 +38,7 @@ def runtime(model: plait.Model, sequences: int = 1) -> Contender:
     return run
 
 
-def llama_cpp(file: str, longest_prompt: int) -> Contender:
+def llama_cpp(file: str, longest_prompt: int, flash_attention: bool) -> Contender:
     try:
         package = importlib.import_module("llama_cpp")
     except ModuleNotFoundError:
@@ -49,7 +49,7 @@ def llama_cpp(file: str, longest_prompt: int) -> Contender:
         n_ctx=longest_prompt + 2 * DECODED_TOKENS,
         n_threads=threads,
         n_threads_batch=threads,
-        flash_attn=True,
+        flash_attn=flash_attention,
         verbose=False,
     )
 

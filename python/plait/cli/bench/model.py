@@ -46,7 +46,10 @@ def _peers(
 ) -> dict[str, Contender]:
     peers = {}
     if options.gguf:
-        peers["llama.cpp"] = contenders.llama_cpp(options.gguf, max(options.prompt, SHORT_PROMPT))
+        # Its flash attention is the faster for a prompt, and the slower after a long one.
+        longest = max(options.prompt, SHORT_PROMPT)
+        for name, is_flash in (("llama.cpp", False), ("llama.cpp -fa", True)):
+            peers[name] = contenders.llama_cpp(options.gguf, longest, is_flash)
     if options.ranks:
         split = plait.Model(path, dtype, ranks=options.ranks, prefix_cache=False)
         peers[f"{options.ranks} ranks"] = contenders.runtime(split)
