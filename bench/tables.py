@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
@@ -51,6 +52,10 @@ def _table(rows: Iterable[Mapping[str, object]], labels: int = 1) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def _paragraph(*sentences: str) -> str:
+    return textwrap.fill(" ".join(sentences), width=110)
+
+
 def _share(row: Any, seconds: str = "seconds") -> str:
     return f"{row['floor_seconds'] / row[seconds]:.0%}"
 
@@ -67,10 +72,12 @@ def _name(row: Any) -> str:
 def machine(reports: Reports) -> str:
     report = reports["mhc"]
     limits = {name: f"{rate / 1e9:.0f}" for name, rate in report["limits"].items()}
-    return (
-        "The machine is {threads} virtual cores of an {cpu}, with {isa} kernels and torch {torch}.\n"
-        "It reads {read} GB/s, writes {write} GB/s, and has a peak of {fp32} GFLOP/s in fp32."
-    ).format(**report, **limits)
+    return _paragraph(
+        "The machine is {threads} virtual cores of an {cpu},".format(**report),
+        "with {isa} kernels and torch {torch}.".format(**report),
+        "It reads {read} GB/s, writes {write} GB/s,".format(**limits),
+        "and has a peak of {fp32} GFLOP/s in fp32.".format(**limits),
+    )
 
 
 def runtime(reports: Reports) -> str:
@@ -89,10 +96,10 @@ def runtime(reports: Reports) -> str:
         if name != "long":
             notes.append(
                 f"A token of {_name(row)} reads its weights at {model.share_of_bandwidth(row):.0%} "
-                f"of the machine's bandwidth, and {model.BATCH} sequences at once make\n"
+                f"of the machine's bandwidth, and {model.BATCH} sequences at once make "
                 f"{model.batch_gain(row):.1f} times the tokens a second of one."
             )
-    return f"{_table(lines, 2)}\n\n{' '.join(notes)}"
+    return f"{_table(lines, 2)}\n\n{_paragraph(*notes)}"
 
 
 def torch(reports: Reports) -> str:
@@ -202,10 +209,10 @@ def collectives(reports: Reports) -> str:
 def fused(reports: Reports) -> str:
     rows = reports["comm"]["fused"]
     longer = [row["seconds"] / row["matmul_seconds"] for row in rows]
-    return (
-        f"Over {len(rows)} calls, a fused operator takes {min(longer):.2f} to {max(longer):.2f} times "
-        "as long as its matmul alone. Its gain over\nthe two steps apart is "
-        f"{_span(row['unfused_seconds'] / row['seconds'] for row in rows)}."
+    gains = _span(row["unfused_seconds"] / row["seconds"] for row in rows)
+    return _paragraph(
+        f"Over {len(rows)} calls, a fused operator takes {min(longer):.2f} to {max(longer):.2f}",
+        f"times as long as its matmul alone. Its gain over the two steps apart is {gains}.",
     )
 
 
@@ -213,8 +220,9 @@ def search(reports: Reports) -> str:
     rows: Sequence[Any] = reports["tune"]["tune"] + reports["tune_fused"]["tune"]
     means = tuner.summarise(rows)
     worst = max(tuner.summarise([row])["untuned"] for row in rows)
-    return (
-        f"Over {len(rows)} shapes, the untuned plan takes {means['untuned']:.2f} times as long as the "
-        f"exhaustive search's winner, and at\nworst {worst:.2f}. The quick search's winner takes "
-        f"{means['quick']:.2f} times as long, and is found in {means['share_of_time']:.0%} of the time."
+    return _paragraph(
+        f"Over {len(rows)} shapes, the untuned plan takes {means['untuned']:.2f} times as long as",
+        f"the exhaustive search's winner, and at worst {worst:.2f}.",
+        f"The quick search's winner takes {means['quick']:.2f} times as long,",
+        f"and is found in {means['share_of_time']:.0%} of the time.",
     )
