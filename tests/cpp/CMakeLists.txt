@@ -107,6 +107,11 @@ foreach(level avx512 dot amx)
   set_tests_properties(model_of_${level} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
                                                     PLAIT_TUNING=/dev/null)
 endforeach()
+if(TARGET plait_avx2)
+  add_test(NAME subnormal_unit COMMAND wide_levels subnormal)
+  set_tests_properties(subnormal_unit PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
+                                                 PLAIT_TUNING=/dev/null)
+endif()
 
 plait_test_program(rendezvous rendezvous.cpp plait_without_cuda)
 add_test(NAME rendezvous COMMAND rendezvous)

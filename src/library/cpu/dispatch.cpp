@@ -29,6 +29,24 @@ void add_word(std::string& list, std::string_view word) {
 
 #ifdef __x86_64__
 
+struct Generation {
+  unsigned family, model;
+};
+
+Generation generation() {
+  unsigned signature = 0;
+  unsigned unused = 0;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  return {(signature >> 8 & 0xf) + (signature >> 20 & 0xff),
+          (signature >> 4 & 0xf) | (signature >> 12 & 0xf0)};
+}
+
+// That is so on a Zen 3, and we assume that it is on the later ones. Intel's cores call microcode.
+bool has_fast_subnormals() {
+  constexpr unsigned kZen3 = 0x19;
+  return __builtin_cpu_is("amd") && generation().family >= kZen3;
+}
+
 std::string model_name() {
   std::array<std::array<unsigned, 4>, 4> words{};  // the last row ends the string
   for (unsigned part = 0; part < 3; ++part) {
@@ -38,11 +56,7 @@ std::string model_name() {
   std::string name = reinterpret_cast<const char*>(words.data());
   name.erase(name.find_last_not_of(' ') + 1).erase(0, name.find_first_not_of(' '));
   // Virtual machines often hide the product name, but not the generation.
-  unsigned signature = 0;
-  unsigned unused = 0;
-  __get_cpuid(1, &signature, &unused, &unused, &unused);
-  const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-  const unsigned model = (signature >> 4 & 0xf) | (signature >> 12 & 0xf0);
+  const auto [family, model] = generation();
   return name + " (family " + std::to_string(family) + ", model " + std::to_string(model) + ")";
 }
 
@@ -93,7 +107,8 @@ void add_levels(std::vector<Level>& levels, std::string& features) {
       !has("f16c", (extensions & bit_F16C) != 0)) {
     return;
   }
-  levels.push_back({"avx2", avx2::kKernels, avx2::kProducts});
+  levels.push_back({"avx2", avx2::kKernels, avx2::kProducts,
+                    has_fast_subnormals() ? avx2::kBFloat16Product : BFloat16Product{}});
 #ifdef PLAIT_AVX512
   if (!has("avx512f", __builtin_cpu_supports("avx512f")) ||
       !has("avx512bw", __builtin_cpu_supports("avx512bw")) ||

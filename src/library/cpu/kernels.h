@@ -115,6 +115,7 @@ extern const ProductKernels kProducts;
 namespace avx2 {
 extern const Kernels kKernels;
 extern const ProductKernels kProducts;
+extern const BFloat16Product kBFloat16Product;
 }  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;

@@ -44,7 +44,8 @@ class Network::Part {
     const int64_t width = network_.width_, tokens = pass_.count();
     is_in_lane_ = true;
     on_link([&] {
-      residual_.emplace(pass_, model.streams, width, network_.vocabulary_->embed(pass_));
+      residual_ = std::make_unique<Residual>(pass_, model.streams, width,
+                                             network_.vocabulary_->embed(pass_));
       read_next_input();
     });
     for (const Architecture::Block& block : model.blocks) {
@@ -100,7 +101,7 @@ class Network::Part {
   Plans::Watcher no_watcher_;
   Plans plans_{context_, no_watcher_};
   Pass pass_;
-  std::optional<Residual> residual_;
+  std::unique_ptr<Residual> residual_;
   RowList input_;
   size_t finished_ = 0;  // sublayers
   bool is_in_lane_ = false;

@@ -31,17 +31,17 @@ RowList Pass::rows(plait_dtype type, int64_t width, int64_t height) {
 
 void Pass::multiply(std::vector<cpu::ProductJob> jobs) const {
   std::erase_if(jobs, [](const cpu::ProductJob& job) { return job.weight.columns == 0; });
-  if (ungathered_) return gather_and_multiply(jobs);
+  if (const auto input = std::exchange(ungathered_, std::nullopt))
+    return gather_and_multiply(input->first, input->second, jobs);
   if (!jobs.empty()) cpu::multiply(jobs, plans.for_products(jobs));
 }
 
 // Between hosts, a rank multiplies its own tokens while the others' are on their way. That reads
 // the weights again, which is not worth it for a few tokens, or for an exchange through shared
 // memory.
-void Pass::gather_and_multiply(const std::vector<cpu::ProductJob>& jobs) const {
+void Pass::gather_and_multiply(const RowList& input, int64_t width,
+                               const std::vector<cpu::ProductJob>& jobs) const {
   constexpr int64_t kLeastOwnTokens = 32;
-  const auto [input, width] = *ungathered_;
-  ungathered_.reset();
   const auto multiply_tokens = [&](std::initializer_list<Range> ranges) {
     std::vector<cpu::ProductJob> parts;
     for (const Range some : ranges) {

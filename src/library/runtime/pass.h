@@ -84,7 +84,8 @@ class Pass {
   Scratch &step_scratch, &sublayer_scratch;
 
  private:
-  void gather_and_multiply(const std::vector<cpu::ProductJob>& jobs) const;
+  void gather_and_multiply(const RowList& input, int64_t width,
+                           const std::vector<cpu::ProductJob>& jobs) const;
 
   mutable std::optional<std::pair<RowList, int64_t>> ungathered_;
   int64_t first_gathered_ = 0;

@@ -36,7 +36,7 @@ struct Turn {
 inline Turn turn(double angle) {
   // A quarter turn in two parts, the first short enough for an exact product.
   constexpr double kHigh = 0x1.921fb54p0, kLow = 0x1.10b4611a62633p-30;
-  const auto quarters = static_cast<int64_t>(angle * (2 / std::numbers::pi) + 0.5);
+  const auto quarters = static_cast<int64_t>(angle * (4 / std::numbers::pi) + 1) / 2;
   const auto whole = static_cast<double>(quarters);
   const double rest = angle - whole * kHigh - whole * kLow;
   double cosine = 1, sine = 1;

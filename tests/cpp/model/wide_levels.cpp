@@ -1,4 +1,5 @@
 // Runs the products of one wide level on the model of its instructions: "avx512", "dot" or "amx".
+// "subnormal" runs that unit of AVX2 as it is, also on a CPU that would not choose it.
 // They must have the bits of this CPU's own kernels, and the recorded hashes.
 #include <atomic>
 #include <cstring>
@@ -32,6 +33,16 @@ cpu::Level own_level;
 cpu::Level modelled_level;
 cpu::BFloat16Product unit;
 std::atomic<int> taken = 0, declined = 0;
+
+cpu::BFloat16Product unit_named(std::string_view name) {
+  if (name == "dot") return cpu::model_dot::unit();
+  if (name == "amx") return cpu::model_amx::unit();
+#ifdef __x86_64__
+  return cpu::avx2::kBFloat16Product;
+#else
+  return {};
+#endif
+}
 
 void use(const cpu::Level& level) {
   const_cast<cpu::Level&>(cpu::machine().choice.permitted()) = level;
@@ -107,6 +118,32 @@ void every_code_with_a_scale_for_each_run(check::Random& random) {
   }
 }
 
+// A unit must give up on rows that are too small or too large for it. Each column has only
+// a few codes, so that the subnormal ones are not lost beside others, and a NaN spoils few sums.
+void rows_of_every_size(check::Random& random) {
+  std::vector<uint8_t> codes(32 * 32);
+  for (size_t k = 0; k < codes.size(); ++k) codes[k] = static_cast<uint8_t>(k / 32 * 8 + k * 3 % 8);
+  const std::vector<uint8_t> scales(32 * 2, 127);
+  const Tensor fp8(codes.data(), PLAIT_FP8_E4M3, {32, 32}),
+      fp4(codes.data(), PLAIT_UINT8, {32, 32});
+  const check::Values noise = Array(PLAIT_BF16, {6, 64}, random).values();
+  for (int exponent = 0; exponent < 256; ++exponent) {
+    std::vector<uint16_t> x;
+    for (const double value : noise)
+      x.push_back((value < 0) << 15 | exponent << 7 | (static_cast<int>(value * 1000) & 127));
+    for (const int64_t rows : {1, 6}) {
+      EXPECT(has_own_bits({rows, 32}, [&](const Array& out) {
+        linear({x.data(), PLAIT_BF16, {rows, 32}}, fp8, {}, out,
+               {Tensor(scales.data(), PLAIT_E8M0, {32, 1})});
+      }));
+      EXPECT(has_own_bits({rows, 32}, [&](const Array& out) {
+        linear({x.data(), PLAIT_BF16, {rows, 64}}, fp4, {}, out,
+               {Tensor(scales.data(), PLAIT_E8M0, {32, 2})});
+      }));
+    }
+  }
+}
+
 }  // namespace
 
 int main(int /*argc*/, char** argv) try {
@@ -118,9 +155,9 @@ int main(int /*argc*/, char** argv) try {
   const std::string_view name = argv[1];
   modelled_level = own_level = cpu::machine().choice.permitted();
   cpu::model_avx512::install(modelled_level.kernels, modelled_level.products);
-  modelled_level.bf16_product = {};
+  own_level.bf16_product = modelled_level.bf16_product = {};
   if (name != "avx512") {
-    unit = name == "dot" ? cpu::model_dot::unit() : cpu::model_amx::unit();
+    unit = unit_named(name);
     modelled_level.products = own_level.products;
     modelled_level.bf16_product = {unit.tile_rows,
                                    [](const auto& job, const auto& task, float* workspace) {
@@ -128,12 +165,13 @@ int main(int /*argc*/, char** argv) try {
                                      ++(is_taken ? taken : declined);
                                      return is_taken;
                                    }};
-    EXPECT(cpu::has_the_same_bits(unit, own_level.products));
+    EXPECT(name == "subnormal" || cpu::has_the_same_bits(unit, own_level.products));
   }
   check::Random random(1);
   every_shape_of_tile_and_block(random);
   every_layout_of_matmul(random);
   every_code_with_a_scale_for_each_run(random);
+  rows_of_every_size(random);
   const std::vector<check::Result> results = check::run(PLAIT_CPU, "common_bits");
   EXPECT(!results.empty() &&
          std::ranges::all_of(results, [](const auto& each) { return each.error <= 1; }));

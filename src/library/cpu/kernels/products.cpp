@@ -6,26 +6,20 @@
 
 #ifdef PLAIT_HAS_PAIRS
 #include "cpu/kernels/product/bf16_units.h"
+#elif defined(PLAIT_HAS_SIGNED_BYTES)
+#include "cpu/kernels/product/subnormal_unit.h"
 #endif
 
 namespace plait::cpu::PLAIT_ISA {
 namespace {
 
-#ifdef PLAIT_HAS_PAIRS
-
-// A level with bf16 instructions adds only this, to the kernels of a level below it.
-#ifdef PLAIT_HAS_TILES
-using BFloat16Unit = TileUnit;
-#else
-using BFloat16Unit = DotUnit;
-#endif
-
+template <class Unit>
 bool multiply_bf16(const ProductJob& job, const ProductTask& task, float* workspace) {
-  return BFloat16Unit::takes(job.weight, length(task.rows)) &&
-         TaskLoops<BFloat16Unit>(job, task, workspace).run();
+  return Unit::takes(job.weight, length(task.rows)) && TaskLoops<Unit>(job, task, workspace).run();
 }
 
-#else
+// A level with bf16 instructions adds only its unit, to the kernels of a level below it.
+#ifndef PLAIT_HAS_PAIRS
 
 int64_t product_workspace_floats(const WeightMatrix& weight, int64_t task_rows) {
   return WorkspaceLayout(weight, task_rows).end;
@@ -57,9 +51,15 @@ void pack_codes(const WeightMatrix& weight, int64_t column, std::byte* to) {
 
 }  // namespace
 
-#ifdef PLAIT_HAS_PAIRS
-const BFloat16Product kBFloat16Product = {BFloat16Unit::kRows, multiply_bf16};
-#else
+#ifdef PLAIT_HAS_TILES
+const BFloat16Product kBFloat16Product = {TileUnit::kRows, multiply_bf16<TileUnit>};
+#elif defined(PLAIT_HAS_PAIRS)
+const BFloat16Product kBFloat16Product = {DotUnit::kRows, multiply_bf16<DotUnit>};
+#elif defined(PLAIT_HAS_SIGNED_BYTES)
+const BFloat16Product kBFloat16Product = {SubnormalUnit::kRows, multiply_bf16<SubnormalUnit>};
+#endif
+
+#ifndef PLAIT_HAS_PAIRS
 const ProductKernels kProducts = {
     Fp32Unit::kRows, product_workspace_floats, multiply, pack_codes, pack_scales, widen};
 #endif

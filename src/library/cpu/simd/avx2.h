@@ -188,6 +188,18 @@ PLAIT_INLINE Pair zip_bytes(Bytes a, Bytes b) {
           _mm256_castsi256_ps(_mm256_unpackhi_epi8(bits_in(a), bits_in(b)))};
 }
 
+#define PLAIT_HAS_SIGNED_BYTES
+
+// The multiplier does the low bytes in one instruction, and on other ports than the shifter.
+template <int kShift>
+PLAIT_INLINE Pair widen_signed_bytes(Vec bytes) {
+  const __m256i low = _mm256_maddubs_epi16(_mm256_set1_epi16(1 << kShift), bits_in(bytes));
+  return {_mm256_castsi256_ps(low),
+          _mm256_castsi256_ps(_mm256_srai_epi16(bits_in(bytes), 8 - kShift))};
+}
+
+PLAIT_INLINE bool is_any(auto comparison) { return _mm256_movemask_epi8(bits_in(comparison)) != 0; }
+
 PLAIT_INLINE void finish_bypassing() { _mm_sfence(); }
 
 }  // namespace plait::cpu::PLAIT_ISA

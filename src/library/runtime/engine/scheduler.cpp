@@ -98,7 +98,9 @@ void Scheduler::add_prompts(std::vector<Sequence*> reading, int64_t budget,
                             std::vector<Turn>& turns) const {
   const Sequence* const oldest = reading.front();
   int64_t kept = core::min(oldest->tokens_left(), core::divide_up(budget, 2));
-  std::ranges::stable_sort(reading, {}, &Sequence::tokens_left);
+  std::ranges::sort(reading, {}, [](const Sequence* each) {
+    return std::pair(each->tokens_left(), each->number);
+  });
   const int64_t first = std::ssize(turns);
   for (Sequence* const sequence : reading) {
     if (sequence == oldest) kept = 0;

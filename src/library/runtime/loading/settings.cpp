@@ -100,8 +100,10 @@ std::string Settings::describe(std::string_view name) const {
   const std::string* const value = find(name);
   const std::string whole = prefix_ + std::string(name);
   if (value != nullptr) return "the config's " + whole + " is " + value->substr(0, 200);
-  return within(name).is_empty() ? "the config has no " + whole
-                                 : "the config's " + whole + " is a list or an object";
+  Settings inner = *this;
+  inner.prefix_ = whole + ".";
+  return inner.is_empty() ? "the config has no " + whole
+                          : "the config's " + whole + " is a list or an object";
 }
 
 void Settings::refuse(std::string_view name, const std::string& expected) const {

@@ -24,6 +24,7 @@ struct PackedCell {
   static constexpr bool kIsQuantised = core::bits_of(kFormat) <= 8;
   static constexpr bool kIsPacked = true;
   static constexpr bool kSumsQuads = kQuads;
+  static constexpr bool kIsLowered = false;  // see subnormal_unit.h
 
   PLAIT_INLINE static int64_t offset_of(int64_t column) {
     return offset_in_cell(column, kRunWords);
@@ -68,6 +69,7 @@ struct StoredCell {
   static constexpr int kStepsPerWord = 1;
   static constexpr bool kIsQuantised = false;
   static constexpr bool kIsPacked = false;
+  static constexpr bool kIsLowered = false;
   static constexpr bool kSumsQuads = !std::is_same_v<T, core::BFloat16>;
 
   PLAIT_INLINE static int64_t offset_of(int64_t column) { return column * sizeof(T); }

@@ -65,9 +65,11 @@ class RunTile {
   static constexpr bool kHoldsBothSums = 2 * kHeight * kWidth <= kSumRegisters * 2 / 3;
   static constexpr int kBothSums = -1;
   // A short tile is bound by memory. A tall one outruns what the hardware brings from the
-  // second-level cache. One row on AVX2 is 7% faster if it stays behind the hardware's prefetcher.
+  // second-level cache. One row of bf16 on AVX2 is 7% faster if it stays behind the hardware's
+  // prefetcher.
   static constexpr bool kIsShort = kHeight <= (Cell::kSumsQuads ? 2 : kShortTile);
-  static constexpr int64_t kBytesAhead = kIsShort && (kHeight > 1 || kLanes != 8) ? 4096 : 1024;
+  static constexpr int64_t kBytesAhead =
+      kIsShort && (kHeight > 1 || kLanes != 8 || Cell::kIsLowered) ? 4096 : 1024;
 
   // The runs whose products go into one pair of sums, for one tile's columns.
   struct Chain {
@@ -101,6 +103,7 @@ class RunTile {
 
   template <bool kStreams>
   PLAIT_INLINE static Tile sum_chain(const Chain& chain, const auto& words_of, bool ticks) {
+    const std::byte* words = nullptr;
     const auto add = [&]<int kParity>(Tile& even, Tile& odd) PLAIT_INLINE_LAMBDA {
       int64_t run = chain.runs.begin;
       do {
@@ -108,7 +111,8 @@ class RunTile {
           chain.work.ahead[0].tick();
           chain.work.ahead[1].tick();
         }
-        add_steps<kStreams, kParity>(chain.work, run, words_of(run, chain.column), even, odd);
+        words = words_of(run, chain.column);
+        add_steps<kStreams, kParity>(chain.work, run, words, even, odd);
       } while (Cell::kSumsQuads && ++run < chain.runs.end);
     };
     Tile sums;
@@ -129,6 +133,12 @@ class RunTile {
       add.template operator()<1>(sums, sums);
       sums.for_each([&](int r, int v, Vec& sum)
                         PLAIT_INLINE_LAMBDA { sum += even[r * kWidth + v]; });
+    }
+    if constexpr (Cell::kIsLowered) {
+      Vec corrections[kWidth];
+      for (int v = 0; v < kWidth; ++v)
+        corrections[v] = Cell::correction(words + Cell::offset_of(v * kLanes));
+      sums.for_each([&](int, int v, Vec& sum) PLAIT_INLINE_LAMBDA { sum *= corrections[v]; });
     }
     return sums;
   }
@@ -171,10 +181,11 @@ class RunTile {
       for (int j = 0; j < Cell::kStepsPerWord; ++j) {
         const int step = word * Cell::kStepsPerWord + j;
         if (kParity != kBothSums && step % 2 != kParity) continue;
+        // Unlike a multiply-add, a plain product is slow on a subnormal operand.
+        const bool is_first = step < 2 && !Cell::kSumsQuads && !Cell::kIsLowered;
         (step % 2 == 0 ? even : odd)
             .add([&](int r) PLAIT_INLINE_LAMBDA { return rows[r][step]; },
-                 [&](int v) PLAIT_INLINE_LAMBDA { return Cell::factors(decoded[v], j); },
-                 step < 2 && !Cell::kSumsQuads);
+                 [&](int v) PLAIT_INLINE_LAMBDA { return Cell::factors(decoded[v], j); }, is_first);
       }
     }
   }
@@ -197,7 +208,8 @@ class RunTile {
 template <class Cell, int kMostRows>
 void multiply_runs(const TileWork& work) {
   with_height<kMostRows>(work.rows, [&]<int kHeight>() PLAIT_INLINE_LAMBDA {
-    constexpr bool kIsNarrow = Cell::kRunWords == 8 && 6 * kHeight > kSumRegisters;
+    constexpr bool kIsNarrow =
+        Cell::kRunWords == 8 && !Cell::kIsLowered && 6 * kHeight > kSumRegisters;
     const int64_t padded = core::round_up(work.columns, kLanes);
     if constexpr (kLanes == 8 && kHeight <= kShortTile && Cell::kStepsPerWord == 1) {
       if (padded == 3 * kLanes) return RunTile<Cell, kHeight, 3>::multiply(work, {0, padded});
