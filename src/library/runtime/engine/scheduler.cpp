@@ -1,6 +1,7 @@
 #include "runtime/engine/scheduler.h"
 
-#include <ranges>
+#include <algorithm>
+#include <bit>
 
 namespace plait::runtime {
 namespace {
@@ -18,8 +19,11 @@ int64_t Scheduler::longest_sequence(int64_t wanted) const {
     return layout_.bytes_of_sequence(tokens) + layout_.bytes_of_step(limits_.step_tokens) <=
            limits_.cache_bytes;
   };
-  const auto lengths = std::views::iota(int32_t{1}, static_cast<int32_t>(wanted + 1));
-  return std::ranges::partition_point(lengths, fits) - lengths.begin();
+  int64_t longest = 0;
+  for (int64_t more = std::bit_floor<uint64_t>(wanted); more > 0; more /= 2) {
+    if (longest + more <= wanted && fits(longest + more)) longest += more;
+  }
+  return longest;
 }
 
 void Scheduler::remove(const std::set<int64_t>& numbers) {
