@@ -361,4 +361,5 @@ def test_the_benchmark(published):
     assert 0 < row["token_bytes"] < (published / "model.safetensors").stat().st_size
     report = json.loads(plait(f"bench split --model {published} --prompt 9 --json"))["split"]
     assert report["same_bits"]
-    assert report["weight_bytes"] < row["plait"]["weight_bytes"]
+    whole = sum(each.nbytes for each in pt.from_pretrained(published).parameters())
+    assert report["weight_bytes"] < whole

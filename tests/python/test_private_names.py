@@ -25,7 +25,7 @@ def private_names(path):
     """Those that a file gives a meaning to, and those that it uses."""
     defined, used = {path.stem, path.parent.name}, set()
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             defined.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             defined.add(node.id)

@@ -172,6 +172,7 @@ def _entries(config: dict[str, Any]) -> Iterator[Entry]:
 
 def start_files(folder: Path, config: dict[str, Any]) -> tuple[BinaryIO, list[Array]]:
     """Writes the config and the header. Returns the open file, and the arrays to follow."""
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     path, end = folder / "model.safetensors", 0
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
