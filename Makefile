@@ -15,7 +15,8 @@ INSTALL := $(BIN)/python -m pip install --quiet
 CMAKE_BUILD := MAKEFLAGS= $(BIN)/cmake --build
 TIDY := $(BIN)/run-clang-tidy.py -quiet -hide-progress -j $(JOBS)
 IN_PARALLEL := -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
-PYTEST := $(BIN)/python -m pytest $(IN_PARALLEL)
+# OpenMP's threads would spin on the cores that the other workers need.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(IN_PARALLEL)
 
 # nvcc takes minutes, so only `make test` uses it on a machine with no GPU. CUDA=ON insists on it.
 CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),AUTO,OFF)
