@@ -14,6 +14,7 @@ import sys
 import plait
 import pytest
 from commands import ROOT, run
+from models import smollm2
 
 BUILD = ROOT / "build" / "python"
 PROGRAM = ROOT / "examples" / "sublayer.c"
@@ -68,7 +69,12 @@ def build_user(tmp_path, finding, *options):
 def test_a_wheel(tmp_path):
     reusing = ("--no-build-isolation", f"-Cbuild-dir={BUILD}", "-Ccmake.define.PLAIT_TESTS=ON")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", *reusing, ROOT, timeout=3000)
-    python = install(*tmp_path.glob("*.whl"), tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    python = install(wheel, tmp_path)
+    # Without transformers, pip may choose other versions for the extra than the other tests have.
+    run(sys.executable, "-m", "pip", "--python", python, "install", f"{wheel}[serve]")
+    run(python, "-c", "import plait._server.server")
+    assert "Paris" in run(python, "-m", "plait", "generate", smollm2(), "What is France's capital?")
     if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
         pytest.skip("the wheel works, but there is no qemu-x86_64 to run it without AVX")
     # The oldest CPU that NumPy supports.

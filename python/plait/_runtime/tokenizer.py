@@ -28,6 +28,11 @@ class Tokenizer:
 
     def __init__(self, file: Path) -> None:
         self._package = import_extra("tokenizers", "serve", "text")
+        if not self._package.__version__.startswith("0."):
+            raise ImportError(
+                f"text needs tokenizers before 1.0, but {self._package.__version__} is installed: "
+                "pip install 'plait[serve]'"
+            )
         try:
             self._backend = self._package.Tokenizer.from_file(str(file))
         except Exception as error:  # the package raises no narrower type

@@ -267,6 +267,12 @@ def test_text_names_the_extra_that_it_needs(talker):
     assert "pip install 'plait[serve]'" in run(sys.executable, "-c", program, status=1)
 
 
+def test_a_tokenizers_with_another_interface_is_named(talker, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    with pytest.raises(ImportError, match=r"1\.0\.1 is installed: pip install 'plait\[serve]'"):
+        plait.Model(talker)
+
+
 @pytest.mark.slow
 def test_the_cpp_example(tmp_path):
     flags = run(*PLAIT, "config", "--cflags", "--libs").split()
