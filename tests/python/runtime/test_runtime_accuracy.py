@@ -46,7 +46,9 @@ def test_16_bits_are_no_further_from_float64_than_transformers(case, dtype, tmp_
     model = build(case).to(dtype)
     model.save_pretrained(tmp_path)
     exact = logits_of(copy.deepcopy(model).double(), PROMPT)
-    if dtype == torch.bfloat16:  # Loaded, it keeps some parts in fp32, with which fp16 fails.
+    # Loaded, it keeps some parts in fp32, with which fp16 fails, and in 5.17 DeepSeek-V4 too.
+    is_old = transformers.__version__.startswith("5.17.") and "deepseek_v4" in case
+    if dtype == torch.bfloat16 and not is_old:
         load = transformers.AutoModelForCausalLM.from_pretrained
         model = load(tmp_path, experts_implementation="eager")
     theirs = logits_of(model, PROMPT)
