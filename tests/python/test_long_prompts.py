@@ -77,4 +77,6 @@ def test_the_indexer_does_not_hold_all_its_scores(tmp_path, monkeypatch):
     layers = ["heavily_compressed_attention", "compressed_sparse_attention"]
     tiny_model("deepseek_v4", 2, index_n_heads=64, layer_types=layers).save_pretrained(tmp_path)
     monkeypatch.chdir(tmp_path)
-    assert int(run(sys.executable, "-c", _PEAK_OF_A_PROMPT).split()[-1]) < 100
+    # Otherwise glibc keeps up to 100 MB that has been freed, and a different amount in each run.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+    assert int(run(sys.executable, "-c", _PEAK_OF_A_PROMPT).split()[-1]) < 50
