@@ -155,7 +155,8 @@ int main(int /*argc*/, char** argv) try {
   const std::string_view name = argv[1];
   modelled_level = own_level = cpu::machine().choice.permitted();
   cpu::model_avx512::install(modelled_level.kernels, modelled_level.products);
-  own_level.bf16_product = modelled_level.bf16_product = {};
+  modelled_level.bf16_product = {};
+  if (name == "subnormal") own_level.bf16_product = {};  // or it might be compared with itself
   if (name != "avx512") {
     unit = unit_named(name);
     modelled_level.products = own_level.products;
