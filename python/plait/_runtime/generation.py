@@ -36,6 +36,10 @@ class Token(NamedTuple):
     finish_reason: str | None = None
 
 
+def text_of(tokens: list[Token]) -> str:
+    return "".join(each.text or "" for each in tokens)
+
+
 @dataclass
 class Completion:
     """What the model generated for one prompt.
@@ -128,7 +132,7 @@ class Generation:
         assert self.finish_reason is not None
         return Completion(
             [each.token for each in self.tokens],
-            "".join(each.text or "" for each in self.tokens) if self._detokenizer else None,
+            text_of(self.tokens) if self._detokenizer else None,
             [each.logprob for each in self.tokens],
             self.finish_reason,
             [each.top_logprobs for each in self.tokens] if self.sampling.top_logprobs else [],

@@ -6,7 +6,7 @@ chunk, taken at the end, so the two cannot differ.
 
 from typing import Any
 
-from plait._runtime.generation import Generation, Token
+from plait._runtime.generation import Generation, Token, text_of
 from plait._runtime.tokenizer import Detokenizer, Tokenizer
 from plait._server.replies import ReplyParser
 
@@ -59,16 +59,12 @@ class TextChoice(Choice):
         self._echo, self._offset = echo, 0
 
     def _describe(self, tokens: list[Token], is_streamed: bool) -> dict[str, Any]:
-        text = "".join(each.text or "" for each in tokens)
+        text = text_of(tokens)
         is_echoed = self._is_first and self._echo is not None
         if is_echoed:
             prompt = self._prompt_tokens()
             tokens = prompt + tokens
-            text = (
-                self._echo
-                if isinstance(self._echo, str)
-                else "".join(each.text or "" for each in prompt)
-            ) + text
+            text = (self._echo if isinstance(self._echo, str) else text_of(prompt)) + text
         choice = {"text": text, "logprobs": None, "token_ids": [each.token for each in tokens]}
         if not self._has_logprobs:
             return choice
@@ -117,7 +113,7 @@ class ChatChoice(Choice):
         self._parser, self._most_calls = parser, most_calls
 
     def _describe(self, tokens: list[Token], is_streamed: bool) -> dict[str, Any]:
-        message = self._parser.feed("".join(each.text or "" for each in tokens))
+        message = self._parser.feed(text_of(tokens))
         for field, value in (
             self._parser.finish(self._most_calls) if self._has_ended else {}
         ).items():
