@@ -29,8 +29,7 @@
 //   PLAIT_HAS_PAIRS           as_pairs, store_one, accumulate_pairs and is_any(comparison), for
 //                             bf16 dot products
 //   PLAIT_HAS_SIGNED_BYTES    is_any, and widen_signed_bytes<shift>: the low and the high byte of
-//   each
-//                             16 bits, shifted left, with any bits below them
+//                             each 16 bits, shifted left, with any bits below them
 //   PLAIT_HAS_TILES           the functions of amx.h
 //
 // The build defines PLAIT_ISA, a namespace for each level, and PLAIT_ISA_HEADER.

@@ -61,8 +61,8 @@ struct GroupScales {
     const GroupScales scales = *this;  // in registers
     for (const RunStep* step = steps; step != steps + runs; ++step, to += kGroupColumns) {
       if (step->level != step->slice_level && !step->ends_share) continue;
-      const int64_t block =
-          step->block;  // which the stores might change, for all the compiler knows
+      // For all the compiler knows, the stores might change it.
+      const int64_t block = step->block;
       PLAIT_UNROLL
       for (int column = 0; column < kGroupColumns; column += kLanes)
         store_one(to + column, scales.at(block, column));
